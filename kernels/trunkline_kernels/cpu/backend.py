@@ -1,0 +1,196 @@
+"""The operations as calls of the Numba kernels. Kernels take raw pointers, so types and shapes are checked here."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trunkline_kernels.cpu import attention, linear, rowwise, vocabulary
+from trunkline_kernels.cpu.compiler import Compiler
+from trunkline_kernels.cpu.host import INSTRUCTION_SET, LANES
+from trunkline_kernels.cpu.memory import Arena
+from trunkline_kernels.cpu.team import Argument, Call, Program, Team
+from trunkline_kernels.operations import (
+    PAGE_SIZE,
+    Activation,
+    ForwardBatch,
+    KVLayer,
+    Matrix,
+    Norm,
+    Rotary,
+    SamplingBatch,
+    Scores,
+)
+
+_STORED = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_NO_WINDOW = 1 << 30
+
+
+class UnsupportedCpuError(Exception):
+    pass
+
+
+def _checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:
+        layout = "contiguous" if tensor.is_contiguous() else "strided"
+        found = f"{layout} {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"expected contiguous {dtype} {shape} on cpu, got {found}")
+    return tensor
+
+
+def _optional(tensor: Tensor | None, *shape: int) -> Tensor | None:
+    return None if tensor is None else _checked(tensor, *shape)
+
+
+def _ints(tensor: Tensor, *shape: int) -> Tensor:
+    return _checked(tensor, *shape, dtype=torch.int32)
+
+
+def _count_heads(qkv: Tensor, cache: KVLayer) -> int:
+    return qkv.shape[1] // cache.head_dim - 2 * cache.num_kv_heads
+
+
+def _paged_arguments(qkv: Tensor, batch: ForwardBatch, cache: KVLayer) -> tuple[Argument, ...]:
+    """What both kernels that touch pages take first."""
+    num_heads = _count_heads(qkv, cache)
+    return (
+        _checked(qkv, len(qkv), (num_heads + 2 * cache.num_kv_heads) * cache.head_dim),
+        _ints(batch.positions, len(qkv)),
+        _ints(batch.rows, len(qkv)),
+        _ints(batch.page_table, *batch.page_table.shape),
+        batch.page_table.shape[1],
+        cache.keys,
+        cache.values,
+        num_heads,
+        cache.num_kv_heads,
+        cache.head_dim,
+        cache.values.shape[3],
+    )
+
+
+class CpuKernels:
+    """Weights and KV stay in their own type; activations and sums are float32."""
+
+    def __init__(self, num_threads: int, cache_dir: Path) -> None:
+        if INSTRUCTION_SET is None:
+            raise UnsupportedCpuError("the Numba kernels need AVX2 with FMA and F16C, AVX-512 or NEON")
+        self.name = f"numba ({INSTRUCTION_SET})"
+        self.device = torch.device("cpu")
+        self.activation_dtype = torch.float32
+        self._compiler = Compiler(cache_dir)
+        self._team = Team(self._compiler, num_threads)
+        self._arena = Arena()
+        self._recording: list[Call] | None = None
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.to(torch.float32, copy=True), (0, -len(bias) % linear.PANEL))
+        return Matrix(linear.pack(weight, self._arena), bias, *weight.shape)
+
+    def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
+        return PAGE_SIZE * num_kv_heads * (head_dim + attention.padded_head_dim(head_dim)) * dtype.itemsize
+
+    def kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVLayer:
+        keys = self._arena.zeros((num_pages, num_kv_heads, head_dim, PAGE_SIZE), dtype)
+        values = self._arena.zeros((num_pages, num_kv_heads, PAGE_SIZE, attention.padded_head_dim(head_dim)), dtype)
+        return KVLayer(keys, values, num_kv_heads, head_dim)
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        self._recording = []
+        try:
+            operations()
+            return partial(self._team.run, Program(self._recording))
+        finally:
+            self._recording = None
+
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
+        width = table.num_inputs
+        arguments = _ints(ids, len(ids)), table.data, _checked(out, len(ids), width), width
+        self._call(linear.embed, len(ids), arguments, table.data, linear.PANEL)
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        count, width = out.shape
+        arguments = _checked(x, len(x), width), _ints(indices, count), _checked(out, count, width), width
+        self._call(rowwise.gather, count, arguments)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        num_rows, num_inputs, num_outputs = len(x), matrix.num_inputs, matrix.num_outputs
+        block_rows = linear.rows_per_block(num_rows, num_inputs)
+        tensors = _checked(x, num_rows, num_inputs), matrix.data, matrix.bias, _checked(out, num_rows, num_outputs)
+        arguments = *tensors, num_rows, num_inputs, num_outputs, block_rows
+        num_tasks = -(-num_rows // block_rows) * len(matrix.data)
+        self._call(linear.linear, num_tasks, arguments, matrix.data, block_rows * linear.PANEL)
+
+    def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+        count, width = out.shape
+        inputs = _checked(residual, count, width), _optional(delta, count, width)
+        parameters = _checked(norm.weight, width), _optional(norm.bias, width), float(norm.eps)
+        self._call(rowwise.norm, count, (*inputs, *parameters, _checked(out, count, width), width))
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        count, width = out.shape
+        x_width = width if x.shape[1] == width else 2 * width
+        arguments = _checked(x, count, x_width), int(activation), _checked(out, count, width), x_width, width
+        self._call(rowwise.activate, count, arguments)
+
+    def store_kv(self, qkv: Tensor, rotary: Rotary | None, batch: ForwardBatch, cache: KVLayer) -> None:
+        angles = _checked(rotary.table, len(rotary.table), cache.head_dim) if rotary else None
+        norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
+        weights = [_checked(norm.weight, cache.head_dim) if norm else None for norm in norms]
+        epsilons = [float(norm.eps) if norm else None for norm in norms]
+        arguments = *_paged_arguments(qkv, batch, cache), angles, *weights, None, *epsilons
+        self._call(rowwise.store_kv, len(qkv), arguments, cache.keys)
+
+    def attend(
+        self, qkv: Tensor, batch: ForwardBatch, cache: KVLayer, scale: float, window: int | None, out: Tensor
+    ) -> None:
+        num_heads = _count_heads(qkv, cache)
+        group = num_heads // cache.num_kv_heads
+        arguments = (
+            *_paged_arguments(qkv, batch, cache),
+            len(qkv),
+            attention.tokens_per_task(group),
+            float(scale),
+            window or _NO_WINDOW,
+            _checked(out, len(qkv), num_heads * cache.head_dim),
+        )
+        scratch_floats = attention.scratch_floats(group, cache.head_dim)
+        self._call(attention.attend, len(qkv) * cache.num_kv_heads, arguments, cache.keys, scratch_floats)
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch, out: Tensor) -> None:
+        count, vocab_size = logits.shape
+        arguments = (
+            _checked(logits, count, vocab_size),
+            vocab_size,
+            _checked(sampling.temperature, count),
+            _ints(sampling.top_k, count),
+            _checked(sampling.top_p, count),
+            _checked(sampling.min_p, count),
+            _checked(sampling.noise_key, count, dtype=torch.int64),
+            _ints(out, count),
+        )
+        self._call(vocabulary.sample, count, arguments, scratch_floats=vocab_size + LANES)
+
+    def score(self, logits: Tensor, token_ids: Tensor, out: Scores) -> None:
+        count, vocab_size = logits.shape
+        num_top = out.top_ids.shape[1]
+        inputs = _checked(logits, count, vocab_size), vocab_size, _ints(token_ids, count)
+        top = _ints(out.top_ids, count, num_top), _checked(out.top_logprobs, count, num_top)
+        self._call(vocabulary.score, count, (*inputs, _checked(out.logprobs, count), *top, num_top))
+
+    def _call(
+        self,
+        kernel: Callable[..., None],
+        num_tasks: int,
+        arguments: tuple[Argument, ...],
+        stored: Tensor | None = None,
+        scratch_floats: int = 0,
+    ) -> None:
+        address = self._compiler.address(kernel, None if stored is None else _STORED[stored.dtype])
+        call = Call(address, num_tasks, arguments, scratch_floats)
+        if self._recording is None:
+            self._team.run(Program([call]))
+        else:
+            self._recording.append(call)

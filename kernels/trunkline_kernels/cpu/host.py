@@ -1,0 +1,20 @@
+"""The vector unit that Numba compiles for, which decides the shape of every tile."""
+
+import platform
+
+from numba.core import codegen, config
+
+_FEATURES = frozenset((config.CPU_FEATURES or codegen.get_host_cpu_features()).split(","))
+
+
+def _detect() -> tuple[str | None, int, int]:
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return "NEON", 4, 32
+    if "+avx512f" in _FEATURES:
+        return "AVX-512", 16, 32
+    if {"+avx2", "+fma", "+f16c"} <= _FEATURES:
+        return "AVX2", 8, 16
+    return None, 4, 16
+
+
+INSTRUCTION_SET, LANES, NUM_REGISTERS = _detect()

@@ -1,0 +1,110 @@
+"""Matrix products and embedding lookups over packed weights.
+
+A weight [outputs, inputs] is stored as panels [outputs / PANEL, inputs, PANEL] in its own type, and is widened
+in registers. Every output is the bias plus its products in input order, whichever tile computes it.
+"""
+
+import torch
+from torch import Tensor
+
+from trunkline_kernels.cpu.compiler import helper
+from trunkline_kernels.cpu.host import LANES, NUM_REGISTERS
+from trunkline_kernels.cpu.memory import Arena
+from trunkline_kernels.cpu.primitives import (
+    add_outer,
+    is_null,
+    load_panel_row,
+    load_tile,
+    prefetch,
+    store_tile,
+    zeros,
+)
+from trunkline_kernels.cpu.types import Floats, Ints, Stored, Tile
+from trunkline_kernels.cpu.vectors import over_rows
+
+PANEL = 2 * LANES
+TILE_ROWS = 8 if NUM_REGISTERS == 32 else 5
+_BLOCK_BYTES = 384 << 10
+_PREFETCH_DISTANCE = 2048
+
+
+def pack(weight: Tensor, arena: Arena) -> Tensor:
+    num_outputs, num_inputs = weight.shape
+    num_whole, rest = divmod(num_outputs, PANEL)
+    panels = arena.zeros((num_whole + bool(rest), num_inputs, PANEL), weight.dtype)
+    # In bfloat16, outputs i and LANES + i share a 32-bit lane: one shift and one mask widen both.
+    order = (0, 3, 2, 1) if weight.dtype is torch.bfloat16 else (0, 3, 1, 2)
+
+    def fill(target: Tensor, rows: Tensor) -> None:
+        source = rows.unflatten(0, (len(target), 2, LANES)).permute(order)
+        target.view(source.shape).copy_(source)
+
+    fill(panels[:num_whole], weight[: num_whole * PANEL])
+    if rest:
+        fill(panels[num_whole:], torch.nn.functional.pad(weight[-rest:], (0, 0, 0, PANEL - rest)))
+    return panels
+
+
+def rows_per_block(num_rows: int, num_inputs: int) -> int:
+    """Split rows evenly into blocks that stay in the L2 cache while all panels pass over them."""
+    most_tiles = max(8, _BLOCK_BYTES // (4 * num_inputs * TILE_ROWS))
+    num_tiles = -(-num_rows // TILE_ROWS)
+    num_blocks = -(-num_tiles // most_tiles)
+    return -(-num_tiles // num_blocks) * TILE_ROWS
+
+
+@helper
+def _multiply(
+    sums: Tile, row: int, x: Floats, panel: Stored, bias: Floats, out: Floats, num_inputs: int, out_stride: int
+) -> None:
+    if not is_null(bias):
+        sums = load_tile(sums, bias, 0)
+    inputs = x + row * num_inputs
+    for k in range(num_inputs):
+        prefetch(panel + (k * PANEL + _PREFETCH_DISTANCE))
+        weights = load_panel_row(sums, panel + k * PANEL, 0)
+        sums = add_outer(sums, inputs + k, num_inputs, weights)
+    store_tile(sums, out + row * out_stride, out_stride)
+
+
+_multiply_rows = over_rows(_multiply, TILE_ROWS, 2)
+
+
+def linear(
+    task: int,
+    scratch: Floats,
+    x: Floats,
+    panels: Stored,
+    bias: Floats,
+    out: Floats,
+    num_rows: int,
+    num_inputs: int,
+    num_outputs: int,
+    block_rows: int,
+) -> None:
+    """x: [rows, inputs]. out: [rows, outputs]. scratch: [block_rows, PANEL]. A task is one panel on one block."""
+    num_panels = (num_outputs + PANEL - 1) // PANEL
+    column = task % num_panels * PANEL
+    first_row = task // num_panels * block_rows
+    height = min(block_rows, num_rows - first_row)
+    width = min(PANEL, num_outputs - column)
+    block = x + first_row * num_inputs
+    panel = panels + column * num_inputs
+    panel_bias = bias if is_null(bias) else bias + column
+    corner = out + (first_row * num_outputs + column)
+    # A last, partial panel would write past the end of each row, so it goes through scratch.
+    target, stride = (corner, num_outputs) if width == PANEL else (scratch, PANEL)
+    _multiply_rows(0, height, (block, panel, panel_bias, target, num_inputs, stride))
+    if width < PANEL:
+        for row in range(height):
+            for i in range(width):
+                corner[row * num_outputs + i] = scratch[row * PANEL + i]
+
+
+def embed(task: int, scratch: Floats, ids: Ints, panels: Stored, out: Floats, width: int) -> None:
+    """out: [tokens, width]. scratch: [PANEL]. A task is one token. Reading panels lets a tied head share them."""
+    column = ids[task] % PANEL
+    panel = panels + (ids[task] - column) * width
+    for k in range(width):
+        store_tile(load_panel_row(zeros(1, 2), panel + k * PANEL, 0), scratch, 0)
+        out[task * width + k] = scratch[column]

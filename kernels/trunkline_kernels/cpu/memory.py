@@ -1,0 +1,29 @@
+"""Memory for weights and KV pages, on huge pages where the system has them: streaming is otherwise TLB-bound."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_SLAB_BYTES = 256 << 20
+_ALIGNMENT = 128
+
+
+class Arena:
+    """Hands out zeroed tensors from large mappings. The system commits memory only as it is written."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+        if padded > len(self._free):
+            slab = mmap.mmap(-1, max(padded, _SLAB_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):  # Only a hint, and only Linux takes it.
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(slab, dtype=torch.uint8)
+        block, self._free = self._free[:size], self._free[padded:]
+        return block.view(dtype).view(shape)

@@ -1,0 +1,127 @@
+"""Kernels in which a task is one token: norms, activations, RoPE and the write to the KV cache."""
+
+import math
+
+from trunkline_kernels.cpu.compiler import helper
+from trunkline_kernels.cpu.host import LANES
+from trunkline_kernels.cpu.primitives import float_from_bits, fma, is_null, splat, sum_lanes
+from trunkline_kernels.cpu.types import Floats, Ints, Stored
+from trunkline_kernels.cpu.vectors import exp, load_up_to, store_up_to
+from trunkline_kernels.operations import PAGE_SIZE, Activation
+
+_SILU = int(Activation.SILU)
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+@helper
+def _normalize(x: Floats, weight: Floats, bias: Floats, eps: float, out: Floats, width: int) -> None:
+    mean = 0.0
+    if not is_null(bias):
+        total = splat(0.0)
+        for i in range(0, width, LANES):
+            total = total + load_up_to(x + i, width - i, 0.0)
+        mean = sum_lanes(total) / width
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        centred = load_up_to(x + i, width - i, mean) - mean
+        squares = fma(centred, centred, squares)
+    scale = 1 / math.sqrt(sum_lanes(squares) / width + eps)
+    for i in range(0, width, LANES):
+        value = (load_up_to(x + i, width - i, 0.0) - mean) * scale * load_up_to(weight + i, width - i, 0.0)
+        if not is_null(bias):
+            value = value + load_up_to(bias + i, width - i, 0.0)
+        store_up_to(out + i, width - i, value)
+
+
+def norm(
+    task: int,
+    scratch: Floats,
+    residual: Floats,
+    delta: Floats,
+    weight: Floats,
+    bias: Floats,
+    eps_bits: int,
+    out: Floats,
+    width: int,
+) -> None:
+    """residual, delta, out: [tokens, width]. delta and bias may be null."""
+    start = task * width
+    x = residual + start
+    if not is_null(delta):
+        for i in range(0, width, LANES):
+            total = load_up_to(x + i, width - i, 0.0) + load_up_to(delta + (start + i), width - i, 0.0)
+            store_up_to(x + i, width - i, total)
+    _normalize(x, weight, bias, float_from_bits(eps_bits), out + start, width)
+
+
+def activate(task: int, scratch: Floats, x: Floats, activation: int, out: Floats, x_width: int, width: int) -> None:
+    """x: [tokens, x_width]. out: [tokens, width]. SiLU and tanh GELU are both v * sigmoid(g(v))."""
+    source = x + task * x_width
+    for i in range(0, width, LANES):
+        value = load_up_to(source + i, width - i, 0.0)
+        gate = value if activation == _SILU else value * (value * value * _GELU_CUBIC + _GELU_LINEAR)
+        value = value / (1.0 + exp(0.0 - gate))
+        if x_width > width:
+            value = value * load_up_to(source + (width + i), width - i, 0.0)
+        store_up_to(out + (task * width + i), width - i, value)
+
+
+def gather(task: int, scratch: Floats, x: Floats, indices: Ints, out: Floats, width: int) -> None:
+    for i in range(width):
+        out[task * width + i] = x[indices[task] * width + i]
+
+
+@helper
+def _rotate(head: Floats, angles: Floats, half: int) -> None:
+    for i in range(0, half, LANES):
+        low = load_up_to(head + i, half - i, 0.0)
+        high = load_up_to(head + (half + i), half - i, 0.0)
+        cos = load_up_to(angles + i, half - i, 0.0)
+        sin = load_up_to(angles + (half + i), half - i, 0.0)
+        store_up_to(head + i, half - i, low * cos - high * sin)
+        store_up_to(head + (half + i), half - i, high * cos + low * sin)
+
+
+def store_kv(
+    task: int,
+    scratch: Floats,
+    qkv: Floats,
+    positions: Ints,
+    rows: Ints,
+    page_table: Ints,
+    table_width: int,
+    keys: Stored,
+    values: Stored,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    value_dim: int,
+    angles: Floats,
+    query_norm: Floats,
+    key_norm: Floats,
+    null: Floats,
+    query_eps_bits: int,
+    key_eps_bits: int,
+) -> None:
+    """qkv: [tokens, heads + 2 * kv_heads, head_dim]. attention.py has the layout of the pages."""
+    position = positions[task]
+    heads = qkv + task * (num_heads + 2 * num_kv_heads) * head_dim
+    if not is_null(angles):
+        for index in range(num_heads + num_kv_heads):
+            head = heads + index * head_dim
+            weight, eps_bits = (query_norm, query_eps_bits) if index < num_heads else (key_norm, key_eps_bits)
+            if not is_null(weight):
+                _normalize(head, weight, null, float_from_bits(eps_bits), head, head_dim)
+            _rotate(head, angles + position * head_dim, head_dim // 2)
+    page = page_table[rows[task] * table_width + position // PAGE_SIZE]
+    slot = position % PAGE_SIZE
+    for index in range(num_kv_heads):
+        key = heads + (num_heads + index) * head_dim
+        value = key + num_kv_heads * head_dim
+        key_column = keys + ((page * num_kv_heads + index) * head_dim * PAGE_SIZE + slot)
+        value_row = values + ((page * num_kv_heads + index) * PAGE_SIZE + slot) * value_dim
+        for d in range(head_dim):
+            key_column[d * PAGE_SIZE] = key[d]
+        for d in range(head_dim):
+            value_row[d] = value[d]
