@@ -60,7 +60,7 @@ class TorchKernels:
         out.copy_(_normalize(residual, norm))
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        gate, *up = x.split(out.shape[1], dim=1)
+        gate, *up = torch.split(x, out.shape[1], dim=1)
         value = functional.silu(gate) if activation is Activation.SILU else functional.gelu(gate, approximate="tanh")
         out.copy_(value * up[0] if up else value)
 
@@ -120,7 +120,7 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _split_heads(qkv: Tensor, cache: KVLayer) -> tuple[Tensor, Tensor, Tensor]:
-    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    heads = qkv.view(len(qkv), -1, cache.head_dim)
     num_kv = cache.num_kv_heads
     return heads[:, : -2 * num_kv], heads[:, -2 * num_kv : -num_kv], heads[:, -num_kv:]
 

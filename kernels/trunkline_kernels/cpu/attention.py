@@ -20,7 +20,6 @@ from trunkline_kernels.cpu.primitives import (
     load_scattered_row,
     load_tile,
     max_lanes,
-    prefetch,
     splat,
     store,
     store_tile,
@@ -192,12 +191,16 @@ def attend(
                 # Past the end, read the last position's vector again: those scores are hidden.
                 start = min(column + vector * LANES, (end - 1) // LANES * LANES)
                 offsets[vector] = pages[start // PAGE_SIZE] * key_stride + start % PAGE_SIZE
-            _score_rows(0, num_queries, (queries, head_keys, head_values, offsets, scores + column, head_dim, value_dim))
+            _score_rows(
+                0, num_queries, (queries, head_keys, head_values, offsets, scores + column, head_dim, value_dim)
+            )
         for index in range(count):
             stop = position + index + 1 - block
             for query in range(index * group, (index + 1) * group):
                 state = states + query * 2 * LANES
-                _soften(scores + query * _BLOCK, width, stop - window, stop, state, outputs + query * value_dim, value_dim)
+                _soften(
+                    scores + query * _BLOCK, width, stop - window, stop, state, outputs + query * value_dim, value_dim
+                )
         d = 0
         while d < value_dim:
             arguments = (scores, head_values + d, pages, value_stride, first, end, outputs + d, value_dim)

@@ -36,7 +36,7 @@ def pack(weight: Tensor, arena: Arena) -> Tensor:
     order = (0, 3, 2, 1) if weight.dtype is torch.bfloat16 else (0, 3, 1, 2)
 
     def fill(target: Tensor, rows: Tensor) -> None:
-        source = rows.unflatten(0, (len(target), 2, LANES)).permute(order)
+        source = torch.unflatten(rows, 0, (len(target), 2, LANES)).permute(order)
         target.view(source.shape).copy_(source)
 
     fill(panels[:num_whole], weight[: num_whole * PANEL])

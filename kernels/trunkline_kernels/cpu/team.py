@@ -96,9 +96,6 @@ def _run_program(words: Longs, num_calls: int, counters: Longs, thread: int, num
         _wait_for(finished, num_tasks)
 
 
-_Job = tuple[Program, NDArray[np.int64]]
-
-
 class _Member:
     """One thread's part in each run, and its scratch memory."""
 
@@ -114,9 +111,21 @@ class _Member:
             self._scratch_address = -(-self._scratch.ctypes.data // _CACHE_LINE) * _CACHE_LINE
         self._entry(program.address, len(program.calls), counters.ctypes.data, *self._place, self._scratch_address)
 
-    def serve(self, inbox: SimpleQueue[_Job | None]) -> None:
-        while (job := inbox.get()) is not None:
-            self.run(*job)
+
+class _Follower(threading.Thread):
+    def __init__(self, member: _Member) -> None:
+        super().__init__(name="kernels", daemon=True)
+        self.inbox: SimpleQueue[tuple[Program, NDArray[np.int64]] | None] = SimpleQueue()
+        self._member = member
+
+    def run(self) -> None:
+        while (job := self.inbox.get()) is not None:
+            self._member.run(*job)
+
+    def stop(self) -> None:
+        self.inbox.put(None)
+        if threading.current_thread() is not self:
+            self.join()
 
 
 class Team:
@@ -127,15 +136,14 @@ class Team:
         entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiler.address(_run_program))
         self._num_threads = num_threads
         self._leader = _Member(entry, 0, num_threads)
-        self._inboxes: list[SimpleQueue[_Job | None]] = [SimpleQueue() for _ in range(1, num_threads)]
-        for thread, inbox in enumerate(self._inboxes, start=1):
-            member = _Member(entry, thread, num_threads)
-            threading.Thread(target=member.serve, args=(inbox,), name=f"kernels-{thread}", daemon=True).start()
-            weakref.finalize(self, inbox.put, None)
+        self._others = [_Follower(_Member(entry, thread, num_threads)) for thread in range(1, num_threads)]
+        for other in self._others:
+            other.start()
+            weakref.finalize(self, other.stop)  # Also at exit, where a thread still freeing tensors would abort.
 
     def run(self, program: Program) -> None:
         # Fresh counters: a thread that wakes after the end finds every task taken and touches nothing.
         counters = np.zeros((1 + self._num_threads) * len(program.calls), np.int64)
-        for inbox in self._inboxes[: program.most_tasks - 1]:
-            inbox.put((program, counters))
+        for other in self._others[: program.most_tasks - 1]:
+            other.inbox.put((program, counters))
         self._leader.run(program, counters)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from numba.core import types
 
 
-class PointerType(types.Type):
+class PointerType(types.Type):  # type: ignore[misc]
     """A raw pointer. Floats of any width are read and written as float32."""
 
     def __init__(self, element: str) -> None:
@@ -13,7 +13,7 @@ class PointerType(types.Type):
         super().__init__(f"Pointer({element})")
 
 
-class TileType(types.Type):
+class TileType(types.Type):  # type: ignore[misc]
     """`rows` x `vectors` float32 vectors held in registers."""
 
     def __init__(self, rows: int, vectors: int) -> None:

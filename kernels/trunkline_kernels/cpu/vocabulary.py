@@ -110,9 +110,11 @@ def sample(
         if weight >= cutoff:
             uniform = _uniform(noise_key[task], token)
             # The noise is at least `uniform`, so most tokens lose without a logarithm.
-            if weight > best * uniform and (ratio := weight / -math.log1p(-uniform)) > best:
-                best = ratio
-                out[task] = token
+            if weight > best * uniform:
+                ratio = weight / -math.log1p(-uniform)
+                if ratio > best:
+                    best = ratio
+                    out[task] = token
 
 
 def score(

@@ -1,0 +1,17 @@
+"""The Python client for Trunkline."""
+
+from trunkline.client import AsyncClient, Client, Message, Prompt, Sampling
+from trunkline_protos.errors import TrunklineError
+from trunkline_protos.v1.inference_pb2 import FinishReason, GenerateResponse, Model
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "FinishReason",
+    "GenerateResponse",
+    "Message",
+    "Model",
+    "Prompt",
+    "Sampling",
+    "TrunklineError",
+]

@@ -1,0 +1,3 @@
+from trunkline.main import main
+
+main()

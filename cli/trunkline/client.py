@@ -1,0 +1,159 @@
+"""A typed client, sync and async, over the generated stubs."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from trunkline_protos import errors
+from trunkline_protos.v1 import inference_pb2 as pb
+from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
+from trunkline_protos.wire import CHANNEL_OPTIONS
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class Sampling(TypedDict, total=False):
+    """The fields of SamplingParams. None leaves a field at its default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    n: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+
+
+def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    return {"messages": prompt} if len(prompt) and isinstance(prompt[0], Mapping) else {"token_ids": prompt}
+
+
+def _request(prompt: Prompt, model: str, sampling: Sampling) -> pb.GenerateRequest:
+    fields: dict[str, Any] = dict(sampling)
+    if isinstance(stop := fields.get("stop"), str):
+        fields["stop"] = [stop]  # Or each of its characters would be a stop string.
+    return pb.GenerateRequest(model=model, sampling=pb.SamplingParams(**fields), **_prompt_fields(prompt))
+
+
+@contextlib.contextmanager
+def _typed_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise errors.from_call(error) from None
+
+
+class Client:
+    """A prompt is text, chat messages or token ids. Calls raise TrunklineError. `timeout` is in seconds."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = InferenceServiceStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+    ) -> pb.GenerateResponse:
+        with _typed_errors():
+            return self._stub.Generate(_request(prompt, model, sampling), timeout=timeout)
+
+    def stream(
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+    ) -> Generator[pb.GenerateResponse]:
+        """Yields deltas. Closing the generator cancels the request."""
+        call = self._stub.GenerateStream(_request(prompt, model, sampling), timeout=timeout)
+        try:
+            with _typed_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None) -> list[int]:
+        with _typed_errors():
+            return list(
+                self._stub.Tokenize(
+                    pb.TokenizeRequest(model=model, **_prompt_fields(prompt)), timeout=timeout
+                ).token_ids
+            )
+
+    def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
+        with _typed_errors():
+            return list(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout).models)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """Client, for asyncio. Create it inside the event loop that uses it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub: Any = InferenceServiceStub(self._channel)
+
+    async def generate(
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+    ) -> pb.GenerateResponse:
+        with _typed_errors():
+            response: pb.GenerateResponse = await self._stub.Generate(
+                _request(prompt, model, sampling), timeout=timeout
+            )
+        return response
+
+    async def stream(
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+    ) -> AsyncGenerator[pb.GenerateResponse]:
+        """Yields deltas. Closing the generator cancels the request."""
+        call = self._stub.GenerateStream(_request(prompt, model, sampling), timeout=timeout)
+        try:
+            with _typed_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    async def tokenize(
+        self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None
+    ) -> list[int]:
+        request = pb.TokenizeRequest(model=model, **_prompt_fields(prompt))
+        with _typed_errors():
+            return list((await self._stub.Tokenize(request, timeout=timeout)).token_ids)
+
+    async def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
+        with _typed_errors():
+            return list((await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)).models)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,3 @@
+"""Workloads, and the driver that measures a server with them."""
+
+__all__: list[str] = []

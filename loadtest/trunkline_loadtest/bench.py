@@ -1,0 +1,100 @@
+"""`trunkline bench`: the same prompts against each target in turn."""
+
+import contextlib
+import random
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import uvloop
+
+from trunkline_kernels.cpu.host import INSTRUCTION_SET
+from trunkline_loadtest.driver import Run, drive
+from trunkline_loadtest.limit import limit, measure_ceilings
+from trunkline_loadtest.report import Report, Result
+from trunkline_loadtest.targets import BenchError, Target, open_target
+from trunkline_loadtest.workloads import Workload
+from trunkline_worker.config import StartupError
+from trunkline_worker.models.config import ModelConfig
+from trunkline_worker.models.families import find_family
+from trunkline_worker.models.source import ModelSource
+from trunkline_worker.resources import count_threads
+
+_WARM_UP = Workload("warm-up", num_requests=2, concurrency=2, own_tokens=32, output_tokens=8)
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    targets: list[str]
+    workloads: list[Workload]
+    cache_dir: Path
+    model: str = ""
+    checkpoint: str | None = None
+    repeat: int = 1
+    seed: int | None = None
+    threads: int | None = None
+    api_key: str | None = None
+
+
+def run(config: BenchConfig, progress: Callable[[str], None]) -> Report:
+    return uvloop.run(measure(config, progress))
+
+
+async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Report:
+    async with contextlib.AsyncExitStack() as stack:
+        models: dict[Target, str] = {}
+        for address in dict.fromkeys(config.targets):
+            target = await stack.enter_async_context(contextlib.aclosing(open_target(address, config.api_key)))
+            models[target] = await _choose_model(target, config.model)
+        checkpoint = config.checkpoint or next(iter(models.values()))
+        shape = _read_shape(checkpoint)
+        seed = secrets.randbits(31) if config.seed is None else config.seed
+        rng = random.Random(seed)
+
+        warm_up = _WARM_UP.prompts(shape.vocab_size, rng)
+        for target, model in models.items():
+            await drive(target, model, _WARM_UP, warm_up)
+        runs: defaultdict[tuple[Workload, Target], list[Run]] = defaultdict(list)
+        for workload in config.workloads:
+            for turn in range(config.repeat):
+                prompts = workload.prompts(shape.vocab_size, rng)  # New each time, so the cache starts cold.
+                for target, model in models.items():
+                    runs[workload, target].append(result := await drive(target, model, workload, prompts))
+                    speed = f"{result.tokens_per_second:.1f} tokens/s"
+                    progress(f"{workload.name} {turn + 1}/{config.repeat} {target.name}: {speed}")
+
+    ceilings = None
+    if any(map(_is_on_this_cpu, models)):
+        progress("Measuring this machine's ceilings")
+        ceilings = measure_ceilings(config.threads or count_threads(), config.cache_dir)
+    results = []
+    for (workload, target), each in runs.items():
+        median = sorted(each, key=lambda run: run.tokens_per_second)[(len(each) - 1) // 2]
+        most = limit(workload, shape, ceilings) if ceilings and _is_on_this_cpu(target) else None
+        results.append(Result(workload.name, target.name, median, each, most))
+    return Report(checkpoint, seed, ceilings, results)
+
+
+async def _choose_model(target: Target, wanted: str) -> str:
+    names = await target.list_models()
+    if wanted in names or (not wanted and len(names) == 1):
+        return wanted or names[0]
+    raise BenchError(
+        f"{target.name} serves {', '.join(names)}; choose with --model" if names else f"{target.name} has no model"
+    )
+
+
+def _read_shape(checkpoint: str) -> ModelConfig:
+    try:
+        config = ModelSource(checkpoint).config
+        return find_family(config).parse(config)
+    except StartupError as error:
+        raise BenchError(f"the model's shape is unknown, so give --checkpoint: {error}") from error
+
+
+def _is_on_this_cpu(target: Target) -> bool:
+    is_local = target.host in ("localhost", "::1") or target.host.startswith("127.")
+    return is_local and INSTRUCTION_SET is not None and not torch.cuda.is_available()

@@ -1,0 +1,37 @@
+"""The standard workloads. Requests are streamed and greedy, ignore EOS, and have random token ids."""
+
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    num_requests: int
+    concurrency: int
+    own_tokens: int
+    output_tokens: int
+    num_prefixes: int = 1
+    prefix_tokens: int = 0
+
+    def prompts(self, vocab_size: int, rng: random.Random) -> list[list[int]]:
+        # Special and raw-byte tokens sit at the two ends of a vocabulary, and some servers treat them apart.
+        ids = range(vocab_size // 20, vocab_size - vocab_size // 20)
+        prefixes = [rng.choices(ids, k=self.prefix_tokens) for _ in range(self.num_prefixes)]
+        prompts = [
+            prefixes[i % self.num_prefixes] + rng.choices(ids, k=self.own_tokens) for i in range(self.num_requests)
+        ]
+        rng.shuffle(prompts)
+        return prompts
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", num_requests=3, concurrency=1, own_tokens=128, output_tokens=128),
+        Workload("batch", num_requests=32, concurrency=32, own_tokens=128, output_tokens=64),
+        Workload(
+            "rag", num_requests=32, concurrency=16, own_tokens=32, output_tokens=32, num_prefixes=4, prefix_tokens=1024
+        ),
+    )
+}

@@ -1,0 +1,34 @@
+"""Digests that must come out the same in every process."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from hashlib import blake2b
+
+_PAGE_SCHEME = b"trunkline.page.1"
+_DIGEST_BYTES = 16  # The cache trusts a page's hash in place of its tokens, so a collision must be out of reach.
+
+
+def root_hash(model: str, namespace: str) -> bytes:
+    """What the first page of every sequence in a namespace is chained to."""
+    name = model.encode()
+    data = struct.pack("<I", len(name)) + name + namespace.encode()
+    return blake2b(data, digest_size=_DIGEST_BYTES, person=_PAGE_SCHEME).digest()
+
+
+def page_hashes(parent: bytes, token_ids: Sequence[int], page_size: int) -> list[bytes]:
+    """One hash for each full page. Each covers its own tokens and everything before them."""
+    data = struct.pack(f"<{len(token_ids)}I", *token_ids)
+    page_bytes = 4 * page_size
+    hashes = []
+    for start in range(0, len(data) - page_bytes + 1, page_bytes):
+        parent = blake2b(parent + data[start : start + page_bytes]).digest()[:_DIGEST_BYTES]
+        hashes.append(parent)
+    return hashes
+
+
+def files_digest(files: Mapping[str, bytes]) -> str:
+    digest = blake2b(digest_size=_DIGEST_BYTES)
+    for name, data in sorted(files.items()):
+        digest.update(f"{name}\0{len(data)}\0".encode())
+        digest.update(data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Generated stubs for the trunkline.v1 protos."""

@@ -1,0 +1,3 @@
+"""The router: it validates, tokenises, admits, chooses a worker and detokenises."""
+
+__all__: list[str] = []

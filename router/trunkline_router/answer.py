@@ -1,0 +1,76 @@
+"""Builds a request's reply from the worker's outputs."""
+
+from collections.abc import Iterable
+
+from trunkline_protos.v1 import worker_pb2
+from trunkline_protos.v1.inference_pb2 import FINISH_REASON_STOP, Choice, GenerateResponse, TokenLogprob
+from trunkline_router.request import ValidRequest
+from trunkline_router.text.detokenizer import Detokenizer
+
+
+class Answer:
+    """Collects what is new until it is taken. A unary call takes once, at the end."""
+
+    def __init__(self, request: ValidRequest) -> None:
+        self.request = request
+        self.num_unread_tokens = 0
+        self.num_tokens = 0
+        pieces = request.model.tokenizer.pieces
+        self.open_choices = {index: Detokenizer(pieces, request.prompt, request.stops) for index in range(request.n)}
+        self._num_cached = len(request.prompt)
+        self._scored_prompt = False
+        self._unread: dict[int, tuple[Choice, list[str]]] = {}
+        self._response = GenerateResponse()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unread)
+
+    def add(self, output: worker_pb2.Output) -> None:
+        """Take an output of an open choice. Tokens that follow a stop string are dropped."""
+        detokenizer, token_ids = self.open_choices[output.choice], output.token_ids
+        if output.choice not in self._unread:
+            self._unread[output.choice] = Choice(index=output.choice), []
+        choice, texts = self._unread[output.choice]
+        self._num_cached = min(self._num_cached, output.cached_tokens)
+        if self.request.sampling.HasField("prompt_logprobs") and output.choice == 0 and not self._scored_prompt:
+            self._scored_prompt = True
+            first = TokenLogprob(token_id=self.request.prompt[0])
+            self._response.prompt_logprobs.extend(self._spell([first, *output.prompt_logprobs]))
+
+        count = 0
+        for count, token_id in enumerate(token_ids, start=1):
+            is_marker = output.finish_reason == FINISH_REASON_STOP and count == len(token_ids)
+            texts.append("" if is_marker else detokenizer.push(token_id))
+            if detokenizer.stopped:
+                break
+        choice.token_ids.extend(token_ids[:count])
+        if output.logprobs:
+            choice.logprobs.extend(self._spell(output.logprobs[:count]))
+        self.num_tokens += count
+        self.num_unread_tokens += count
+        if output.finish_reason or detokenizer.stopped:
+            texts.append(detokenizer.flush())
+            choice.finish_reason = FINISH_REASON_STOP if detokenizer.stopped else output.finish_reason
+            del self.open_choices[output.choice]
+
+    def take(self) -> GenerateResponse:
+        response, self._response = self._response, GenerateResponse()
+        response.model = self.request.model.name
+        for index in sorted(self._unread):
+            choice, texts = self._unread.pop(index)
+            choice.text = "".join(texts)
+            response.choices.append(choice)
+        self.num_unread_tokens = 0
+        if not self.open_choices:
+            response.usage.prompt_tokens = len(self.request.prompt)
+            response.usage.cached_tokens = self._num_cached
+            response.usage.completion_tokens = self.num_tokens
+        return response
+
+    def _spell(self, entries: Iterable[TokenLogprob]) -> Iterable[TokenLogprob]:
+        pieces = self.request.model.tokenizer.pieces
+        for entry in entries:
+            for token in (entry, *entry.top):
+                token.text = pieces.raw(token.token_id).decode(errors="replace")
+            yield entry

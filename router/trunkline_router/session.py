@@ -1,0 +1,86 @@
+"""Many requests on one bidirectional call."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import grpc
+
+from trunkline_protos import errors
+from trunkline_protos.v1.inference_pb2 import GenerateRequest, SessionRequest, SessionResponse
+from trunkline_router.dispatch import Dispatcher
+
+logger = logging.getLogger(__name__)
+
+MAX_REQUESTS = 4096
+MAX_ID_CHARS = 256
+
+
+class Session:
+    def __init__(self, dispatcher: Dispatcher, write: Callable[[SessionResponse], Awaitable[None]]) -> None:
+        self._dispatcher = dispatcher
+        self._write = write
+        self._running: dict[str, asyncio.Task[None]] = {}
+        # One writer, so that cancelling a request never interrupts a write. When the client reads slowly, each
+        # request waits here and its job pauses.
+        self._outbox: asyncio.Queue[SessionResponse | None] = asyncio.Queue(1)
+
+    async def serve(self, messages: AsyncIterator[SessionRequest]) -> None:
+        reader = asyncio.create_task(self._read(messages))
+        try:
+            while (response := await self._outbox.get()) is not None:
+                await self._write(response)
+            await reader
+        finally:
+            for task in (reader, *self._running.values()):
+                task.cancel()
+
+    async def _read(self, messages: AsyncIterator[SessionRequest]) -> None:
+        try:
+            async for message in messages:
+                try:
+                    self._handle(message)
+                except errors.TrunklineError as error:
+                    await self._fail(message.request_id, error, done=message.request_id not in self._running)
+            if self._running:
+                await asyncio.wait(self._running.values())
+        except Exception:
+            await self._outbox.put(None)
+            raise
+        await self._outbox.put(None)
+
+    def _handle(self, message: SessionRequest) -> None:
+        request_id = message.request_id
+        if not 0 < len(request_id) <= MAX_ID_CHARS:
+            raise errors.invalid("request_id", f"give 1 to {MAX_ID_CHARS} characters")
+        if message.HasField("cancel"):
+            if task := self._running.pop(request_id, None):
+                task.cancel()
+                raise errors.TrunklineError(grpc.StatusCode.CANCELLED, "the client cancelled the request")
+        elif not message.HasField("generate"):
+            raise errors.invalid("action", "give generate or cancel")
+        elif request_id in self._running:
+            raise errors.TrunklineError(grpc.StatusCode.ALREADY_EXISTS, "request_id: it is in use", "request_id")
+        elif len(self._running) >= MAX_REQUESTS:
+            problem = f"a session can run {MAX_REQUESTS} requests at once"
+            raise errors.TrunklineError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem, retry_delay=1.0)
+        else:
+            self._running[request_id] = asyncio.create_task(self._run(request_id, message.generate))
+
+    async def _run(self, request_id: str, request: GenerateRequest) -> None:
+        try:
+            async with self._dispatcher.generate(request, streaming=True) as job:
+                done = False
+                while not done:
+                    response = await job.next()
+                    done = response.HasField("usage")
+                    await self._outbox.put(SessionResponse(request_id=request_id, response=response, done=done))
+        except errors.TrunklineError as error:
+            await self._fail(request_id, error)
+        except Exception:
+            logger.exception("A request failed")
+            await self._fail(request_id, errors.TrunklineError(grpc.StatusCode.INTERNAL, "the router failed"))
+        del self._running[request_id]
+
+    async def _fail(self, request_id: str, error: errors.TrunklineError, done: bool = True) -> None:
+        await self._outbox.put(SessionResponse(request_id=request_id, error=errors.to_proto(error), done=done))

@@ -1,0 +1,66 @@
+"""The bytes that each token stands for."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Printable Latin-1 bytes stand for themselves; the rest take the code points from 256 up."""
+    printable = [byte for byte in range(256) if 0x21 <= byte <= 0x7E or (byte >= 0xA1 and byte != 0xAD)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Pieces:
+    """Reads byte-level and SentencePiece vocabularies. Decoding bytes, not strings, makes streaming exact."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, decoder: Mapping[str, Any] | None) -> None:
+        self.strips_first_space = False
+        self._tokenizer = tokenizer
+        self._special = {token_id for token_id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self._byte_level = False
+        self._byte_fallback = False
+        self._space = " "
+        self._known: dict[int, bytes] = {}
+        for step in decoder.get("decoders", [decoder]) if decoder else [{}]:
+            match step:
+                case {"type": "ByteLevel"}:
+                    self._byte_level = True
+                case {"type": "ByteFallback"}:
+                    self._byte_fallback = True
+                case {"type": "Replace", "pattern": {"String": space}, "content": " "}:
+                    self._space = space
+                case {"type": "Metaspace", "replacement": space}:
+                    self._space = space
+                    self.strips_first_space = step.get("prepend_scheme") != "never"
+                case {"type": "Strip", "content": " ", "start": 1, "stop": 0}:
+                    self.strips_first_space = True
+                case {"type": "Fuse"}:
+                    pass
+                case _:
+                    raise ValueError(f"its decoder, {step}, is neither byte-level nor SentencePiece")
+
+    def shown(self, token_id: int) -> bytes:
+        """What the token adds to an answer: nothing, if it is special."""
+        return b"" if token_id in self._special else self.raw(token_id)
+
+    def raw(self, token_id: int) -> bytes:
+        if (piece := self._known.get(token_id)) is None:
+            # A model's vocabulary may be padded beyond its tokenizer's.
+            piece = self._known[token_id] = self._convert(self._tokenizer.id_to_token(token_id) or "")
+        return piece
+
+    def _convert(self, token: str) -> bytes:
+        if self._byte_level and all(char in _ALPHABET for char in token):
+            return bytes(_ALPHABET[char] for char in token)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        return token.replace(self._space, " ").encode()

@@ -1,0 +1,48 @@
+"""Chat templates, rendered in the Jinja dialect that transformers defines."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from trunkline_protos.errors import invalid
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        parser.stream.skip()
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], now: Callable[[], datetime]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: now().strftime(pattern)}
+        self._template = environment.from_string(source, {**functions, **special_tokens})
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except Exception as error:  # A template is a program, and can raise anything at messages it does not expect.
+            raise invalid("messages", f"the chat template refused them: {error}") from error

@@ -1,0 +1,27 @@
+"""What a worker is asked to run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class StartupError(Exception):
+    """The worker cannot start, for a reason that the user can act on."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """None and "auto" are settled from the model and the machine."""
+
+    model: str
+    cache_dir: Path
+    served_model_name: str | None = None
+    device: str = "auto"
+    kernels: str = "auto"
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    kv_cache_tokens: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    threads: int | None = None
+    memory_bytes: int | None = None  # Host memory for weights and KV together, when workers share a machine.

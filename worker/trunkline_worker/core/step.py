@@ -1,0 +1,83 @@
+"""What the scheduler and a runner say to each other. All of it is frozen and picklable."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one choice picks its tokens. Its noise is a function of seed, choice and position alone."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+    choice: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A sequence takes a row. From here on the runner holds its tokens and appends those that it samples."""
+
+    row: int
+    token_ids: tuple[int, ...]
+    num_prompt_tokens: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Compute positions start..end of a row."""
+
+    row: int
+    start: int
+    end: int
+    pages: tuple[int, ...] | None  # The row's page table, when it has changed.
+    samples: bool  # Sample the token at `end`.
+    num_scored: int = 0  # Give the logprobs of this many prompt tokens, from start + 1.
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    admissions: tuple[Admission, ...]
+    chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkResult:
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
+    invalid_logits: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    chunks: tuple[ChunkResult, ...]  # In the plan's order.
+
+
+class Runner(Protocol):
+    """Runs plans in the order that they were launched."""
+
+    @property
+    def depth(self) -> int:
+        """How many plans may be launched and not yet waited for."""
+
+    def launch(self, plan: StepPlan) -> None: ...
+
+    def wait(self) -> StepResult:
+        """The result of the oldest such plan."""

@@ -1,0 +1,70 @@
+"""Runs an engine on its own thread, so that the event loop stays free for the streams."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from trunkline_worker.core.engine import Engine, Report
+from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.loaded import LoadedModel
+
+Command = Callable[[Scheduler], None]
+
+
+class EngineThread:
+    """Loads the model and then steps it. Commands apply between steps, and each step wakes the loop once."""
+
+    def __init__(self, load: Callable[[], LoadedModel], on_report: Callable[[Report], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.loaded: asyncio.Future[LoadedModel] = self._loop.create_future()
+        self.ended: asyncio.Future[None] = self._loop.create_future()  # Holds the exception that killed it.
+        self._load = load
+        self._on_report = on_report
+        self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self._stopping = False
+        self._step_started: float | None = None
+
+    @property
+    def seconds_in_step(self) -> float:
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    def send(self, commands: list[Command]) -> None:
+        """These take effect together, before the next step."""
+        self._inbox.put(commands)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._inbox.put([])
+
+    def _run(self) -> None:
+        try:
+            model = self._load()
+            self._notify(self.loaded.set_result, model)
+            while not self._stopping:
+                self._step(model.engine)
+        except BaseException as error:
+            self._notify(self.ended.set_exception, error)
+
+    def _step(self, engine: Engine) -> None:
+        batches = [] if engine.has_work else [self._inbox.get()]
+        while not self._inbox.empty():
+            batches.append(self._inbox.get())
+        self._step_started = time.monotonic()
+        for commands in batches:
+            for command in commands:
+                command(engine.scheduler)
+        report = engine.step()
+        self._step_started = None
+        self._notify(self._on_report, report)
+
+    def _notify(self, callback: Callable[..., None], argument: object) -> None:
+        try:
+            self._loop.call_soon_threadsafe(callback, argument)
+        except RuntimeError:  # The loop closed during the step.
+            self._stopping = True

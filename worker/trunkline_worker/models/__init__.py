@@ -1,0 +1,1 @@
+"""Checkpoints, and the model families that they load into."""

@@ -1,0 +1,69 @@
+"""Reads tensors from safetensors files, and accounts for every one of them."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from trunkline_worker.config import StartupError
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # Old checkpoints stored these constants.
+_BASE_PREFIXES = ("model.", "transformer.")  # Present or not, depending on the class that was saved.
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, framework="pt")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StartupError(f"{path} cannot be read as safetensors: {error}") from error
+
+
+class Checkpoint:
+    def __init__(self, files: list[Path]) -> None:
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._unread: dict[str, int] = {}
+        counts = dict.fromkeys(_DTYPES.values(), 0)
+        for path in files:
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118 (not a mapping)
+                    if key.endswith(_BUFFERS):
+                        continue
+                    header = file.get_slice(key)
+                    if header.get_dtype() not in _DTYPES:
+                        raise StartupError(f"{path.name}: {key} is {header.get_dtype()}; supported: F32, F16, BF16")
+                    name = key.split(".", 1)[1] if key.startswith(_BASE_PREFIXES) else key
+                    self._places[name] = path, key
+                    self._unread[name] = math.prod(header.get_shape())
+                    counts[_DTYPES[header.get_dtype()]] += self._unread[name]
+        self.dtype = max(counts, key=counts.__getitem__)
+        self.num_weights = sum(counts.values())
+        self._progress: tqdm[Any] | None = None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._places:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        path, key = self._places[name]
+        # Mapped anew for each tensor, so that the file's pages leave this process once it is packed.
+        with _open(path) as file:
+            tensor: Tensor = file.get_tensor(key)
+        if tensor.shape != shape:
+            raise StartupError(f"{path.name}: {key} has shape {list(tensor.shape)}; config.json implies {list(shape)}")
+        if self._progress is None:
+            self._progress = tqdm(desc="Loading weights", total=self.num_weights, unit="", unit_scale=True)
+        self._progress.update(self._unread.pop(name, 0))
+        return tensor
+
+    def finish(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+        if self._unread:
+            names = ", ".join(sorted(self._unread)[:5])
+            raise StartupError(f"the checkpoint has {len(self._unread)} tensors that config.json does not: {names}")

@@ -1,0 +1,86 @@
+"""From logits to tokens and log-probabilities."""
+
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import torch
+from torch import Tensor
+
+from trunkline_kernels.operations import Kernels, SamplingBatch, Scores
+from trunkline_worker.core.step import Admission, Logprob, Sampling
+
+_GREEDY_TEMPERATURE = 1e-4
+
+
+def noise_key(sampling: Sampling, position: int) -> int:
+    """No generator state: any worker, in any batch, draws the same noise for a position."""
+    digest = blake2b(struct.pack("<qII", sampling.seed, sampling.choice, position), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def _edits_logits(sampling: Sampling) -> bool:
+    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    return bool(sampling.logit_bias) or penalties != (1, 0, 0)
+
+
+def _edit(logits: Tensor, sampling: Sampling, history: Tensor, num_prompt_tokens: int) -> None:
+    """Apply bias and penalties to one row. Each operation is elementwise, so batching cannot change a bit."""
+    if sampling.logit_bias:
+        token_ids, biases = (
+            torch.tensor(part, device=logits.device) for part in zip(*sampling.logit_bias, strict=True)
+        )
+        logits[token_ids] += biases
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = logits[history]
+        logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        output = history[num_prompt_tokens:]
+        counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))[output]
+        logits[output] = logits[output] - (counts * sampling.frequency_penalty + sampling.presence_penalty)
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, token_table: Tensor) -> None:
+        self._kernels = kernels
+        self._token_table = token_table
+
+    def sample(self, logits: Tensor, targets: Sequence[tuple[Admission, int]]) -> Tensor:
+        """Sample each target's token at its position, and append it to the target's row."""
+        settings = [admission.sampling for admission, _ in targets]
+        if any(map(_edits_logits, settings)):
+            logits = logits.clone()  # Logprobs are read from the model's own.
+            for row_logits, (admission, position) in zip(logits, targets, strict=True):
+                history = self._token_table[admission.row, :position]
+                _edit(row_logits, admission.sampling, history, admission.num_prompt_tokens)
+
+        def tensor(values: Sequence[object], dtype: torch.dtype) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=logits.device)
+
+        batch = SamplingBatch(
+            temperature=tensor(
+                [s.temperature * (s.temperature > _GREEDY_TEMPERATURE) for s in settings], torch.float32
+            ),
+            top_k=tensor([s.top_k for s in settings], torch.int32),
+            top_p=tensor([s.top_p for s in settings], torch.float32),
+            min_p=tensor([s.min_p for s in settings], torch.float32),
+            noise_key=tensor([noise_key(admission.sampling, position) for admission, position in targets], torch.int64),
+        )
+        tokens = torch.empty(len(targets), dtype=torch.int32, device=logits.device)
+        self._kernels.sample(logits, batch, tokens)
+        width = self._token_table.shape[1]
+        places = tensor([admission.row * width + position for admission, position in targets], torch.int64)
+        # A row that failed may still be fed back before the scheduler hears of it, so it needs a real token.
+        self._token_table.put_(places, tokens.clamp(min=0))
+        return tokens
+
+    def score(self, logits: Tensor, token_ids: Tensor, num_top: Sequence[int]) -> list[Logprob]:
+        """Each row's logprob at its token, with that row's number of alternatives."""
+        shape = len(logits), min(max(num_top), logits.shape[1])
+        scores = Scores(logits.new_empty(len(logits)), token_ids.new_empty(shape), logits.new_empty(shape))
+        self._kernels.score(logits, token_ids.clamp(min=0), scores)
+        columns = (column.tolist() for column in (token_ids, scores.logprobs, scores.top_ids, scores.top_logprobs))
+        return [
+            Logprob(token, logprob, tuple(zip(top_ids[:count], top[:count], strict=True)))
+            for token, logprob, top_ids, top, count in zip(*columns, num_top, strict=True)
+        ]

@@ -1,0 +1,173 @@
+"""The worker's end of each router's stream."""
+
+import asyncio
+import itertools
+import uuid
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from operator import methodcaller
+from typing import Any
+
+import grpc
+
+from trunkline_protos import errors
+from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
+from trunkline_protos.wire import HEARTBEAT_SECONDS
+from trunkline_worker import translate
+from trunkline_worker.core.engine import Load, Report
+from trunkline_worker.core.scheduler import Totals
+from trunkline_worker.engine_thread import Command, EngineThread
+from trunkline_worker.loaded import LoadedModel
+
+MAX_SEQUENCES = 16384  # Over all routers, which do not see each other's queues.
+_MAX_UNSENT_MESSAGES = 10_000
+_HASHES_PER_MESSAGE = 8192
+_FILE_CHUNK_BYTES = 1 << 20
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@dataclass(eq=False)
+class _Router:
+    """One stream. In its outbox, None ends it."""
+
+    outbox: asyncio.Queue[worker_pb2.WorkerMessage | None] = field(default_factory=asyncio.Queue)
+    requests: dict[int, dict[int, int]] = field(default_factory=dict)  # Request id, then choice, to sequence id.
+
+
+class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
+    def __init__(self, load: Callable[[], LoadedModel]) -> None:
+        self.engine = EngineThread(load, self._on_report)
+        self.load = Load()
+        self.totals = Totals()
+        self._boot_id = uuid.uuid4().hex
+        self._routers: set[_Router] = set()
+        self._owners: dict[int, tuple[_Router, int, int]] = {}  # Sequence id to router, request id and choice.
+        self._sequence_ids = itertools.count()
+        self._cached_hashes: set[bytes] = set()  # As of the last report, so a snapshot joins the steps exactly.
+
+    async def Connect(self, request_iterator: AsyncIterator[worker_pb2.RouterMessage], context: _Context) -> None:  # type: ignore[override]
+        model = await asyncio.shield(self.engine.loaded)
+        router = self._attach(model)
+        reader = asyncio.create_task(self._read(router, request_iterator, model))
+        reader.add_done_callback(lambda _: self._detach(router))
+        try:
+            while (message := await router.outbox.get()) is not None:
+                await context.write(message)
+            if reader.done():
+                reader.result()
+        finally:
+            reader.cancel()
+            self._detach(router)
+
+    async def FetchTokenizer(
+        self, request: worker_pb2.FetchTokenizerRequest, context: _Context
+    ) -> AsyncIterator[worker_pb2.FileChunk]:
+        model = await asyncio.shield(self.engine.loaded)
+        for name, data in model.tokenizer_files.items():
+            for start in range(0, len(data) or 1, _FILE_CHUNK_BYTES):
+                yield worker_pb2.FileChunk(name=name, data=data[start : start + _FILE_CHUNK_BYTES])
+
+    async def send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for router in list(self._routers):
+                self._send(router, worker_pb2.WorkerMessage(step=worker_pb2.Step(load=translate.load(self.load))))
+
+    def close(self) -> None:
+        for router in list(self._routers):
+            self._detach(router)
+        self.engine.stop()
+
+    def _attach(self, model: LoadedModel) -> _Router:
+        router = _Router()
+        self._routers.add(router)
+        self._send(router, worker_pb2.WorkerMessage(hello=translate.hello(model, self._boot_id)))
+        hashes = list(self._cached_hashes)
+        for start in range(0, len(hashes) or 1, _HASHES_PER_MESSAGE):
+            end = start + _HASHES_PER_MESSAGE
+            snapshot = worker_pb2.Snapshot(page_hashes=hashes[start:end], last=end >= len(hashes))
+            self._send(router, worker_pb2.WorkerMessage(snapshot=snapshot))
+        return router
+
+    def _detach(self, router: _Router) -> None:
+        if router in self._routers:
+            self._routers.remove(router)
+            router.outbox.put_nowait(None)
+        self.engine.send(
+            [command for request_id in list(router.requests) for command in self._cancel(router, request_id)]
+        )
+
+    def _send(self, router: _Router, message: worker_pb2.WorkerMessage) -> None:
+        router.outbox.put_nowait(message)
+        if router.outbox.qsize() > _MAX_UNSENT_MESSAGES:  # It has stopped reading.
+            self._detach(router)
+
+    async def _read(
+        self, router: _Router, messages: AsyncIterator[worker_pb2.RouterMessage], model: LoadedModel
+    ) -> None:
+        async for message in messages:
+            commands: list[Command] = []
+            for command in message.commands:
+                request_id = command.request_id
+                match command.WhichOneof("action"):
+                    case "submit":
+                        commands += self._submit(router, request_id, command.submit, model)
+                    case "cancel":
+                        choice = command.cancel.choice if command.cancel.HasField("choice") else None
+                        commands += self._cancel(router, request_id, choice)
+                    case "pause" | "resume" as action:
+                        commands += [
+                            methodcaller(action, each) for each in router.requests.get(request_id, {}).values()
+                        ]
+            self.engine.send(commands)
+
+    def _submit(self, router: _Router, request_id: int, submit: worker_pb2.Submit, model: LoadedModel) -> list[Command]:
+        try:
+            if len(self._owners) + len(submit.choices) > MAX_SEQUENCES:
+                message = f"the worker is full: it holds {len(self._owners)} sequences"
+                raise errors.TrunklineError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_delay=1.0)
+            if request_id in router.requests or len({choice.index for choice in submit.choices}) < len(submit.choices):
+                raise errors.invalid("request_id", "the request, or one of its choices, is running already")
+            sequences = translate.sequences(submit, model, self._sequence_ids)
+        except errors.TrunklineError as error:
+            output = worker_pb2.Output(request_id=request_id, error=errors.to_proto(error))
+            self._send(
+                router, worker_pb2.WorkerMessage(step=worker_pb2.Step(outputs=[output], load=translate.load(self.load)))
+            )
+            return []
+        router.requests[request_id] = {sequence.sampling.choice: sequence.id for sequence in sequences}
+        self._owners.update((sequence.id, (router, request_id, sequence.sampling.choice)) for sequence in sequences)
+        return [methodcaller("add", sequence) for sequence in sequences]
+
+    def _cancel(self, router: _Router, request_id: int, choice: int | None = None) -> list[Command]:
+        ids = [each for index, each in router.requests.get(request_id, {}).items() if choice in (None, index)]
+        for sequence_id in ids:
+            self._forget(sequence_id)
+        return [methodcaller("cancel", sequence_id) for sequence_id in ids]
+
+    def _forget(self, sequence_id: int) -> None:
+        router, request_id, choice = self._owners.pop(sequence_id)
+        del router.requests[request_id][choice]
+        if not router.requests[request_id]:
+            del router.requests[request_id]
+
+    def _on_report(self, report: Report) -> None:
+        self.load, self.totals = report.load, report.totals
+        self._cached_hashes.difference_update(report.evicted_hashes)
+        self._cached_hashes.update(report.stored_hashes)
+        step = worker_pb2.Step(
+            load=translate.load(report.load),
+            stored_page_hashes=report.stored_hashes,
+            evicted_page_hashes=report.evicted_hashes,
+        )
+        messages = {router: worker_pb2.WorkerMessage(step=step) for router in self._routers}
+        for output in report.outputs:
+            if owner := self._owners.get(output.sequence_id):
+                router, request_id, choice = owner
+                if router in messages:
+                    translate.add_output(messages[router].step, request_id, choice, output)
+                if output.finish is not None:
+                    self._forget(output.sequence_id)
+        for router, message in messages.items():
+            self._send(router, message)
