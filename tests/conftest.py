@@ -1,7 +1,7 @@
-from pathlib import Path
-
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support import CACHE_DIR
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -11,4 +11,4 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def kernel_cache():
-    return Path(__file__).parent.parent / ".kernel_cache"
+    return CACHE_DIR / "kernels"

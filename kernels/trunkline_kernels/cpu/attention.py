@@ -1,7 +1,7 @@
 """Paged causal attention, for prefill and decode alike, reading pages in place.
 
-Keys are [pages, kv_heads, head_dim, PAGE_SIZE], so that a vector holds one dimension of adjacent positions.
-Values are [pages, kv_heads, PAGE_SIZE, value_dim], with head_dim padded to whole vectors. Both products are then
+Keys are [pages, kv_heads, padded_dim, PAGE_SIZE], so that a vector holds one dimension of adjacent positions.
+Values are [pages, kv_heads, PAGE_SIZE, padded_dim]: head_dim, padded to whole vectors. Both products are then
 sums of outer products in a fixed order. The running softmax moves in blocks fixed by absolute position, and a
 hidden position adds an exact zero, so a query's result does not depend on which queries share its task.
 """
@@ -20,6 +20,7 @@ from trunkline_kernels.cpu.primitives import (
     load_scattered_row,
     load_tile,
     max_lanes,
+    prefetch,
     splat,
     store,
     store_tile,
@@ -64,7 +65,11 @@ def _score(
     head_dim: int,
     stride: int,
 ) -> None:
+    """Multiply queries by the keys at `offsets`, and start fetching the values at the same places."""
     for d in range(head_dim):
+        if query == 0:
+            for vector in range(_TILE_VECTORS):
+                prefetch(values + (offsets[vector] + d * PAGE_SIZE))
         key_row = load_scattered_row(sums, keys + d * PAGE_SIZE, offsets)
         sums = add_outer(sums, queries + (query * stride + d), stride, key_row)
     store_tile(sums, scores + query * _BLOCK, _BLOCK)
@@ -75,20 +80,25 @@ def _weigh(
     sums: Tile,
     query: int,
     weights: Floats,
+    keys: Stored,
     values: Stored,
     pages: Ints,
+    last_page: int,
     page_stride: int,
     first: int,
     end: int,
     outputs: Floats,
     stride: int,
 ) -> None:
-    """Add weights[query, i] * value[i] to the outputs, for positions first..end of the block."""
+    """Add weights[query, i] * value[i] to the outputs for positions first..end. Fetch the next block's keys."""
     sums = load_tile(sums, outputs + query * stride, stride)
     for index in range(first // PAGE_SIZE, (end + PAGE_SIZE - 1) // PAGE_SIZE):
         start = index * PAGE_SIZE
         page = values + pages[index] * page_stride
+        next_keys = keys + pages[min(index + _BLOCK // PAGE_SIZE, last_page)] * page_stride
         for slot in range(max(first - start, 0), min(end - start, PAGE_SIZE)):
+            prefetch(next_keys + slot * stride)
+            prefetch(next_keys + (slot * stride + _TILE_WIDTH // 2))
             value_row = load_row(sums, page + slot * stride)
             sums = add_outer(sums, weights + (query * _BLOCK + start + slot), _BLOCK, value_row)
     store_tile(sums, outputs + query * stride, stride)
@@ -100,7 +110,7 @@ _weigh_narrow_rows = over_rows(_weigh, 2, 1)
 
 
 @helper
-def _soften(scores: Floats, width: int, first: int, end: int, state: Floats, output: Floats, value_dim: int) -> None:
+def _soften(scores: Floats, width: int, first: int, end: int, state: Floats, output: Floats, padded_dim: int) -> None:
     """Turn one query's scores into weights, hiding all but first..end. state: its maximum, then its lane sums."""
     if first > 0 or end < width:
         for i in range(0, width, LANES):
@@ -115,7 +125,7 @@ def _soften(scores: Floats, width: int, first: int, end: int, state: Floats, out
     if peak > state[0]:
         shrink = exp(splat(state[0] - peak))
         total = total * shrink
-        for d in range(0, value_dim, LANES):
+        for d in range(0, padded_dim, LANES):
             store(output + d, load(output + d) * shrink)
         state[0] = peak
     for i in range(0, width, LANES):
@@ -138,7 +148,7 @@ def attend(
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
-    value_dim: int,
+    padded_dim: int,
     num_tokens: int,
     run_length: int,
     scale_bits: int,
@@ -164,22 +174,23 @@ def attend(
     num_queries = count * group
     offsets = as_longs(scratch)
     queries = scratch + _OFFSET_FLOATS
-    outputs = queries + num_queries * value_dim
-    scores = outputs + num_queries * value_dim
+    outputs = queries + num_queries * padded_dim
+    scores = outputs + num_queries * padded_dim
     states = scores + num_queries * _BLOCK
     scale = float_from_bits(scale_bits)
     for query in range(num_queries):
         head = (token + query // group) * (num_heads + 2 * num_kv_heads) + kv_head * group + query % group
         for d in range(0, head_dim, LANES):
-            store(queries + (query * value_dim + d), load_up_to(qkv + (head * head_dim + d), head_dim - d, 0.0) * scale)
-            store(outputs + (query * value_dim + d), splat(0.0))
+            store(
+                queries + (query * padded_dim + d), load_up_to(qkv + (head * head_dim + d), head_dim - d, 0.0) * scale
+            )
+            store(outputs + (query * padded_dim + d), splat(0.0))
         states[query * 2 * LANES] = _LOWEST
         store(states + (query * 2 + 1) * LANES, splat(0.0))
 
-    head_keys = keys + kv_head * head_dim * PAGE_SIZE
-    head_values = values + kv_head * PAGE_SIZE * value_dim
-    key_stride = num_kv_heads * head_dim * PAGE_SIZE
-    value_stride = num_kv_heads * PAGE_SIZE * value_dim
+    head_keys = keys + kv_head * PAGE_SIZE * padded_dim
+    head_values = values + kv_head * PAGE_SIZE * padded_dim
+    page_stride = num_kv_heads * PAGE_SIZE * padded_dim
     oldest = max(0, position + 1 - window)
     for block in range(oldest // _BLOCK * _BLOCK, position + count, _BLOCK):
         pages = page_table + (row * table_width + block // PAGE_SIZE)
@@ -190,21 +201,22 @@ def attend(
             for vector in range(_TILE_VECTORS):
                 # Past the end, read the last position's vector again: those scores are hidden.
                 start = min(column + vector * LANES, (end - 1) // LANES * LANES)
-                offsets[vector] = pages[start // PAGE_SIZE] * key_stride + start % PAGE_SIZE
+                offsets[vector] = pages[start // PAGE_SIZE] * page_stride + start % PAGE_SIZE
             _score_rows(
-                0, num_queries, (queries, head_keys, head_values, offsets, scores + column, head_dim, value_dim)
+                0, num_queries, (queries, head_keys, head_values, offsets, scores + column, head_dim, padded_dim)
             )
         for index in range(count):
             stop = position + index + 1 - block
             for query in range(index * group, (index + 1) * group):
                 state = states + query * 2 * LANES
                 _soften(
-                    scores + query * _BLOCK, width, stop - window, stop, state, outputs + query * value_dim, value_dim
+                    scores + query * _BLOCK, width, stop - window, stop, state, outputs + query * padded_dim, padded_dim
                 )
         d = 0
-        while d < value_dim:
-            arguments = (scores, head_values + d, pages, value_stride, first, end, outputs + d, value_dim)
-            if d + _TILE_WIDTH <= value_dim:
+        while d < padded_dim:
+            source = (head_keys + d, head_values + d, pages, (position + count - 1 - block) // PAGE_SIZE, page_stride)
+            arguments = (scores, *source, first, end, outputs + d, padded_dim)
+            if d + _TILE_WIDTH <= padded_dim:
                 _weigh_rows(0, num_queries, arguments)
                 d += _TILE_WIDTH
             else:
@@ -215,4 +227,4 @@ def attend(
         head = (token + query // group) * num_heads + kv_head * group + query % group
         total = sum_lanes(load(states + (query * 2 + 1) * LANES))
         for d in range(0, head_dim, LANES):
-            store_up_to(out + (head * head_dim + d), head_dim - d, load(outputs + (query * value_dim + d)) / total)
+            store_up_to(out + (head * head_dim + d), head_dim - d, load(outputs + (query * padded_dim + d)) / total)

@@ -90,11 +90,12 @@ class CpuKernels:
         return Matrix(linear.pack(weight, self._arena), bias, *weight.shape)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
-        return PAGE_SIZE * num_kv_heads * (head_dim + attention.padded_head_dim(head_dim)) * dtype.itemsize
+        return 2 * PAGE_SIZE * num_kv_heads * attention.padded_head_dim(head_dim) * dtype.itemsize
 
     def kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVLayer:
-        keys = self._arena.zeros((num_pages, num_kv_heads, head_dim, PAGE_SIZE), dtype)
-        values = self._arena.zeros((num_pages, num_kv_heads, PAGE_SIZE, attention.padded_head_dim(head_dim)), dtype)
+        padded = attention.padded_head_dim(head_dim)
+        keys = self._arena.zeros((num_pages, num_kv_heads, padded, PAGE_SIZE), dtype)
+        values = self._arena.zeros((num_pages, num_kv_heads, PAGE_SIZE, padded), dtype)
         return KVLayer(keys, values, num_kv_heads, head_dim)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:

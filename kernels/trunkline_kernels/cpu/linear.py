@@ -17,7 +17,6 @@ from trunkline_kernels.cpu.primitives import (
     load_tile,
     prefetch,
     store_tile,
-    zeros,
 )
 from trunkline_kernels.cpu.types import Floats, Ints, Stored, Tile
 from trunkline_kernels.cpu.vectors import over_rows
@@ -62,7 +61,7 @@ def _multiply(
     inputs = x + row * num_inputs
     for k in range(num_inputs):
         prefetch(panel + (k * PANEL + _PREFETCH_DISTANCE))
-        weights = load_panel_row(sums, panel + k * PANEL, 0)
+        weights = load_panel_row(panel + k * PANEL)
         sums = add_outer(sums, inputs + k, num_inputs, weights)
     store_tile(sums, out + row * out_stride, out_stride)
 
@@ -106,5 +105,5 @@ def embed(task: int, scratch: Floats, ids: Ints, panels: Stored, out: Floats, wi
     column = ids[task] % PANEL
     panel = panels + (ids[task] - column) * width
     for k in range(width):
-        store_tile(load_panel_row(zeros(1, 2), panel + k * PANEL, 0), scratch, 0)
+        store_tile(load_panel_row(panel + k * PANEL), scratch, 0)
         out[task * width + k] = scratch[column]

@@ -268,21 +268,16 @@ def load_scattered_row(_: Any, like: Any, pointer: Any, offsets: Any) -> _Loweri
 
 
 @_primitive
-def load_panel_row(_: Any, like: Any, pointer: Any, panel_stride: Any) -> _Lowering:
-    """One row as wide as `like`, two vectors from each panel. In bfloat16 they share each 32-bit lane."""
+def load_panel_row(_: Any, pointer: Any) -> _Lowering:
+    """Two vectors of packed weights. In bfloat16 they share each 32-bit lane."""
 
-    def emit(b: Any, _: Any, p: Any, step: Any) -> Any:
-        vectors = []
-        for panel in range(like.vectors // 2):
-            start = b.mul(step, _I64(panel))
-            if pointer.element == "bfloat16":
-                pairs = b.load(_vector_at(b, p, start, _I32), align=2)
-                vectors += [b.bitcast(x, _FLOATS) for x in (b.shl(pairs, _INTS(16)), b.and_(pairs, _INTS(-1 << 16)))]
-            else:
-                vectors += [_load(b, p, b.add(start, _I64(half)), pointer.element) for half in (0, LANES)]
-        return vectors
+    def emit(b: Any, p: Any) -> Any:
+        if pointer.element != "bfloat16":
+            return [_load(b, p, _I64(start), pointer.element) for start in (0, LANES)]
+        pairs = b.load(_vector_at(b, p, _I64(0), _I32), align=2)
+        return [b.bitcast(bits, _FLOATS) for bits in (b.shl(pairs, _INTS(16)), b.and_(pairs, _INTS(-1 << 16)))]
 
-    return _lower(TileType(1, like.vectors), (like, pointer, types.int64), emit)
+    return _lower(TileType(1, 2), (pointer,), emit)
 
 
 @_primitive

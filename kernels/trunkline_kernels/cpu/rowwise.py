@@ -96,7 +96,7 @@ def store_kv(
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
-    value_dim: int,
+    padded_dim: int,
     angles: Floats,
     query_norm: Floats,
     key_norm: Floats,
@@ -119,8 +119,8 @@ def store_kv(
     for index in range(num_kv_heads):
         key = heads + (num_heads + index) * head_dim
         value = key + num_kv_heads * head_dim
-        key_column = keys + ((page * num_kv_heads + index) * head_dim * PAGE_SIZE + slot)
-        value_row = values + ((page * num_kv_heads + index) * PAGE_SIZE + slot) * value_dim
+        key_column = keys + ((page * num_kv_heads + index) * padded_dim * PAGE_SIZE + slot)
+        value_row = values + ((page * num_kv_heads + index) * PAGE_SIZE + slot) * padded_dim
         for d in range(head_dim):
             key_column[d * PAGE_SIZE] = key[d]
         for d in range(head_dim):

@@ -1,0 +1,27 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+from trunkline_kernels.cpu.host import INSTRUCTION_SET
+
+
+def run_as(cpu, features, *arguments):
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    return subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.skipif(INSTRUCTION_SET != "AVX-512", reason="the other tests already run on this host's only tiles")
+def test_the_operations_also_pass_with_avx2_tiles():
+    tests = "tests/kernels/test_operations.py"
+    result = run_as("haswell", "+avx,+avx2,+fma,+f16c", "-m", "pytest", "-q", tests, "-k", "not dtype1 or linear")
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has CPUs that are too old")
+def test_a_cpu_without_avx2_is_refused():
+    code = "from trunkline_kernels.cpu.backend import CpuKernels; CpuKernels(1, None)"
+    assert "need AVX2" in run_as("nehalem", "+sse4.2", "-c", code).stderr

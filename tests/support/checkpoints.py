@@ -1,0 +1,55 @@
+"""Two-layer random checkpoints, written and read back by transformers."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support import vocabularies
+
+_SHARED = {"vocab_size": vocabularies.VOCAB_SIZE, "bos_token_id": vocabularies.BOS, "eos_token_id": vocabularies.EOS}
+_GPT2 = {"n_embd": 48, "n_head": 4, "n_layer": 2, "n_positions": 256}
+_LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+
+
+def make_checkpoint(folder, model_type="llama", dtype=torch.float32, shard_size="1GB", **overrides):
+    shape = _GPT2 if model_type == "gpt2" else _LLAMA
+    config = transformers.AutoConfig.for_model(model_type, **{**_SHARED, **shape, **overrides})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        # The usual start, with zero biases, unit norms and flat attention, would hide most mistakes.
+        for name, parameter in model.named_parameters():
+            is_scale = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(float(is_scale), 0.2, generator=generator)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return vocabularies.write_files(folder, vocabularies.files_of(vocabularies.byte_level()))
+
+
+def edit_config(folder, remove=(), file="config.json", **values):
+    config = json.loads((folder / file).read_text())
+    (folder / file).write_text(json.dumps({key: config[key] for key in config if key not in remove} | values))
+
+
+def edit_weights(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def reference_model(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+
+
+def reference_logprobs(folder, token_ids):
+    """[positions, vocabulary]"""
+    with torch.no_grad():
+        return reference_model(folder)(torch.tensor([token_ids])).logits[0].log_softmax(dim=-1)

@@ -1,0 +1,86 @@
+"""A runner with no model, which turns any mistake about pages into a wrong token."""
+
+import zlib
+from collections import deque
+
+from tests.support import vocabularies
+from trunkline_worker.core.engine import Engine
+from trunkline_worker.core.kv_cache import KVCache
+from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
+from trunkline_worker.core.step import ChunkResult, Logprob, StepResult
+
+
+def hashed_token(context, admission):
+    """Depends on every token of the context."""
+    key = repr((context, admission.sampling.seed, admission.sampling.choice))
+    return 3 + zlib.crc32(key.encode()) % (vocabularies.VOCAB_SIZE - 3)
+
+
+def scripted(*token_ids):
+    """Emits these tokens, over and over. A None is a row of NaN logits."""
+    return lambda context, admission: token_ids[(len(context) - admission.num_prompt_tokens) % len(token_ids)]
+
+
+class FakeRunner:
+    """Stores token ids in its pages, and reads each context back through the page table."""
+
+    def __init__(self, page_size, choose=hashed_token, depth=1):
+        self.page_size, self.choose, self.depth = page_size, choose, depth
+        self.num_computed = 0
+        self.plans = deque(maxlen=1000)
+        self._slots, self._tables, self._tokens, self._admissions = {}, {}, {}, {}
+        self._results = deque()
+
+    def launch(self, plan):
+        assert len(self._results) < self.depth
+        self.plans.append(plan)
+        for admission in plan.admissions:
+            self._admissions[admission.row], self._tokens[admission.row] = admission, list(admission.token_ids)
+        written = set()
+        for chunk in plan.chunks:
+            if chunk.pages is not None:
+                self._tables[chunk.row] = chunk.pages
+            for position in range(chunk.start, chunk.end):
+                slot = self._slot(chunk.row, position)
+                assert slot not in written
+                written.add(slot)
+                self._slots[slot] = self._tokens[chunk.row][position]
+        self.num_computed += len(written)
+        self._results.append(StepResult(tuple(map(self._finish, plan.chunks))))
+
+    def wait(self):
+        return self._results.popleft()
+
+    def _slot(self, row, position):
+        page = self._tables[row][position // self.page_size]
+        assert row > 0
+        assert page > 0
+        return page, position % self.page_size
+
+    def _finish(self, chunk):
+        admission, tokens = self._admissions[chunk.row], self._tokens[chunk.row]
+        scored = range(chunk.start + 1, chunk.start + 1 + chunk.num_scored)
+        prompt_logprobs = tuple(Logprob(tokens[position], -float(position)) for position in scored)
+        if not chunk.samples:
+            return ChunkResult(prompt_logprobs=prompt_logprobs)
+        token = self.choose([self._slots[self._slot(chunk.row, i)] for i in range(chunk.end)], admission)
+        tokens[chunk.end :] = [token or 0]
+        if token is None:
+            return ChunkResult(invalid_logits=True)
+        count = admission.sampling.logprobs
+        logprobs = () if count is None else (Logprob(token, -0.5, ((token, -0.5),) * count),)
+        return ChunkResult((token,), logprobs, prompt_logprobs)
+
+
+def fake_engine(runner, num_pages=256, max_num_seqs=16, budget=64):
+    return Engine(Scheduler(SchedulerConfig(max_num_seqs, budget), KVCache(num_pages, runner.page_size)), runner)
+
+
+def solo_tokens(sequence, choose=hashed_token):
+    """What a fake runner must give a sequence, worked out with no pages at all."""
+    tokens = sequence.token_ids[: sequence.num_prompt_tokens]
+    while len(tokens) < sequence.max_length:
+        tokens.append(choose(tokens, sequence))
+        if tokens[-1] in sequence.stop_token_ids:
+            break
+    return tokens[sequence.num_prompt_tokens :]

@@ -1,0 +1,109 @@
+"""Whatever arrives, leaves or pauses, and whenever, every sequence gets the tokens that it would get alone."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.support.engines import Outcome, sequence
+from tests.support.fakes import FakeRunner, fake_engine, hashed_token, solo_tokens
+
+PAGE = 2
+TOKENS = st.lists(st.integers(3, 4), min_size=1, max_size=9)
+
+
+def few_tokens(context, admission):
+    """From a vocabulary so small that outputs and prompts keep running into each other's pages."""
+    return 3 + hashed_token(context, admission) % 3
+
+
+class EngineMachine(RuleBasedStateMachine):
+    @initialize(pages=st.integers(6, 16), rows=st.integers(1, 5), budget=st.integers(1, 14), depth=st.integers(1, 3))
+    def start(self, pages, rows, budget, depth):
+        self.runner = FakeRunner(PAGE, few_tokens, depth)
+        self.engine = fake_engine(self.runner, pages, rows, budget)
+        self.scheduler, self.cache, self.budget = self.engine.scheduler, self.engine.scheduler.cache, budget
+        self.live, self.history, self.mirror = {}, [[]], set()
+
+    @rule(data=st.data(), tail=TOKENS, max_tokens=st.integers(0, 9), copies=st.integers(1, 3), scored=st.booleans())
+    def submit(self, data, tail, max_tokens, copies, scored):
+        capacity = self.cache.num_pages * PAGE
+        prompt = (data.draw(st.sampled_from(self.history)) + tail)[: capacity - max_tokens]
+        for choice in range(copies):
+            stops = data.draw(st.sampled_from([(), (5,)]))
+            new = sequence(
+                prompt, max_tokens, stops, choice=choice % 2, prompt_logprobs=0 if scored and not choice else None
+            )
+            new.root_hash = data.draw(st.sampled_from([b"", b"", b"tenant"]))
+            self.live[new.id] = new, Outcome(), solo_tokens(new, few_tokens)
+            self.history.append(new.token_ids)
+            self.scheduler.add(new)
+
+    @precondition(lambda self: self.live)
+    @rule(data=st.data(), action=st.sampled_from(["cancel", "pause", "resume"]))
+    def interfere(self, data, action):
+        sequence_id = data.draw(st.sampled_from(sorted(self.live)))
+        getattr(self.scheduler, action)(sequence_id)
+        if action == "cancel":
+            del self.live[sequence_id]
+
+    @rule(count=st.integers(1, 6))
+    def step(self, count):
+        for _ in range(count):
+            report = self.engine.step()
+            assert self.mirror.issuperset(report.evicted_hashes)
+            assert self.mirror.isdisjoint(report.stored_hashes)
+            self.mirror = self.mirror - set(report.evicted_hashes) | set(report.stored_hashes)
+            assert self.mirror == {key for node in self.nodes() for key in node.hashes}
+            for output in report.outputs:
+                self.check(output)
+            self.pages_are_conserved()
+
+    def check(self, output):
+        submitted, outcome, expected = self.live[output.sequence_id]
+        outcome.add(output)
+        assert outcome.token_ids == expected[: len(outcome.token_ids)]
+        assert outcome.cached < submitted.num_prompt_tokens
+        if output.finish:
+            assert outcome.token_ids == expected
+            scored = (
+                submitted.token_ids[1 : submitted.num_prompt_tokens] if submitted.sampling.prompt_logprobs == 0 else []
+            )
+            assert [entry.token_id for entry in outcome.prompt_logprobs] == scored
+            del self.live[output.sequence_id]
+
+    def nodes(self):
+        found = list(self.cache.tree.root.children.values())
+        for node in found:
+            found += node.children.values()
+        return found
+
+    @invariant()
+    def pages_are_conserved(self):
+        tables = [seat.table for seat in self.scheduler.running.values()]
+        cached = [page for node in self.nodes() for page in node.pages]
+        private = [page for table in tables for page in table.pages[table.num_shared :]]
+        assert len(set(cached + private)) == len(cached) + len(private) == self.cache.num_pages - self.cache.num_free
+        assert len(cached) == self.cache.tree.num_pages
+        locks = Counter(node for table in tables for node in table.hold.path())
+        assert all(node.num_locks == locks[node] for node in self.nodes())
+        assert self.cache.tree.num_evictable == sum(len(node.pages) for node in self.nodes() if not locks[node])
+        for table in tables:
+            assert table.pages[: table.num_shared] == [page for node in table.hold.path()[::-1] for page in node.pages]
+
+    def teardown(self):
+        if not hasattr(self, "live"):
+            return
+        for sequence_id in self.live:
+            self.scheduler.resume(sequence_id)
+        for _ in range(60 * len(self.live) + 3):
+            if self.engine.has_work:
+                self.step(1)
+        assert not self.live
+        assert self.cache.num_available == self.cache.num_pages
+        assert all(sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.budget for plan in self.runner.plans)
+
+
+TestEngineMachine = EngineMachine.TestCase
+TestEngineMachine.settings = settings(max_examples=300, stateful_step_count=30)

@@ -1,0 +1,96 @@
+"""A checkpoint that cannot be served correctly does not load, and says why."""
+
+import shutil
+import socket
+
+import pytest
+import torch
+
+from tests.support import engines
+from tests.support.checkpoints import edit_config, edit_weights, make_checkpoint
+from trunkline_worker.config import StartupError
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model_type": "gemma2"}, 'model_type = "gemma2" .supported: llama, mistral'),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"rope_scaling": {"type": "longrope"}}, 'type = "longrope"'),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor is missing"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ({"hidden_act": "relu2"}, 'hidden_act = "relu2"'),
+        ({"hidden_size": "48"}, 'hidden_size = "48" .expected int'),
+        ({"vocab_size": None}, "vocab_size = null"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads = 3"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"intermediate_size": 81}, r"gate_proj.weight has shape \[80, 48\]; config.json implies \[81, 48\]"),
+        ({"num_hidden_layers": 3}, "no tensor layers.2."),
+        ({"num_hidden_layers": 1}, "9 tensors that config.json does not: layers.1."),
+    ],
+)
+def test_config(folder, values, message):
+    edit_config(folder, **values)
+    with pytest.raises(StartupError, match=message):
+        engines.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", b"{,}", "config.json cannot be read as JSON"),
+        ("config.json", b"[]", "must hold a JSON object"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", b"version https://git-lfs", "model.safetensors cannot be read"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "weight_map"),
+    ],
+)
+def test_files(folder, name, content, message):
+    (folder / name).unlink() if content is None else (folder / name).write_bytes(content)
+    with pytest.raises(StartupError, match=message):
+        engines.load(folder)
+
+
+def test_untied_embeddings_need_a_head(folder):
+    edit_weights(folder, lambda tensors: tensors.pop("lm_head.weight"))
+    with pytest.raises(StartupError, match=r"no tensor lm_head\.weight"):
+        engines.load(folder)
+
+
+def test_integer_weights(folder):
+    edit_weights(folder, lambda tensors: tensors.update({"lm_head.weight": torch.zeros(320, 48, dtype=torch.int8)}))
+    with pytest.raises(StartupError, match=r"lm_head\.weight is I8"):
+        engines.load(folder)
+
+
+def test_a_missing_shard(tmp_path):
+    make_checkpoint(tmp_path, shard_size="120KB")
+    (tmp_path / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(StartupError, match="has no model-00002-of-00003"):
+        engines.load(tmp_path)
+
+
+def test_a_path_that_is_not_a_folder(tmp_path):
+    with pytest.raises(StartupError, match="is not a folder"):
+        engines.load(tmp_path / "missing")
+
+
+def test_a_folder_needs_no_network_and_runs_none_of_its_code(folder, monkeypatch):
+    (folder / "modeling.py").write_text("raise SystemExit")
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "modeling.Model"})
+    edit_config(folder, file="generation_config.json", eos_token_id=[2, 9])
+    monkeypatch.delattr(socket, "socket")
+    assert engines.load(folder).eos_token_ids == [2, 9]

@@ -1,0 +1,86 @@
+"""On the CPU kernels, the path that a request takes changes no bit of its tokens or logprobs."""
+
+import pytest
+import torch
+
+from tests.support import SMOLLM
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import load, random_tokens, run, sequence
+
+SETTINGS = [
+    {},
+    {"temperature": 0.9, "seed": 0},
+    {"temperature": 1.1, "seed": 7, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "frequency_penalty": 1.5},
+    {"temperature": 0.7, "seed": -1, "repetition_penalty": 1.3, "presence_penalty": 0.5, "logit_bias": ((9, 2.0),)},
+]
+
+
+def requests(**extra):
+    prompts = [random_tokens(70) + random_tokens(length, length) for length in (1, 10, 33, 70)]
+    return [sequence(prompt, 24, logprobs=3, **each, **extra) for prompt, each in zip(prompts, SETTINGS, strict=True)]
+
+
+@pytest.fixture(scope="module", params=["mistral", "gpt2", SMOLLM])
+def model(request, tmp_path_factory):
+    if request.param == SMOLLM:
+        return SMOLLM
+    options = {"sliding_window": 50, "dtype": torch.bfloat16} if request.param == "mistral" else {}
+    return make_checkpoint(tmp_path_factory.mktemp("model"), request.param, **options)
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    engine, outcomes = load(model, threads=1).engine, []
+    for each in requests():
+        each.root_hash = str(each.id).encode()
+        outcomes += run(engine, each)
+    assert not any(outcome.cached for outcome in outcomes)
+    return outcomes
+
+
+def test_batched_and_then_cached(model, alone):
+    engine = load(model, threads=3).engine
+    assert run(engine, *requests(), arrivals=[0, 3, 3, 26]) == alone
+    again = run(engine, *requests())
+    assert again == alone
+    assert [outcome.cached for outcome in again] == [64, 64, 96, 128]
+
+
+def test_chunked(model, alone):
+    assert run(load(model, max_num_batched_tokens=7).engine, *requests()) == alone
+
+
+def test_preempted(model, alone):
+    engine = load(model, kv_cache_tokens=176).engine
+    assert run(engine, *requests()) == alone
+    assert engine.scheduler.totals.preemptions > 0
+
+
+def test_evicted_at_every_step(model, alone):
+    engine, request = load(model).engine, requests()[2]
+
+    def evict(_):
+        engine.scheduler.pause(request.id)
+        cache = engine.scheduler.cache
+        cache.close(cache.open([], 0, cache.num_pages * cache.page_size))
+        engine.scheduler.resume(request.id)
+
+    assert run(engine, request, before_step=evict) == [alone[2]]
+    assert engine.scheduler.totals.recomputed_tokens > 20 * request.num_prompt_tokens
+
+
+def test_resumed_on_another_engine(model, alone):
+    moved = requests()
+    for request, outcome in zip(moved, alone, strict=True):
+        request.token_ids += outcome.token_ids[:9]
+    assert [each.logprobs for each in run(load(model).engine, *moved)] == [each.logprobs[9:] for each in alone]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_prompt_logprobs_ignore_the_cache_and_the_chunks(model, max_tokens):
+    def score(engine):
+        return run(engine, sequence(random_tokens(40), max_tokens, prompt_logprobs=2))[0]
+
+    whole, chunked = score(load(model).engine), load(model, max_num_batched_tokens=9).engine
+    assert (len(whole.prompt_logprobs), len(whole.token_ids)) == (39, max_tokens)
+    assert score(chunked) == score(chunked) == whole
