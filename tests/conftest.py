@@ -12,3 +12,16 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def kernel_cache():
     return CACHE_DIR / "kernels"
+
+
+@pytest.fixture
+async def cluster():
+    """Every test that uses it also checks that all is given back at the end."""
+    from tests.support.cluster import Cluster, until
+
+    cluster = Cluster()
+    async with cluster.stack:
+        yield cluster
+        for worker in cluster.workers:
+            worker.runner.gate.set()
+        await until(cluster.is_idle)

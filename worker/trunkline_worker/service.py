@@ -46,6 +46,10 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self._sequence_ids = itertools.count()
         self._cached_hashes: set[bytes] = set()  # As of the last report, so a snapshot joins the steps exactly.
 
+    @property
+    def num_sequences(self) -> int:
+        return len(self._owners)
+
     async def Connect(self, request_iterator: AsyncIterator[worker_pb2.RouterMessage], context: _Context) -> None:  # type: ignore[override]
         model = await asyncio.shield(self.engine.loaded)
         router = self._attach(model)

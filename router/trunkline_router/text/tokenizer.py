@@ -82,7 +82,7 @@ def _added_tokens(config: Mapping[str, Any]) -> list[tokenizers.AddedToken]:
 
 
 def _follow_config(spec: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """Where transformers overrides tokenizer.json, do the same."""
+    """tokenizer.json as it stands, but for batch settings and what the config says about SentencePiece's spaces."""
     spec = spec | {"truncation": None, "padding": None}
     if str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and spec["model"].get("byte_fallback"):
         # Older files add a space after every special token, which SentencePiece does only in legacy mode.

@@ -1,0 +1,147 @@
+"""Real routers and workers on loopback sockets in this process, with fake runners in place of models."""
+
+import asyncio
+import contextlib
+import threading
+import time
+
+import aiohttp
+import grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import vocabularies
+from tests.support.fakes import FakeRunner, fake_engine, hashed_token
+from trunkline import AsyncClient
+from trunkline_protos.endpoint import ListenConfig
+from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
+from trunkline_router.config import RouterConfig
+from trunkline_router.server import Router
+from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.server import Worker
+
+PAGE = 16
+ANY_PORTS = ListenConfig("127.0.0.1", 0, 0)
+
+
+class GatedRunner(FakeRunner):
+    """Steps only while its gate is open, so that a test decides when things happen."""
+
+    def __init__(self, choose, step_seconds=0.0):
+        super().__init__(PAGE, choose)
+        self.gate = threading.Event()
+        self.gate.set()
+        self.step_seconds = step_seconds
+        self.num_steps = 0
+        self.close_at = None
+
+    def launch(self, plan):
+        self.num_steps += 1
+        if self.num_steps == self.close_at:
+            self.gate.clear()
+        self.gate.wait()
+        time.sleep(self.step_seconds)
+        super().launch(plan)
+
+
+def fake_model(runner, name="fake", tokenizer=None, max_model_len=2048, eos=(vocabularies.EOS,), **limits):
+    limits = {"num_pages": 1024, "max_num_seqs": 16, **limits}
+    files = vocabularies.files_of(tokenizer or vocabularies.byte_level())
+    sizes = max_model_len, limits["max_num_seqs"], vocabularies.VOCAB_SIZE
+    return LoadedModel(fake_engine(runner, **limits), name, *sizes, list(eos), files, "cpu", "fake", "int", "int", 1)
+
+
+async def until(condition, seconds=30):
+    """The limit only stops a failing test from hanging."""
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def http_get(address, path):
+    async with aiohttp.ClientSession() as session, session.get(f"http://{address}{path}") as response:
+        return response.status, await response.text()
+
+
+async def read_metrics(address):
+    """Each sample's value, summed over its labels, and also by its `code` label."""
+    values = {}
+    for family in text_string_to_metric_families((await http_get(address, "/metrics"))[1]):
+        for sample in family.samples:
+            for key in (sample.name, (sample.name, sample.labels.get("code"))):
+                values[key] = values.get(key, 0) + sample.value
+    return values
+
+
+async def collect(deltas):
+    return [delta async for delta in deltas]
+
+
+def joined(deltas, field="token_ids", index=0):
+    parts = [getattr(choice, field) for delta in deltas for choice in delta.choices if choice.index == index]
+    return "".join(parts) if field == "text" else [item for part in parts for item in part]
+
+
+class Cluster:
+    def __init__(self):
+        self.workers, self.routers = [], []
+        self.stack = contextlib.AsyncExitStack()
+
+    async def add_worker(self, choose=hashed_token, step_seconds=0.0, listen=ANY_PORTS, options=(), **model):
+        runner = GatedRunner(choose, step_seconds)
+        worker = Worker(lambda: fake_model(runner, **model), **dict(options))
+        worker.runner, worker.stack = runner, contextlib.AsyncExitStack()
+        self.stack.push_async_callback(self.stop_worker, worker)
+        await worker.stack.enter_async_context(worker.running(listen))
+        await worker.wait_loaded()
+        self.workers.append(worker)
+        return worker
+
+    async def stop_worker(self, worker):
+        await worker.stack.aclose()
+        worker.runner.gate.set()
+        if worker in self.workers:
+            self.workers.remove(worker)
+
+    async def add_router(self, **config):
+        """Connected to every worker so far. The first router is the cluster's own."""
+        router = Router(RouterConfig(**config))
+        await self.stack.enter_async_context(router.running(ANY_PORTS))
+        for worker in self.workers:
+            router.add_worker(worker.endpoint.grpc_address)
+        await until(lambda: len(self.links(router)) == len(self.workers))
+        router.client = await self.stack.enter_async_context(AsyncClient(router.endpoint.grpc_address))
+        self.routers.append(router)
+        self.router, self.client = self.routers[0], self.routers[0].client
+        return router
+
+    async def start(self, choose=hashed_token, workers=1, router=(), **model):
+        for _ in range(workers):
+            self.worker = await self.add_worker(choose, **model)
+        return (await self.add_router(**dict(router))).client
+
+    def channel(self, *options):
+        channel = grpc.aio.insecure_channel(self.router.endpoint.grpc_address, options)
+        self.stack.push_async_callback(channel.close)
+        return channel
+
+    def stub(self, *options):
+        return InferenceServiceStub(self.channel(*options))
+
+    def links(self, router=None):
+        return [link for links in (router or self.router).dispatcher.pool.links.values() for link in links]
+
+    def num_waiting(self):
+        return sum(queue.num_unbound for router in self.routers for queue in router.dispatcher.queues.values())
+
+    def is_idle(self):
+        """Nothing is held anywhere: no page, row, booking or place in a queue."""
+        loads = [worker.service.load for worker in self.workers]
+        links = [link for router in self.routers for link in self.links(router)]
+        return not (
+            any(
+                load.running_sequences or load.waiting_sequences or load.paused_sequences or load.used_pages
+                for load in loads
+            )
+            or any(link.receivers or link.view.booked_sequences or link.view.booked_prefill_tokens for link in links)
+            or self.num_waiting()
+        )

@@ -1,0 +1,78 @@
+"""Runs the `trunkline` command as a user would."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support import CACHE_DIR
+
+PROGRAM = (str(Path(sys.executable).with_name("trunkline")),)
+ANY_PORTS = ("--grpc-port", "0", "--port", "0")
+ENVIRONMENT = {**os.environ, "TRUNKLINE_CACHE_DIR": str(CACHE_DIR)}
+
+
+def trunkline(*arguments, stdin=""):
+    command = [*PROGRAM, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=ENVIRONMENT, timeout=300)
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process, self._log_path = process, log_path
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def address(self):
+        return self.wait_for(r"Listening: gRPC on (\S+),")[1]
+
+    @property
+    def http_address(self):
+        return self.wait_for(r"Listening: .* HTTP on (\S+)\n")[1]
+
+    def wait_for(self, pattern, seconds=400):
+        deadline = time.monotonic() + seconds
+        while True:
+            alive = self.process.poll() is None
+            if match := re.search(pattern, self.log):
+                return match
+            assert alive, self.log
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.05)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextlib.contextmanager
+def running(*arguments, program=PROGRAM, ports=ANY_PORTS):
+    """In its own process group, as under a shell, and outside the checkout."""
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+        command = [*program, *map(str, arguments), *ports]
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=ENVIRONMENT, process_group=0)
+        try:
+            yield Server(process, Path(log.name))
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.send_signal(signal.SIGCONT)
+            try:
+                process.wait(20)
+            finally:
+                process.kill()
+
+
+@contextlib.contextmanager
+def serving(*arguments, **options):
+    with running("serve", *arguments, "--device", "cpu", **options) as server:
+        server.wait_for(r"InferenceService/Generate\n")
+        yield server
