@@ -1,6 +1,6 @@
 """The Python client for Trunkline."""
 
-from trunkline.client import AsyncClient, Client, Message, Prompt, Sampling
+from trunkline.client import AsyncClient, Client, Message, Options, Prompt, Sampling
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.v1.inference_pb2 import FinishReason, GenerateResponse, Model
 
@@ -11,6 +11,7 @@ __all__ = [
     "GenerateResponse",
     "Message",
     "Model",
+    "Options",
     "Prompt",
     "Sampling",
     "TrunklineError",

@@ -1,6 +1,7 @@
 """`trunkline chat`: a conversation in the terminal."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from trunkline.client import Client, Message, Sampling
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 
+_HELP = "/clear starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 _CONNECT_SECONDS = 10
 _COMPLETION_TOKENS = 64  # A model without a template seldom stops by itself.
 # A model's text must not drive the terminal.
@@ -30,10 +32,15 @@ def chat(address: str, model: str, system: str | None, sampling: Sampling) -> No
             print(f"{served.name} has no chat template, so it continues each line as plain text.", file=sys.stderr)
             sampling = {**sampling, "max_tokens": sampling.get("max_tokens") or _COMPLETION_TOKENS}
         if interactive:
-            print(f"Chatting with {served.name}. /clear starts over, Ctrl-C stops an answer and Ctrl-D leaves.")
+            print(f"Chatting with {served.name}. {_HELP}")
         for line in _lines(interactive):
             if line == "/clear":
                 history = list(opening)
+                continue
+            if line in ("/exit", "/quit"):
+                return
+            if interactive and re.fullmatch(r"/\w+", line):
+                print(_HELP)
                 continue
             turn: list[Message] = [*history, {"role": "user", "content": line}]
             try:
@@ -52,6 +59,11 @@ def _lines(interactive: bool) -> Iterator[str]:
     while True:
         try:
             line = input("> " if interactive else "")
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            line = ""
+            print()
         except EOFError:
             print(end="\n" * interactive)
             return

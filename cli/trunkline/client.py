@@ -2,16 +2,17 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 
 from trunkline_protos import errors
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
-from trunkline_protos.wire import CHANNEL_OPTIONS
+from trunkline_protos.wire import TENANT_KEY, channel_options
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_Message = TypeVar("_Message", pb.GenerateRequest, pb.SamplingParams, pb.TokenizeRequest)
 
 
 class Message(TypedDict):
@@ -43,17 +44,47 @@ class Sampling(TypedDict, total=False):
     ignore_eos: bool | None
 
 
+class Options(Sampling, total=False):
+    """Sampling, and how the request is queued."""
+
+    priority: int
+    pool: Literal["interactive", "batch"]
+    tenant: str
+
+
 def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, bytes | bytearray | Mapping):
+        raise errors.invalid(
+            "prompt", f"give text, a list of messages or a list of token ids, not {type(prompt).__name__}"
+        )
     if isinstance(prompt, str):
         return {"prompt": prompt}
     return {"messages": prompt} if len(prompt) and isinstance(prompt[0], Mapping) else {"token_ids": prompt}
 
 
-def _request(prompt: Prompt, model: str, sampling: Sampling) -> pb.GenerateRequest:
-    fields: dict[str, Any] = dict(sampling)
-    if isinstance(stop := fields.get("stop"), str):
-        fields["stop"] = [stop]  # Or each of its characters would be a stop string.
-    return pb.GenerateRequest(model=model, sampling=pb.SamplingParams(**fields), **_prompt_fields(prompt))
+def _build(kind: type[_Message], fields: Mapping[str, Any]) -> _Message:
+    """protobuf's own errors do not say which field they are about."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError) as error:
+            raise errors.invalid(name, str(error)) from None
+    return message
+
+
+def _call(prompt: Prompt, model: str, timeout: float | None, options: Options) -> dict[str, Any]:
+    sampling: dict[str, Any] = dict(options)
+    tenant, pool = sampling.pop("tenant", None), sampling.pop("pool", "interactive")
+    fields = {"model": model, "priority": sampling.pop("priority", 0), "pool": f"POOL_{pool}".upper()}
+    if isinstance(stop := sampling.get("stop"), str):
+        sampling["stop"] = [stop]  # Or each of its characters would be a stop string.
+    request = _build(
+        pb.GenerateRequest, fields | _prompt_fields(prompt) | {"sampling": _build(pb.SamplingParams, sampling)}
+    )
+    if tenant and not (tenant.isascii() and tenant.isprintable()):
+        raise errors.invalid("tenant", "gRPC metadata must be printable ASCII")
+    return {"request": request, "timeout": timeout, "metadata": ((TENANT_KEY, tenant),) if tenant else None}
 
 
 @contextlib.contextmanager
@@ -68,20 +99,20 @@ class Client:
     """A prompt is text, chat messages or token ids. Calls raise TrunklineError. `timeout` is in seconds."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, channel_options(address))
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(
-        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         with _typed_errors():
-            return self._stub.Generate(_request(prompt, model, sampling), timeout=timeout)
+            return self._stub.Generate(**_call(prompt, model, timeout, options))
 
     def stream(
-        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse]:
         """Yields deltas. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_request(prompt, model, sampling), timeout=timeout)
+        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options))
         try:
             with _typed_errors():
                 yield from call
@@ -92,7 +123,7 @@ class Client:
         with _typed_errors():
             return list(
                 self._stub.Tokenize(
-                    pb.TokenizeRequest(model=model, **_prompt_fields(prompt)), timeout=timeout
+                    _build(pb.TokenizeRequest, {"model": model, **_prompt_fields(prompt)}), timeout=timeout
                 ).token_ids
             )
 
@@ -114,23 +145,21 @@ class AsyncClient:
     """Client, for asyncio. Create it inside the event loop that uses it."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
         self._stub: Any = InferenceServiceStub(self._channel)
 
     async def generate(
-        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         with _typed_errors():
-            response: pb.GenerateResponse = await self._stub.Generate(
-                _request(prompt, model, sampling), timeout=timeout
-            )
+            response: pb.GenerateResponse = await self._stub.Generate(**_call(prompt, model, timeout, options))
         return response
 
     async def stream(
-        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse]:
         """Yields deltas. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_request(prompt, model, sampling), timeout=timeout)
+        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options))
         try:
             with _typed_errors():
                 async for response in call:
@@ -141,7 +170,7 @@ class AsyncClient:
     async def tokenize(
         self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None
     ) -> list[int]:
-        request = pb.TokenizeRequest(model=model, **_prompt_fields(prompt))
+        request = _build(pb.TokenizeRequest, {"model": model, **_prompt_fields(prompt)})
         with _typed_errors():
             return list((await self._stub.Tokenize(request, timeout=timeout)).token_ids)
 

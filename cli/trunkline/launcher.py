@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import pickle
 import shlex
 import sys
@@ -10,15 +11,20 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from trunkline.process import ReportedError
-from trunkline.roles import log_addresses
-from trunkline_protos.endpoint import ListenConfig
+from trunkline.process import ReportedError, until_first
+from trunkline.roles import ProcessConfig, drain_when_told, log_addresses
 from trunkline_router.config import RouterConfig
 from trunkline_router.server import Router
+from trunkline_router.text.tokenizer import TokenizerError
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
 
+logger = logging.getLogger(__name__)
+
+_Task = tuple[str, EngineConfig, float]  # A child's name in the log, its engine, and its seconds to drain.
 _STOP_SECONDS = 5.0
+_LAST_WORDS_SECONDS = 0.4
+_MAX_RESTART_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 
 
@@ -34,33 +40,65 @@ def divide_machine(models: list[EngineConfig], workers_each: int) -> list[Engine
     return [replace(config, threads=config.threads or threads, memory_bytes=memory) for config in models] * workers_each
 
 
-async def serve(config: RouterConfig, listen: ListenConfig, models: list[EngineConfig], workers_each: int) -> None:
+async def serve(
+    config: RouterConfig,
+    process: ProcessConfig,
+    models: list[EngineConfig],
+    workers_each: int,
+    terminating: asyncio.Event,
+) -> None:
     workers = divide_machine(models, workers_each)
     router = Router(config)
-    # The router is entered last so that it stops first, and does not report its workers' going as a fault.
-    async with contextlib.AsyncExitStack() as children, router.running(listen):
-        log_addresses(router.endpoint)
-        processes = []
-        for index, worker in enumerate(workers):
-            role = "worker" if len(workers) == 1 else f"worker-{index + 1}"
-            processes.append(await children.enter_async_context(_child(role, worker)))
-        tasks = [asyncio.create_task(_attend(router, process)) for process in processes]
-        tasks.append(asyncio.create_task(_announce(router, len(workers))))
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    keepers: list[asyncio.Task[None]] = []
+
+    async def announce_and_drain() -> None:
+        await until_first(_announce(router, len(workers)), terminating.wait())
+        await drain_when_told(router, terminating, process.drain_seconds)
+
+    try:
+        async with router.running(process.listen):
+            log_addresses(router.endpoint)
+            for index, worker in enumerate(workers):
+                role = "worker" if len(workers) == 1 else f"worker-{index + 1}"
+                keepers.append(asyncio.create_task(_keep(router, (role, worker, process.drain_seconds), terminating)))
+            await until_first(announce_and_drain(), *map(asyncio.shield, keepers))
+    finally:
+        # After the router, which would otherwise report its workers' going as a fault.
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+
+
+async def _keep(router: Router, task: _Task, terminating: asyncio.Event) -> None:
+    """Run a worker, and start it again whenever it ends. Only a failure of its first start is fatal."""
+    has_served, delay = False, 0.0
+    while not terminating.is_set():
+        async with _child(task) as process:
+            assert process.stdout is not None
+            if address := (await process.stdout.readline()).decode().strip():
+                has_served, delay = True, 0.0
+                watcher = router.add_worker(address)
+                await process.wait()
+                # Its last messages may still be on their way.
+                asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, watcher.cancel)
+            status = await process.wait()
+        cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        if not has_served and not terminating.is_set():
+            raise ReportedError if status == 1 else StartupError(f"{task[0]} {cause} while it loaded")
+        logger.warning("%s %s%s", task[0], cause, "" if terminating.is_set() else "; starting it again")
+        await asyncio.sleep(delay)
+        delay = min(2 * delay + 1, _MAX_RESTART_SECONDS)
+    await asyncio.Event().wait()
 
 
 @contextlib.asynccontextmanager
-async def _child(role: str, config: EngineConfig) -> AsyncIterator[Process]:
+async def _child(task: _Task) -> AsyncIterator[Process]:
     # In a session of its own, Ctrl-C reaches only this process, which then stops things in order.
     command = sys.executable, "-P", "-m", "trunkline.child"
     process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
     assert process.stdin is not None
     try:
-        process.stdin.write(pickle.dumps((role, config)))
+        process.stdin.write(pickle.dumps(task))
         yield process
     finally:
         process.stdin.close()
@@ -71,22 +109,12 @@ async def _child(role: str, config: EngineConfig) -> AsyncIterator[Process]:
             await process.wait()
 
 
-async def _attend(router: Router, process: Process) -> None:
-    assert process.stdout is not None
-    if address := (await process.stdout.readline()).decode().strip():
-        router.add_worker(address)
-    status = await process.wait()
-    if status == 1:
-        raise ReportedError
-    cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    raise StartupError(f"a worker (process {process.pid}) {cause}")
-
-
 async def _announce(router: Router, num_workers: int) -> None:
     pool = router.dispatcher.pool
-    while sum(map(len, pool.links.values())) < num_workers:
+    while len(pool.links) < num_workers:
         for problem in pool.problems.values():
-            raise StartupError(f"the router cannot use its worker: {problem}")
+            if isinstance(problem, TokenizerError):
+                raise StartupError(str(problem))
         await asyncio.sleep(_POLL_SECONDS)
 
     name, model = min(pool.models.items())

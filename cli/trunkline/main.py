@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from functools import partial
 
 from trunkline import flags
 from trunkline_protos.errors import TrunklineError
@@ -26,16 +27,18 @@ def _server(args: argparse.Namespace) -> None:
     from trunkline.process import run_server
     from trunkline_protos.endpoint import ListenConfig
 
-    listen = ListenConfig(args.host, args.grpc_port, args.port)
+    process = roles.ProcessConfig(ListenConfig(args.host, args.grpc_port, args.port), args.drain_seconds)
     if args.command == "worker":
-        run_server("worker", roles.run_worker(flags.engine_config(args, args.model), listen))
+        run_server(
+            "worker", partial(roles.run_worker, flags.engine_config(args, args.model), process, args.pool == "batch")
+        )
     elif args.command == "router":
-        run_server("router", roles.run_router(flags.router_config(args), listen, args.worker))
+        run_server("router", partial(roles.run_router, flags.router_config(args), process, args.worker))
     else:
         from trunkline.launcher import serve
 
         models = [flags.engine_config(args, model) for model in args.models]
-        run_server("router", serve(flags.router_config(args), listen, models, args.workers))
+        run_server("router", partial(serve, flags.router_config(args), process, models, args.workers))
 
 
 def _chat(args: argparse.Namespace) -> None:

@@ -4,43 +4,71 @@ import asyncio
 import gc
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
+from trunkline.process import until_first
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_router.config import RouterConfig
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.loaded import LoadedModel
 
+if TYPE_CHECKING:
+    from trunkline_router.server import Router
+    from trunkline_worker.server import Worker
+
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ProcessConfig:
+    listen: ListenConfig
+    drain_seconds: float
 
 
 def log_addresses(endpoint: Endpoint) -> None:
     logger.info("Listening: gRPC on %s, HTTP on %s", endpoint.grpc_address, endpoint.http_address)
 
 
-async def run_router(config: RouterConfig, listen: ListenConfig, workers: list[str]) -> None:
+async def drain_when_told(role: "Router | Worker", terminating: asyncio.Event, seconds: float) -> None:
+    await terminating.wait()
+    logger.info("Draining for up to %g s", seconds)
+    await role.drain(seconds)
+
+
+async def run_router(
+    config: RouterConfig, process: ProcessConfig, workers: list[str], terminating: asyncio.Event
+) -> None:
     from trunkline_router.server import Router
 
     router = Router(config)
-    async with router.running(listen):
+    async with router.running(process.listen):
         log_addresses(router.endpoint)
         for address in dict.fromkeys(workers):
             router.add_worker(address)
-        await asyncio.Event().wait()
+        await drain_when_told(router, terminating, process.drain_seconds)
 
 
 async def run_worker(
-    config: EngineConfig, listen: ListenConfig, on_loaded: Callable[[str], None] | None = None
+    config: EngineConfig,
+    process: ProcessConfig,
+    batch_pool: bool,
+    terminating: asyncio.Event,
+    on_loaded: Callable[[str], None] = lambda address: None,
 ) -> None:
     from trunkline_worker.server import Worker
 
-    worker = Worker(partial(_load, config))
-    async with worker.running(listen):
-        log_addresses(worker.endpoint)
+    worker = Worker(partial(_load, config), batch_pool)
+
+    async def work() -> None:
         await worker.wait_loaded()
-        if on_loaded is not None:
-            on_loaded(worker.endpoint.grpc_address)
+        on_loaded(worker.endpoint.grpc_address)
         await worker.wait_failed()
+
+    async with worker.running(process.listen):
+        log_addresses(worker.endpoint)
+        await until_first(work(), drain_when_told(worker, terminating, process.drain_seconds))
 
 
 def _load(config: EngineConfig) -> LoadedModel:

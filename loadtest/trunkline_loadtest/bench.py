@@ -12,11 +12,13 @@ import torch
 import uvloop
 
 from trunkline_kernels.cpu.host import INSTRUCTION_SET
+from trunkline_loadtest.ceilings import measure_ceilings
 from trunkline_loadtest.driver import Run, drive
-from trunkline_loadtest.limit import limit, measure_ceilings
 from trunkline_loadtest.report import Report, Result
+from trunkline_loadtest.roofline import ModelSize, Roofline
 from trunkline_loadtest.targets import BenchError, Target, open_target
 from trunkline_loadtest.workloads import Workload
+from trunkline_protos.wire import is_loopback
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.families import find_family
@@ -50,7 +52,7 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
             target = await stack.enter_async_context(contextlib.aclosing(open_target(address, config.api_key)))
             models[target] = await _choose_model(target, config.model)
         checkpoint = config.checkpoint or next(iter(models.values()))
-        shape = _read_shape(checkpoint)
+        shape = read_shape(checkpoint)
         seed = secrets.randbits(31) if config.seed is None else config.seed
         rng = random.Random(seed)
 
@@ -73,7 +75,7 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
     results = []
     for (workload, target), each in runs.items():
         median = sorted(each, key=lambda run: run.tokens_per_second)[(len(each) - 1) // 2]
-        most = limit(workload, shape, ceilings) if ceilings and _is_on_this_cpu(target) else None
+        most = Roofline(ModelSize.of(shape), ceilings).limit(workload) if ceilings and _is_on_this_cpu(target) else None
         results.append(Result(workload.name, target.name, median, each, most))
     return Report(checkpoint, seed, ceilings, results)
 
@@ -87,7 +89,7 @@ async def _choose_model(target: Target, wanted: str) -> str:
     )
 
 
-def _read_shape(checkpoint: str) -> ModelConfig:
+def read_shape(checkpoint: str) -> ModelConfig:
     try:
         config = ModelSource(checkpoint).config
         return find_family(config).parse(config)
@@ -96,5 +98,4 @@ def _read_shape(checkpoint: str) -> ModelConfig:
 
 
 def _is_on_this_cpu(target: Target) -> bool:
-    is_local = target.host in ("localhost", "::1") or target.host.startswith("127.")
-    return is_local and INSTRUCTION_SET is not None and not torch.cuda.is_available()
+    return is_loopback(target.host) and INSTRUCTION_SET is not None and not torch.cuda.is_available()

@@ -1,10 +1,11 @@
 """A benchmark's results, as a table or as versioned JSON."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from trunkline_loadtest.driver import Percentiles, Run
-from trunkline_loadtest.limit import Ceilings
+from trunkline_loadtest.roofline import Ceilings
 
 FORMAT_VERSION = 1
 
@@ -30,6 +31,11 @@ def to_json(report: Report) -> str:
     return json.dumps({"format": "trunkline.bench", "version": FORMAT_VERSION, **asdict(report)}, indent=2)
 
 
+def align(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
 def to_table(report: Report) -> str:
     def milliseconds(times: Percentiles | None) -> str:
         return " / ".join(f"{1000 * value:.1f}" for value in asdict(times).values()) if times else "-"
@@ -41,8 +47,7 @@ def to_table(report: Report) -> str:
         hit_rate = "-" if run.hit_rate is None else f"{run.hit_rate:.0%}"
         share = "-" if most is None else f"{run.tokens_per_second / most:.0%} of {most:.0f}"
         rows.append((result.workload, result.target, f"{run.tokens_per_second:.1f}", *latencies, hit_rate, share))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    lines = align(rows)
     lines.append(f"\n{report.checkpoint}, seed {report.seed}. Times are P50 / P95 / P99.")
     if ceilings := report.ceilings:
         speeds = f"{ceilings.bytes_per_second / 1e9:.1f} GB/s and {ceilings.flops_per_second / 1e9:.0f} GFLOP/s"

@@ -11,6 +11,7 @@ import grpc
 
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
+from trunkline_protos.wire import channel_options
 
 _CONNECT_SECONDS = 10
 _REQUEST_SECONDS = 3600
@@ -50,7 +51,7 @@ class GrpcTarget:
     def __init__(self, address: str) -> None:
         self.name = address
         self.host = address.rpartition(":")[0].strip("[]")
-        self._channel = grpc.aio.insecure_channel(address)
+        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
         self._stub: Any = InferenceServiceStub(self._channel)
 
     async def list_models(self) -> list[str]:

@@ -1,7 +1,7 @@
 """The two ports of every server role: gRPC with health and reflection, and HTTP with probes and metrics."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,15 +56,8 @@ class _MethodAwarePool:
 class Endpoint:
     """Add handlers to `server` and routes to `app`, then start. It reports ready only once told so."""
 
-    def __init__(
-        self,
-        service: str,
-        registry: CollectorRegistry,
-        max_request_bytes: int,
-        is_live: Callable[[], bool] = lambda: True,
-    ) -> None:
-        options = (*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes))
-        self.server = grpc.aio.server(options=options)
+    def __init__(self, service: str, registry: CollectorRegistry, options: Sequence[tuple[str, int]]) -> None:
+        self.server = grpc.aio.server(options=(*_SERVER_OPTIONS, *options))
         self.app = web.Application()
         self.grpc_address = ""
         self.http_address = ""
@@ -76,17 +69,22 @@ class Endpoint:
         pool: Any = _MethodAwarePool()
         reflection.enable_server_reflection((service, health.SERVICE_NAME, reflection.SERVICE_NAME), self.server, pool)
 
-        def probe(passes: Callable[[], bool], failure: str) -> Any:
-            async def answer(_: web.Request) -> web.Response:
-                return web.Response(text="ok\n") if passes() else web.Response(status=503, text=f"{failure}\n")
+        async def live(_: web.Request) -> web.Response:
+            return web.Response(text="ok\n")
 
-            return answer
+        async def ready(request: web.Request) -> web.Response:
+            return await live(request) if self._ready else web.Response(status=503, text="not ready\n")
 
         async def metrics(_: web.Request) -> web.Response:
             return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-        self.app.router.add_get("/health", probe(lambda: bool(self._ready), "not ready"))
-        self.app.router.add_get("/live", probe(is_live, "stuck"))
+        async def index(_: web.Request) -> web.Response:
+            paths = sorted({resource.canonical for resource in self.app.router.resources()} - {"/"})
+            return web.Response(text="\n".join([f"{service} is on {self.grpc_address}. Here:", *paths, ""]))
+
+        self.app.router.add_get("/", index)
+        self.app.router.add_get("/health", ready)
+        self.app.router.add_get("/live", live)
         self.app.router.add_get("/metrics", metrics)
 
     async def start(self, config: ListenConfig) -> None:

@@ -18,7 +18,8 @@ class Answer:
         pieces = request.model.tokenizer.pieces
         self.open_choices = {index: Detokenizer(pieces, request.prompt, request.stops) for index in range(request.n)}
         self._num_cached = len(request.prompt)
-        self._scored_prompt = False
+        self.has_prompt_logprobs = False
+        self.token_ids: list[list[int]] = [[] for _ in range(request.n)]
         self._unread: dict[int, tuple[Choice, list[str]]] = {}
         self._response = GenerateResponse()
 
@@ -32,9 +33,10 @@ class Answer:
         if output.choice not in self._unread:
             self._unread[output.choice] = Choice(index=output.choice), []
         choice, texts = self._unread[output.choice]
-        self._num_cached = min(self._num_cached, output.cached_tokens)
-        if self.request.sampling.HasField("prompt_logprobs") and output.choice == 0 and not self._scored_prompt:
-            self._scored_prompt = True
+        if not self.token_ids[output.choice]:  # Later outputs may come from another worker.
+            self._num_cached = min(self._num_cached, output.cached_tokens)
+        if self.request.sampling.HasField("prompt_logprobs") and output.choice == 0 and not self.has_prompt_logprobs:
+            self.has_prompt_logprobs = True
             first = TokenLogprob(token_id=self.request.prompt[0])
             self._response.prompt_logprobs.extend(self._spell([first, *output.prompt_logprobs]))
 
@@ -44,7 +46,9 @@ class Answer:
             texts.append("" if is_marker else detokenizer.push(token_id))
             if detokenizer.stopped:
                 break
-        choice.token_ids.extend(token_ids[:count])
+        kept = token_ids[:count]
+        choice.token_ids.extend(kept)
+        self.token_ids[output.choice] += kept
         if output.logprobs:
             choice.logprobs.extend(self._spell(output.logprobs[:count]))
         self.num_tokens += count

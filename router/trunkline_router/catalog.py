@@ -1,15 +1,22 @@
 """A model, as its workers serve it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from trunkline_router.balancer import Balancer
+from trunkline_router.link import Link
 from trunkline_router.text.tokenizer import Tokenizer
+from trunkline_router.view import WorkerView
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ServedModel:
+    """One revision of a model. Its requests move only among its own workers."""
+
     name: str
-    max_model_len: int  # The least among its workers, so that any of them can take any request.
     vocab_size: int
     page_size: int
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer
+    balancer: Balancer
+    max_model_len: int = 0  # The least among its workers, so that any of them can take any request.
+    links: dict[WorkerView, Link] = field(default_factory=dict)  # Draining ones included.

@@ -1,57 +1,70 @@
-"""One request's life in the router, from the queue to its last token."""
+"""One request's life in the router, from the queue to its last token, on however many workers that takes."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import grpc
 
 from trunkline_protos import errors
 from trunkline_protos.hashes import page_hashes, root_hash
 from trunkline_protos.v1 import worker_pb2
-from trunkline_protos.v1.inference_pb2 import GenerateResponse
+from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 from trunkline_router.answer import Answer
 from trunkline_router.config import RouterConfig
 from trunkline_router.link import Link
 from trunkline_router.request import ValidRequest
+from trunkline_router.ticket import Ticket
+from trunkline_router.view import WorkerView
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What a front knows of a call, besides its request. The deadline is on `time.monotonic`."""
+
+    tenant: str
+    deadline: float
 
 
 class Job:
     """The link pushes outputs in and never waits; the client's handler takes them out at its own pace."""
 
     def __init__(
-        self, request: ValidRequest, streaming: bool, arrived: float, config: RouterConfig, on_room: Callable[[], None]
+        self, request: ValidRequest, caller: Caller, streaming: bool, arrived: float, config: RouterConfig
     ) -> None:
+        sampling, model = request.sampling, request.model
         self.request = request
         self.answer = Answer(request)
-        self.hashes = page_hashes(root_hash(request.model.name, ""), request.prompt[:-1], request.model.page_size)
         self.first_token_seconds: float | None = None
+        self.moves = 0
+        reusable = [] if sampling.HasField("prompt_logprobs") else request.prompt[:-1]
+        self.ticket = Ticket(
+            holder=self,
+            hashes=page_hashes(root_hash(model.name, ""), reusable, model.page_size),
+            prompt_tokens=len(request.prompt),
+            max_tokens=sampling.max_tokens,
+            sequences=request.n,
+            may_stop_early=bool(request.stops or sampling.stop_token_ids),
+            tenant=caller.tenant,
+            priority=request.priority,
+            background=request.background,
+            deadline=caller.deadline,
+        )
+        self._balancer = model.balancer
         self._streaming = streaming
         self._arrived = arrived
-        self._queue_seconds = 0.0
         self._config = config
-        self._on_room = on_room
+        self._queue_seconds = 0.0
+        self._predicted_cached = 0
+        self._worker = ""
         self._link: Link | None = None
-        self._request_id = 0
-        self._booked_sequences = 0
-        self._booked_prefill: int | None = None
+        self._is_prefilling = False
         self._stall_timer: asyncio.TimerHandle | None = None  # Set while paused.
         self._error: errors.TrunklineError | None = None
         self._wake = asyncio.Event()
 
-    def start(self, link: Link, num_uncached: int) -> None:
-        request = self.request
-        choices = [worker_pb2.ChoiceState(index=index) for index in range(request.n)]
-        submit = worker_pb2.Submit(prompt_token_ids=request.prompt, sampling=request.sampling, choices=choices)
-        self._link, self._request_id = link, link.submit(submit, self)
-        self._queue_seconds = time.monotonic() - self._arrived
-        self._booked_prefill = num_uncached
-        link.view.booked_prefill_tokens += num_uncached
-        link.view.index.book(self.hashes)
-        self._book_sequences(link, request.n)
-
     async def next(self) -> GenerateResponse:
-        """All that is new. The last response is the one with usage. Tokens that came before an error are delivered."""
+        """All that is new. The last response is the one with usage. Tokens from before an error are delivered."""
         answer = self.answer
         while answer.open_choices and not (self._streaming and answer.has_news):
             if self._error is not None:
@@ -60,76 +73,115 @@ class Job:
             await self._wake.wait()
         response = answer.take()
         if not answer.open_choices:
-            response.timings.queue_seconds = self._queue_seconds
-            response.timings.first_token_seconds = self.first_token_seconds or 0.0
-            response.timings.total_seconds = time.monotonic() - self._arrived
-        elif self._stall_timer is not None and self._link is not None:
-            self._stall_timer.cancel()
-            self._stall_timer = None
-            self._link.send(worker_pb2.Command(request_id=self._request_id, resume=worker_pb2.Resume()))
-            self._book_sequences(self._link, len(answer.open_choices))
+            timings, routing = response.timings, response.routing
+            timings.queue_seconds, timings.first_token_seconds = self._queue_seconds, self.first_token_seconds or 0.0
+            timings.total_seconds = time.monotonic() - self._arrived
+            routing.worker, routing.predicted_cached_tokens, routing.moves = (
+                self._worker,
+                self._predicted_cached,
+                self.moves,
+            )
+        elif self._stall_timer is not None:
+            self._stop_stall_timer()
+            self._send(resume=worker_pb2.Resume())
         return response
 
-    def on_output(self, output: worker_pb2.Output) -> None:
-        link, answer = self._link, self.answer
-        if output.HasField("error"):
-            return self.on_lost(errors.from_proto(output.error))
-        if link is None or output.choice not in answer.open_choices:
-            return None
+    def start(self, view: WorkerView, request_id: int) -> None:
+        """Submit the open choices with what they have generated, so that any worker can go on from there."""
+        request, ticket = self.request, self.ticket
+        submit = worker_pb2.Submit(
+            prompt_token_ids=request.prompt,
+            sampling=request.sampling,
+            priority=ticket.priority,
+            background=ticket.background,
+            suspect=ticket.is_suspect,
+        )
+        for index in self.answer.open_choices:
+            submit.choices.add(index=index, token_ids=self.answer.token_ids[index])
+        if self.answer.has_prompt_logprobs:
+            submit.sampling.ClearField("prompt_logprobs")
+        self._link, self._is_prefilling = request.model.links[view], True
+        self._link.receivers[request_id] = self
+        self._worker = self._link.address
+        self._send(submit=submit)
         if self.first_token_seconds is None:
-            self.first_token_seconds = time.monotonic() - self._arrived
-            self._unbook_prompt(link)
-        answer.add(output)
-        if output.choice not in answer.open_choices:
-            self._end_choice(link, output)
-        if self._streaming or not answer.open_choices:
-            self._wake.set()
-        if self._streaming and answer.num_unread_tokens > self._config.max_unread_tokens:
-            self._pause()
-        return None
+            self._queue_seconds, self._predicted_cached = (
+                time.monotonic() - self._arrived,
+                ticket.predicted_cached_tokens,
+            )
 
-    def on_lost(self, error: errors.TrunklineError) -> None:
+    def fail(self, error: errors.TrunklineError) -> None:
         self._error = error
         self._wake.set()
         self.close()
 
     def close(self) -> None:
         """Give back whatever it holds. Every exit comes here."""
-        link, self._link = self._link, None
-        if self._stall_timer is not None:
-            self._stall_timer.cancel()
-        if link is not None:
-            del link.receivers[self._request_id]
-            if self.answer.open_choices:
-                link.send(worker_pb2.Command(request_id=self._request_id, cancel=worker_pb2.Cancel()))
-            self._unbook_prompt(link)
-            self._book_sequences(link, 0)
+        if self.answer.open_choices:
+            self._send(cancel=worker_pb2.Cancel())
+        self._leave_link()
+        self._balancer.finish(self.ticket)
 
-    def _end_choice(self, link: Link, output: worker_pb2.Output) -> None:
+    def on_output(self, link: Link, output: worker_pb2.Output) -> None:
+        answer = self.answer
+        if output.HasField("error"):
+            self._on_error(link, errors.from_proto(output.error))
+        elif output.choice in answer.open_choices:
+            if self._is_prefilling:
+                self._is_prefilling = False
+                link.view.prefilled(self.ticket)
+                self.first_token_seconds = self.first_token_seconds or time.monotonic() - self._arrived
+            answer.add(output)
+            self.ticket.generated_tokens = answer.num_tokens
+            if output.choice not in answer.open_choices:
+                self._end_choice(output)
+            if self._streaming or not answer.open_choices:
+                self._wake.set()
+            if self._streaming and answer.num_unread_tokens > self._config.max_unread_tokens:
+                self._pause()
+
+    def on_lost(self, crashed: bool) -> None:
+        self.moves += 1
+        self._requeue(crashed and self._stall_timer is None)  # A paused request cannot be what crashed it.
+
+    def _on_error(self, link: Link, error: errors.TrunklineError) -> None:
+        if error.retry_delay is None:
+            self.fail(error)
+        else:
+            link.view.refusing = True
+            self._requeue(crashed=False)
+
+    def _requeue(self, crashed: bool) -> None:
+        self._leave_link()
+        self.ticket.sequences = len(self.answer.open_choices)
+        self._balancer.requeue(self.ticket, crashed)
+
+    def _end_choice(self, output: worker_pb2.Output) -> None:
+        length = len(self.answer.token_ids[output.choice])
+        self._balancer.lengths.observe(self.ticket, length, stopped=output.finish_reason != FINISH_REASON_LENGTH)
         if not output.finish_reason:  # A stop string, which the worker knows nothing of.
-            link.send(worker_pb2.Command(request_id=self._request_id, cancel=worker_pb2.Cancel(choice=output.choice)))
+            self._send(cancel=worker_pb2.Cancel(choice=output.choice))
         if not self.answer.open_choices:
             self.close()
-        elif self._stall_timer is None:
-            self._book_sequences(link, len(self.answer.open_choices))
 
     def _pause(self) -> None:
-        if self._link is None or self._stall_timer is not None:
-            return
-        seconds = self._config.stall_seconds
-        error = errors.TrunklineError(grpc.StatusCode.ABORTED, f"the client read nothing for {seconds:g} s")
-        self._stall_timer = asyncio.get_running_loop().call_later(seconds, self.on_lost, error)
-        self._link.send(worker_pb2.Command(request_id=self._request_id, pause=worker_pb2.Pause()))
-        self._book_sequences(self._link, 0)
+        if self._link is not None and self._stall_timer is None:
+            seconds = self._config.stall_seconds
+            error = errors.TrunklineError(grpc.StatusCode.ABORTED, f"the client read nothing for {seconds:g} s")
+            self._stall_timer = asyncio.get_running_loop().call_later(seconds, self.fail, error)
+            self._send(pause=worker_pb2.Pause())
 
-    def _book_sequences(self, link: Link, count: int) -> None:
-        change, self._booked_sequences = count - self._booked_sequences, count
-        link.view.booked_sequences += change
-        if change < 0:
-            self._on_room()
+    def _stop_stall_timer(self) -> None:
+        if self._stall_timer is not None:
+            self._stall_timer.cancel()
+            self._stall_timer = None
 
-    def _unbook_prompt(self, link: Link) -> None:
-        if self._booked_prefill is not None:
-            link.view.booked_prefill_tokens -= self._booked_prefill
-            link.view.index.unbook(self.hashes)
-            self._booked_prefill = None
+    def _leave_link(self) -> None:
+        self._stop_stall_timer()
+        if self._link is not None:
+            del self._link.receivers[self.ticket.request_id]
+            self._link = None
+
+    def _send(self, **action: object) -> None:
+        if self._link is not None:
+            self._link.send(self.ticket.request_id, action)

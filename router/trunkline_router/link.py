@@ -1,19 +1,22 @@
 """The router's end of one stream to one worker. Every request to that worker shares it."""
 
 import asyncio
-import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, Protocol
 
 import grpc
 
-from trunkline_protos.errors import TrunklineError
 from trunkline_protos.hashes import files_digest
+from trunkline_protos.load import Load, Speeds
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
+from trunkline_protos.v1.inference_pb2 import POOL_BATCH
 from trunkline_protos.wire import PROTOCOL_VERSION
-from trunkline_router.policy import WorkerView
+from trunkline_router.view import Capacity, WorkerView
 
 _FETCH_SECONDS = 60
+_load_of = attrgetter(*Load._fields)
+_speeds_of = attrgetter(*Speeds._fields)
 
 
 class LinkError(Exception):
@@ -21,9 +24,9 @@ class LinkError(Exception):
 
 
 class Receiver(Protocol):
-    def on_output(self, output: worker_pb2.Output) -> None: ...
+    def on_output(self, link: "Link", output: worker_pb2.Output) -> None: ...
 
-    def on_lost(self, error: TrunklineError) -> None: ...
+    def on_lost(self, crashed: bool) -> None: ...
 
 
 class Link:
@@ -32,30 +35,34 @@ class Link:
     def __init__(self, address: str, stub: Any, call: Any, hello: worker_pb2.Hello) -> None:
         self.address = address
         self.hello = hello
-        self.model = hello.language_model
-        self.view = WorkerView(hello.boot_id, self.model.max_num_seqs)
+        self.model = model = hello.language_model
+        sizes = model.max_num_seqs, model.max_model_len, hello.info.kv_cache_tokens // model.page_size, model.page_size
+        capacity = Capacity(*sizes, batch_pool=hello.info.pool == POOL_BATCH)
+        self.view = WorkerView(hello.boot_id, capacity, Speeds(*_speeds_of(hello.speeds)))
         self.receivers: dict[int, Receiver] = {}
+        self.draining = False
         self._stub = stub
         self._call = call
-        self._request_ids = itertools.count(1)
         self._unsent = worker_pb2.RouterMessage()
         self._has_unsent = asyncio.Event()
         self._silent_seconds = 0
+        self._snapshot: list[bytes] | None = []  # The parts so far, while one is expected.
 
     @classmethod
     async def open(cls, address: str, channel: grpc.aio.Channel) -> "Link":
-        """Returns once the worker has loaded its model and sent its cache's contents."""
+        """Returns once the worker has loaded its model, and sent its cache's contents and its load."""
         stub: Any = worker_pb2_grpc.WorkerServiceStub(channel)
         call = stub.Connect()
         try:
-            link = cls(address, stub, call, (await _read(call)).hello)
-            if (version := link.hello.protocol_version) != PROTOCOL_VERSION:
-                raise LinkError(f"it speaks protocol version {version}, and this router {PROTOCOL_VERSION}")
-            while True:
-                snapshot = (await _read(call)).snapshot
-                link.view.index.update(snapshot.page_hashes)
-                if snapshot.last:
-                    return link
+            hello = (await _read(call)).hello
+            if hello.protocol_version != PROTOCOL_VERSION:
+                raise LinkError(
+                    f"it speaks protocol version {hello.protocol_version}, and this router {PROTOCOL_VERSION}"
+                )
+            link = cls(address, stub, call, hello)
+            while not link._take(await _read(call)):
+                pass
+            return link
         except BaseException:
             call.cancel()
             raise
@@ -68,25 +75,15 @@ class Link:
             raise LinkError("its tokenizer files do not match their digest")
         return files
 
-    def submit(self, submit: worker_pb2.Submit, receiver: Receiver) -> int:
-        request_id = next(self._request_ids)
-        self.receivers[request_id] = receiver
-        self.send(worker_pb2.Command(request_id=request_id, submit=submit))
-        return request_id
-
-    def send(self, command: worker_pb2.Command) -> None:
+    def send(self, request_id: int, action: Mapping[str, Any]) -> None:
         """Commands that pile up travel as one message."""
-        self._unsent.commands.append(command)
+        self._unsent.commands.add(request_id=request_id, **action)
         self._has_unsent.set()
 
-    async def run(self, silence_limit: int) -> None:
+    async def run(self, silence_limit: int, on_step: Callable[[], None]) -> None:
         """Relay both ways until the stream fails, and raise why."""
-        loops: list[Callable[[], Awaitable[None]]] = [
-            self._receive,
-            self._transmit,
-            lambda: self._listen(silence_limit),
-        ]
-        tasks = [asyncio.ensure_future(loop()) for loop in loops]
+        loops = self._receive(on_step), self._transmit(), self._listen(silence_limit)
+        tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -97,19 +94,37 @@ class Link:
 
     def close(self) -> None:
         self._call.cancel()
-        message = f"worker {self.address} was lost before the answer was complete"
         for receiver in list(self.receivers.values()):
-            receiver.on_lost(TrunklineError(grpc.StatusCode.UNAVAILABLE, message, retry_delay=1.0))
+            receiver.on_lost(crashed=not self.draining)
 
-    async def _receive(self) -> None:
+    async def _receive(self, on_step: Callable[[], None]) -> None:
         while True:
-            step = (await _read(self._call)).step
-            self._silent_seconds = 0
-            self.view.index.update(step.stored_page_hashes, step.evicted_page_hashes)
-            self.view.reported_sequences = step.load.running_sequences + step.load.waiting_sequences
-            for output in step.outputs:
-                if receiver := self.receivers.get(output.request_id):
-                    receiver.on_output(output)
+            if self._take(await _read(self._call)):
+                on_step()
+
+    def _take(self, message: worker_pb2.WorkerMessage) -> bool:
+        """True if it was a step."""
+        self._silent_seconds = 0
+        view = self.view
+        if message.HasField("snapshot") and self._snapshot is not None:
+            self._snapshot += message.snapshot.page_hashes
+            if message.snapshot.last:
+                view.index.replace(self._snapshot)
+                self._snapshot = None
+        if not message.HasField("step"):
+            return False
+        step = message.step
+        view.report(Load(*_load_of(step.load)), Speeds(*_speeds_of(step.speeds)), step.acknowledged_request_id)
+        view.reported_suspect, self.draining = step.has_suspect, step.draining
+        view.index.update(step.stored_page_hashes, step.evicted_page_hashes)
+        # The index can never be wrong for long, or hold more than the worker does.
+        if view.index.num_reported != step.load.cached_pages and self._snapshot is None:
+            self._snapshot, self._unsent.resend_snapshot = [], True
+            self._has_unsent.set()
+        for output in step.outputs:
+            if receiver := self.receivers.get(output.request_id):
+                receiver.on_output(self, output)
+        return True
 
     async def _transmit(self) -> None:
         while True:

@@ -1,46 +1,64 @@
-"""Chooses a worker: the one with the least work to do before and for this request."""
+"""Chooses a worker for a request."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from hashlib import blake2b
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
-from trunkline_router.prefix_index import PrefixIndex
+from trunkline_router.ticket import Ticket
+from trunkline_router.view import WorkerView
 
-_TOKENS_PER_SEQUENCE = 64  # What sharing a batch with one more answer is taken to cost, in prompt tokens.
-
-
-@dataclass(eq=False)
-class WorkerView:
-    """Load is booked at the moment of choice, long before the worker could report it."""
-
-    boot_id: str
-    max_num_seqs: int
-    index: PrefixIndex = field(default_factory=PrefixIndex)
-    booked_sequences: int = 0
-    booked_prefill_tokens: int = 0
-    reported_sequences: int = 0  # Other routers' included.
-
-    @property
-    def free_slots(self) -> int:
-        return max(0, self.max_num_seqs - self.booked_sequences)
-
-    def has_room(self, num_sequences: int) -> bool:
-        return num_sequences <= self.free_slots or self.booked_sequences == 0
+_NOISE = 1.02  # Costs this close are equal: measured speeds never are.
+_REUSE = 0.5  # The chance taken for an evicted page to be wanted again.
+_MIX = 0x9E3779B97F4A7C15
 
 
-def choose(
-    views: Sequence[WorkerView], hashes: Sequence[bytes], num_tokens: int, page_size: int
-) -> tuple[WorkerView, int]:
-    """Returns the worker, and how many of the prompt's tokens it will have to compute."""
+class Policy(Protocol):
+    def choose(self, ticket: Ticket, waits: Mapping[WorkerView, float]) -> WorkerView:
+        """`waits` has the seconds until each worker has room, and at least one is 0. Choosing a full one waits."""
 
-    def uncached(view: WorkerView) -> int:
-        return num_tokens - view.index.match(hashes) * page_size
 
-    def cost(view: WorkerView) -> tuple[int, bytes]:
-        sequences = max(view.booked_sequences, view.reported_sequences)
-        # Ties go by a hash of the first page, so that separate routers send a new prefix to the same worker.
-        tie = blake2b(b"".join(hashes[:1]) + view.boot_id.encode(), digest_size=8).digest()
-        return uncached(view) + view.booked_prefill_tokens + sequences * _TOKENS_PER_SEQUENCE, tie
+class LeastCost:
+    """The least total delay, in seconds, to this request and to the worker's others.
 
-    best = min(views, key=cost)
-    return best, uncached(best)
+    There is no threshold: a hot prefix spills over once staying with it costs more than computing it again.
+    """
+
+    def choose(self, ticket: Ticket, waits: Mapping[WorkerView, float]) -> WorkerView:
+        last_first, prompt, output = ticket.hashes[::-1], ticket.prompt_tokens, ticket.expected_output
+        output_tokens = ticket.sequences * output
+        context = ticket.sequences * (prompt + output / 2)
+        costs = []
+        for view, wait in waits.items():
+            speeds, capacity, others = view.speeds, view.capacity, view.sequences
+            uncached = prompt - view.index.match(last_first) * capacity.page_size
+            free_tokens = (capacity.num_pages - view.pages - view.evictable_pages) * capacity.page_size
+            evicted = max(0, uncached + output_tokens - max(0, free_tokens))
+            # Prefill holds up the whole batch. A longer step slows the others for the half that they have left.
+            prefill = speeds.prefill_seconds(uncached, prompt) + _REUSE * evicted * speeds.token_seconds
+            decode = output * (view.step_seconds + speeds.decode_seconds(ticket.sequences, context) * (1 + others / 2))
+            costs.append(wait + view.queued_tokens * speeds.token_seconds + prefill * (1 + others) + decode)
+
+        bound = min(costs) * _NOISE
+        tied = [view for view, cost in zip(waits, costs, strict=True) if cost <= bound]
+        # A rendezvous hash of the first page, so that separate routers send a new prefix to the same worker.
+        key = int.from_bytes(ticket.hashes[0][:8]) if ticket.hashes else ticket.order
+        return max(
+            tied, key=lambda view: (view.index.match(last_first), -waits[view], (key ^ view.salt) * _MIX % 2**64)
+        )
+
+
+class RoundRobin:
+    def __init__(self) -> None:
+        self._turns = itertools.count()
+
+    def choose(self, ticket: Ticket, waits: Mapping[WorkerView, float]) -> WorkerView:
+        views = [view for view, wait in waits.items() if not wait]
+        return views[next(self._turns) % len(views)]
+
+
+class LeastLoad:
+    def choose(self, ticket: Ticket, waits: Mapping[WorkerView, float]) -> WorkerView:
+        return min(waits, key=lambda view: (waits[view] > 0, view.sequences))
+
+
+POLICIES: Mapping[str, Callable[[], Policy]] = {"cost": LeastCost, "round-robin": RoundRobin, "least-load": LeastLoad}

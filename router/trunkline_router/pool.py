@@ -3,24 +3,27 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable
+from functools import partial
 
 import grpc
 
 from trunkline_protos.errors import TrunklineError
-from trunkline_protos.wire import CHANNEL_OPTIONS, join_address
+from trunkline_protos.wire import channel_options, join_address
+from trunkline_router.balancer import Balancer
 from trunkline_router.catalog import ServedModel
 from trunkline_router.config import DNS_SCHEME, RouterConfig
 from trunkline_router.link import Link, LinkError
+from trunkline_router.policy import POLICIES
 from trunkline_router.text.tokenizer import Tokenizer, TokenizerError
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
 _RESOLVE_SECONDS = 2.0
+_TICK_SECONDS = 0.25
 _OPTIONS = (
-    *CHANNEL_OPTIONS,
-    ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # Or a new channel would inherit an old one's back-off.
     ("grpc.keepalive_time_ms", 10_000),
 )
@@ -28,22 +31,32 @@ _OPTIONS = (
 
 class Pool:
     def __init__(self, config: RouterConfig, on_change: Callable[[], None]) -> None:
-        self.models: dict[str, ServedModel] = {}
-        self.links: dict[str, list[Link]] = {}  # By model.
+        self.models: dict[str, ServedModel] = {}  # Those that take new requests.
+        self.names: set[str] = set()  # Every model that has had a worker.
         self.problems: dict[str, Exception] = {}  # By address: why it is not in use.
         self._config = config
         self._on_change = on_change
         self._tokenizers: dict[str, Tokenizer] = {}
         self._fetching = asyncio.Lock()
+        self._revisions: dict[tuple[str, str, str], ServedModel] = {}
+
+    @property
+    def revisions(self) -> list[ServedModel]:
+        return list(self._revisions.values())
+
+    @property
+    def links(self) -> list[Link]:
+        return [link for model in self._revisions.values() for link in model.links.values()]
 
     def find(self, name: str) -> ServedModel:
         if name in self.models:
             return self.models[name]
-        if not name and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        if not self.models or name in self.links:
+        # By every name seen, so that an unnamed request does not go to another model while its own is down.
+        if not name and len(self.names) == 1:
+            return self.find(next(iter(self.names)))
+        if not self.models or name in self.names:
             raise TrunklineError(grpc.StatusCode.UNAVAILABLE, "no worker is ready", retry_delay=1.0)
-        served = ", ".join(sorted(self.models))
+        served = ", ".join(sorted(self.names))
         if name:
             raise TrunklineError(grpc.StatusCode.NOT_FOUND, f"model: {name[:200]!r} is not among {served}", "model")
         raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, f"model: name one of {served}", "model")
@@ -51,65 +64,101 @@ class Pool:
     async def watch(self, target: str) -> None:
         """Keep links to the worker, or to all the workers, behind an address."""
         if not target.startswith(DNS_SCHEME):
-            return await self._keep(target, lambda: True)
+            return await self._keep(target, {target})
         listed: set[str] = set()
         keepers: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
                 try:
-                    listed = await _resolve(target.removeprefix(DNS_SCHEME))
+                    found = await resolve(target.removeprefix(DNS_SCHEME))
+                    listed.clear()
+                    listed.update(found)
                     self.problems.pop(target, None)
                 except OSError as error:
                     self._note(target, error)
                 keepers = {address: task for address, task in keepers.items() if not task.done()}
                 for address in listed - keepers.keys():
-                    keepers[address] = group.create_task(self._keep(address, lambda a=address: a in listed))  # type: ignore[misc]  # noqa: B023
+                    keepers[address] = group.create_task(self._keep(address, listed))
                 await asyncio.sleep(_RESOLVE_SECONDS)
 
-    async def _keep(self, address: str, is_wanted: Callable[[], bool]) -> None:
-        while is_wanted():
-            try:
-                async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
-                    await self._use(await Link.open(address, channel))
-            except (grpc.aio.AioRpcError, LinkError, TokenizerError) as error:
-                self._note(address, error)
-            except Exception as error:
-                logger.exception("The link to worker %s failed", address)
-                self._note(address, error)
-            await asyncio.sleep(_RETRY_SECONDS)
-        self.problems.pop(address, None)
+    async def tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for model in self._revisions.values():
+                model.balancer.tick()
+            # An old revision goes when its last worker and its last request have.
+            self._revisions = {
+                key: model for key, model in self._revisions.items() if model.links or model.balancer.num_waiting
+            }
+
+    async def _keep(self, address: str, listed: set[str]) -> None:
+        """A worker that is no longer listed keeps its link until it drains or fails."""
+        options = *channel_options(address, allow_proxy=False), *_OPTIONS
+        try:
+            while address in listed:
+                try:
+                    async with grpc.aio.insecure_channel(address, options) as channel:
+                        await self._use(await Link.open(address, channel))
+                except (grpc.aio.AioRpcError, LinkError, TokenizerError) as error:
+                    self._note(address, error)
+                except Exception as error:
+                    logger.exception("The link to worker %s failed", address)
+                    self._note(address, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self.problems.pop(address, None)
 
     async def _use(self, link: Link) -> None:
-        name, digest = link.model.name, link.model.tokenizer_digest
+        model = None
         try:
-            async with self._fetching:
-                if digest not in self._tokenizers:
-                    self._tokenizers[digest] = await asyncio.to_thread(Tokenizer, await link.fetch_tokenizer())
-            for other in self.links.setdefault(name, []):
-                if other.hello.boot_id == link.hello.boot_id:
-                    raise LinkError(f"it is the same worker as {other.address}")
-                if (other.model.tokenizer_digest, other.model.vocab_size) != (digest, link.model.vocab_size):
-                    raise LinkError(f"it serves {name} with another tokenizer than {other.address} does")
-            self.links[name].append(link)
-            self.problems.pop(link.address, None)
-            logger.info("Worker %s serves %s", link.address, name)
-            self._refresh(name)
-            await link.run(self._config.silence_seconds)
+            model = await self._join(link)
+            logger.info("Worker %s serves %s", link.address, model.name)
+            await link.run(self._config.silence_seconds, partial(self._on_step, model, link))
         finally:
-            if link in self.links.get(name, ()):
-                self.links[name].remove(link)
-                self._refresh(name)
+            if model is not None:
+                del model.links[link.view]
+                self._refresh(model)
             link.close()
+            if model is not None:
+                model.balancer.dispatch()
 
-    def _refresh(self, name: str) -> None:
-        if links := self.links[name]:
-            model = links[0].model
-            tokenizer = self._tokenizers[model.tokenizer_digest]
-            eos = frozenset(token for token in (*model.eos_token_ids, tokenizer.eos_token_id) if token is not None)
-            limit = min(link.model.max_model_len for link in links)
-            self.models[name] = ServedModel(name, limit, model.vocab_size, model.page_size, eos, tokenizer)
-        else:
-            del self.models[name]
+    async def _join(self, link: Link) -> ServedModel:
+        hello = link.model
+        key = hello.name, hello.revision, hello.tokenizer_digest
+        async with self._fetching:
+            if (tokenizer := self._tokenizers.get(hello.tokenizer_digest)) is None:
+                tokenizer = await asyncio.to_thread(Tokenizer, await link.fetch_tokenizer())
+                self._tokenizers[hello.tokenizer_digest] = tokenizer
+        if (model := self._revisions.get(key)) is None:
+            eos = frozenset(token for token in (*hello.eos_token_ids, tokenizer.eos_token_id) if token is not None)
+            balancer = Balancer(self._config.admission, POLICIES[self._config.routing_policy](), time.monotonic)
+            model = ServedModel(hello.name, hello.vocab_size, hello.page_size, eos, tokenizer, balancer)
+        if self.models.get(hello.name, model) is not model:
+            raise LinkError(f"its weights or tokenizer for {hello.name} are not those of the workers in use")
+        for other in model.links.values():
+            if other.hello.boot_id == link.hello.boot_id:
+                raise LinkError(f"it is the same worker as {other.address}")
+        self._revisions[key] = model
+        model.links[link.view] = link
+        self.problems.pop(link.address, None)
+        self._refresh(model)
+        model.balancer.dispatch()
+        return model
+
+    def _on_step(self, model: ServedModel, link: Link) -> None:
+        if link.draining and link.view in model.balancer.views:
+            logger.info("Worker %s is draining", link.address)
+            self._refresh(model)
+        model.balancer.dispatch()
+
+    def _refresh(self, model: ServedModel) -> None:
+        views = model.balancer.views = [view for view, link in model.links.items() if not link.draining]
+        self.names.add(model.name)
+        if views:
+            model.max_model_len = min(view.capacity.max_model_len for view in views)
+            self.models[model.name] = model
+        elif self.models.get(model.name) is model:
+            del self.models[model.name]
         self._on_change()
 
     def _note(self, address: str, error: Exception) -> None:
@@ -123,7 +172,7 @@ def _describe(error: Exception) -> str:
     return f"{error.code().name}: {error.details()}" if isinstance(error, grpc.aio.AioRpcError) else str(error)
 
 
-async def _resolve(address: str) -> set[str]:
+async def resolve(address: str) -> set[str]:
     host, _, port = address.rpartition(":")
     entries = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     return {join_address(str(entry[4][0]), int(port)) for entry in entries}

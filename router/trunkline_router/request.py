@@ -3,18 +3,19 @@
 import asyncio
 import secrets
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from trunkline_protos.errors import invalid
-from trunkline_protos.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenizeRequest
+from trunkline_protos.v1.inference_pb2 import POOL_BATCH, GenerateRequest, Pool, SamplingParams, TokenizeRequest
 from trunkline_router.catalog import ServedModel
 
 MAX_MESSAGES = 10_000
-MAX_STOPS = 64
-MAX_STOP_CHARS = 1024
+MAX_STOPS = 32
+MAX_STOP_CHARS = 256
 MAX_LISTED_TOKENS = 1024
 MAX_BIAS = 100
 
@@ -40,11 +41,13 @@ class ValidRequest:
     sampling: SamplingParams  # As the worker takes it.
     n: int
     stops: tuple[str, ...]
+    priority: int
+    background: bool
 
 
-def check_sampling(request: GenerateRequest, model: ServedModel) -> SamplingParams:
-    """The checks that need no tokenising. Returns the parameters with their defaults."""
-    _refuse_unknown_fields("sampling", request.sampling)
+def _check_sampling(request: GenerateRequest, model: ServedModel) -> SamplingParams:
+    """Returns the parameters with their defaults."""
+    refuse_unknown_fields("sampling", request.sampling)
     params = SamplingParams()
     params.CopyFrom(_DEFAULTS)
     params.MergeFrom(request.sampling)
@@ -65,11 +68,13 @@ def check_sampling(request: GenerateRequest, model: ServedModel) -> SamplingPara
     return params
 
 
-async def validate(request: GenerateRequest, params: SamplingParams, model: ServedModel) -> ValidRequest:
-    """Tokenise the prompt and fit the answer into the context. Takes over `params`, from `check_sampling`."""
+async def validate(request: GenerateRequest, model: ServedModel, threads: Executor) -> ValidRequest:
+    params = _check_sampling(request, model)
+    if request.pool not in Pool.values():
+        raise invalid("pool", f"{request.pool} is not a pool")
     field = _prompt_field(request, ("prompt", "messages", "token_ids"))
     limit = model.max_model_len
-    prompt = request.token_ids if field == "token_ids" else await tokenize(request, model)
+    prompt = request.token_ids if field == "token_ids" else await tokenize(request, model, threads)
     if not prompt:
         raise invalid(field, "it has no tokens")
     wanted = params.max_tokens if params.HasField("max_tokens") else max(1, limit - len(prompt))
@@ -82,21 +87,25 @@ async def validate(request: GenerateRequest, params: SamplingParams, model: Serv
     params.max_tokens = wanted
     if not params.HasField("seed"):
         params.seed = secrets.randbits(63)
+    # A special token never reaches the text, so a stop string that spells one stops at its id.
+    params.stop_token_ids.extend(
+        model.tokenizer.special_ids[stop] for stop in stops if stop in model.tokenizer.special_ids
+    )
     if not params.ignore_eos:
         params.stop_token_ids.extend(model.eos_token_ids)
     for name in ("n", "stop", "ignore_eos"):
         params.ClearField(name)
-    return ValidRequest(model, list(prompt), params, n, stops)
+    return ValidRequest(model, list(prompt), params, n, stops, request.priority, request.pool == POOL_BATCH)
 
 
-async def tokenize(request: GenerateRequest | TokenizeRequest, model: ServedModel) -> list[int]:
+async def tokenize(request: GenerateRequest | TokenizeRequest, model: ServedModel, threads: Executor) -> list[int]:
     field = _prompt_field(request, ("prompt", "messages"))
     if len(request.messages) > MAX_MESSAGES:
         raise invalid("messages", f"{len(request.messages)} exceed the limit of {MAX_MESSAGES}")
 
     def work() -> list[int]:
         for index, message in enumerate(request.messages):
-            _refuse_unknown_fields(f"messages[{index}]", message)
+            refuse_unknown_fields(f"messages[{index}]", message)
             if not message.role:
                 raise invalid(f"messages[{index}].role", "it is empty")
         messages = [{"role": message.role, "content": message.content} for message in request.messages]
@@ -106,11 +115,11 @@ async def tokenize(request: GenerateRequest | TokenizeRequest, model: ServedMode
         # A template writes its own special tokens.
         return model.tokenizer.encode(text, add_special_tokens=not messages)
 
-    return await asyncio.to_thread(work)
+    return await asyncio.get_running_loop().run_in_executor(threads, work)
 
 
 def _prompt_field(request: GenerateRequest | TokenizeRequest, names: tuple[str, ...]) -> str:
-    _refuse_unknown_fields("request", request)
+    refuse_unknown_fields("request", request)
     given = [field.name for field, _ in request.ListFields() if field.name in names]
     if len(given) != 1:
         raise invalid("prompt", f"give exactly one of {', '.join(names)}; found {' and '.join(given) or 'none'}")
@@ -122,7 +131,7 @@ def _check_vocabulary(field: str, token_ids: Iterable[int], model: ServedModel) 
         raise invalid(field, f"token id {highest} is outside the vocabulary of {model.vocab_size}")
 
 
-def _refuse_unknown_fields(field: str, message: Message) -> None:
+def refuse_unknown_fields(field: str, message: Message) -> None:
     """A newer client's option must not be dropped without a word."""
     if unknown := UnknownFieldSet(message):
         raise invalid(field, f"field number {unknown[0].field_number} is unknown to this release of Trunkline")

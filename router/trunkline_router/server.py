@@ -2,9 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from typing import Any
+
+import grpc
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
+from trunkline_protos.errors import TrunklineError
 from trunkline_protos.v1 import inference_pb2, inference_pb2_grpc
 from trunkline_protos.wire import MAX_REQUEST_BYTES
 from trunkline_router.api.grpc import InferenceService
@@ -16,38 +20,63 @@ from trunkline_router.metrics import RouterMetrics
 class Router:
     def __init__(self, config: RouterConfig) -> None:
         self._changed = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
         metrics = RouterMetrics(self._read_gauges)
         self.dispatcher = Dispatcher(config, metrics, self._changed.set)
         name = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
-        self.endpoint = Endpoint(name, metrics.registry, MAX_REQUEST_BYTES)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(
-            InferenceService(self.dispatcher), self.endpoint.server
+        options = (
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+            # Clients then reconnect, and so spread over new routers. Calls in flight finish on the old connection.
+            ("grpc.max_connection_age_ms", round(config.max_connection_age_seconds * 1000)),
         )
+        self.endpoint = Endpoint(name, metrics.registry, options)
+        service = InferenceService(self.dispatcher)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(service, self.endpoint.server)
 
     @contextlib.asynccontextmanager
     async def running(self, listen: ListenConfig) -> AsyncIterator[None]:
         try:
             await self.endpoint.start(listen)
-            self._tasks.append(asyncio.create_task(self._follow_workers()))
+            self._spawn(self._follow_workers())
+            self._spawn(self.dispatcher.pool.tick())
             yield
         finally:
-            # Links close first, so that each client gets an error that says why.
+            self.dispatcher.draining.set()
+            self.dispatcher.fail_all(
+                TrunklineError(grpc.StatusCode.UNAVAILABLE, "the router is stopping", retry_delay=0)
+            )
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.endpoint.stop()
 
-    def add_worker(self, address: str) -> None:
-        self._tasks.append(asyncio.create_task(self.dispatcher.pool.watch(address)))
+    def add_worker(self, address: str) -> asyncio.Task[None]:
+        """Cancel the task to forget the address."""
+        return self._spawn(self.dispatcher.pool.watch(address))
+
+    async def drain(self, grace_seconds: float) -> None:
+        """Tell clients to go elsewhere, and finish the calls that fit the grace period."""
+        self.dispatcher.draining.set()
+        await self.endpoint.set_ready(False)
+        # gRPC's own grace is longer, so that calls still open at the end get an error that says why.
+        await asyncio.wait([self._spawn(self.endpoint.server.stop(grace_seconds + 10))], timeout=grace_seconds)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _follow_workers(self) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            await self.endpoint.set_ready(bool(self.dispatcher.pool.models))
+            await self.endpoint.set_ready(bool(self.dispatcher.pool.models) and not self.dispatcher.draining.is_set())
 
     def _read_gauges(self) -> Iterator[tuple[str, int, int, int]]:
-        for name, links in self.dispatcher.pool.links.items():
-            running = sum(link.view.booked_sequences for link in links)
-            yield name, len(links), self.dispatcher.queues[name].num_unbound, running
+        pool = self.dispatcher.pool
+        for name in pool.names:
+            models = [model for model in pool.revisions if model.name == name]
+            workers = sum(len(model.balancer.views) for model in models)
+            waiting = sum(model.balancer.num_waiting for model in models)
+            yield name, workers, waiting, sum(len(view.tickets) for model in models for view in model.links)

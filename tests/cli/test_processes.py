@@ -85,6 +85,8 @@ def test_an_unusable_tokenizer_stops_serve(tmp_path):
     ("arguments", "message"),
     [
         (["serve", "--workers", "0"], "--workers: '0' is not a whole number from 1"),
+        (["serve", "--host", ""], "--host: '' is not a host name"),
+        (["serve", "--tenant-weight", "a=0"], "'0' is not a number from"),
         (["serve", "--device", "tpu"], "--device: 'tpu' is not"),
         (["serve", "a", "b", "--served-model-name", "c"], "each MODEL needs its own name"),
         (["router", "--worker", "localhost"], "is not host:port"),

@@ -9,7 +9,7 @@ from tests.support import CACHE_DIR, SMOLLM
 from tests.support.checkpoints import make_checkpoint
 from trunkline_loadtest import bench, report
 from trunkline_loadtest.driver import summarize
-from trunkline_loadtest.limit import Ceilings, limit
+from trunkline_loadtest.roofline import Ceilings, ModelSize, Roofline
 from trunkline_loadtest.targets import BenchError, Trace
 from trunkline_loadtest.workloads import WORKLOADS
 from trunkline_worker.models import llama
@@ -87,4 +87,6 @@ def test_statistics():
 @pytest.mark.parametrize(("name", "expected"), [("single", 69), ("batch", 125), ("rag", 55)])
 def test_the_limit_agrees_with_an_independent_calculation(name, expected):
     shape = llama.parse(ModelSource(SMOLLM).config)
-    assert limit(WORKLOADS[name], shape, Ceilings(2, 22e9, 89e9)) == pytest.approx(expected, rel=0.03)
+    assert Roofline(ModelSize.of(shape), Ceilings(2, 22e9, 89e9)).limit(WORKLOADS[name]) == pytest.approx(
+        expected, rel=0.03
+    )

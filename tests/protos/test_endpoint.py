@@ -68,7 +68,7 @@ async def test_a_worker_is_live_while_it_loads():
 
 
 async def test_a_dead_engine_ends_the_worker(cluster):
-    client = await cluster.start(lambda *_: 1 / 0)
+    client = await cluster.start(lambda *_: 1 / 0, router={"worker_wait_seconds": 0})
     call = asyncio.create_task(client.generate("a"))
     with pytest.raises(ZeroDivisionError):
         await cluster.worker.wait_failed()

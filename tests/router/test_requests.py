@@ -15,6 +15,7 @@ from trunkline import TrunklineError
 from trunkline_protos import errors
 from trunkline_protos.v1.inference_pb2 import GenerateRequest
 from trunkline_protos.wire import MAX_REQUEST_BYTES
+from trunkline_worker.core.step import Sampling
 
 Code = grpc.StatusCode
 
@@ -40,7 +41,7 @@ BAD_REQUESTS = [
             "logprobs": [21],
             "prompt_logprobs": [21],
             "max_tokens": [2**32 - 1],
-            "stop": [[""], ["a"] * 65, ["a" * 1025]],
+            "stop": [[""], ["a"] * 33, ["a" * 257]],
             "stop_token_ids": [[320], [3] * 1025],
         }.items()
         for value in values
@@ -58,6 +59,41 @@ async def test_a_bad_request_names_its_field_and_fails_alone(cluster):
         assert (error.code, error.field) == (Code.INVALID_ARGUMENT, field)
         assert error.message.startswith(field)
     assert (await neighbour).choices == (await client.generate("a", max_tokens=200, seed=1)).choices
+
+
+async def test_every_sampling_field_reaches_the_runner(cluster):
+    client = await cluster.start()
+    fields = {
+        "temperature": 0.5,
+        "top_k": 7,
+        "top_p": 0.6,
+        "min_p": 0.1,
+        "seed": -3,
+        "logprobs": 2,
+        "prompt_logprobs": 1,
+    }
+    fields |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": -0.4}
+    await client.generate("a", max_tokens=1, logit_bias={5: 1.5}, **fields)
+    assert cluster.worker.runner.plans[-1].admissions[0].sampling == Sampling(logit_bias=((5, 1.5),), **fields)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "field"),
+    [
+        (b"Hi", {}, "prompt"),
+        ({"role": "user", "content": "Hi"}, {}, "prompt"),
+        ([-1], {}, "token_ids"),
+        ("Hi", {"max_tokens": -1}, "max_tokens"),
+        ("Hi", {"temprature": 1}, "temprature"),
+        ("Hi", {"pool": "fast"}, "pool"),
+        ("Hi", {"tenant": "é"}, "tenant"),
+        ("Hi", {"tenant": "t" * 129}, "x-tenant-id"),
+    ],
+)
+async def test_mistakes_in_the_python_client_name_their_field(cluster, prompt, options, field):
+    client = await cluster.start()
+    with pytest.raises(TrunklineError, match=f"INVALID_ARGUMENT: {field}: "):
+        await client.generate(prompt, **options)
 
 
 async def test_a_field_from_a_newer_client_is_not_dropped_silently(cluster):
@@ -104,7 +140,7 @@ async def test_choices_differ_share_their_prompt_and_repeat_with_a_seed(cluster)
 
 
 async def test_more_choices_than_a_batch_holds(cluster):
-    client = await cluster.start(max_num_seqs=2, router={"max_queued_requests": 0})
+    client = await cluster.start(max_num_seqs=2, router={"max_queued_tokens": 0})
     assert len((await client.generate("a", n=9, max_tokens=3)).choices) == 9
 
 

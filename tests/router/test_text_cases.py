@@ -46,6 +46,8 @@ async def test_a_prompt_that_ends_inside_a_character(cluster, kind):
     tokens = spell(kind(), "ab雨!")
     client = await cluster.start(scripted(*tokens[4:]), tokenizer=kind())
     assert (await both_ways(client, tokens[:4], max_tokens=2)).text == "雨!"
+    assert (await both_ways(client, tokens[:4], max_tokens=0)).text == ""
+    assert (await both_ways(client, tokens[:3], max_tokens=2)).text == "!"
 
 
 async def test_leading_spaces(cluster):
@@ -89,6 +91,7 @@ async def test_every_listed_eos_stops_and_ignore_eos_ignores_them_all(cluster):
     ignored = await both_ways(client, "x", max_tokens=6, ignore_eos=True)
     assert (ignored.text, ignored.finish_reason) == (tokenizer.decode([5, 9, 6, 5, 9]), LENGTH)
     assert (await both_ways(client, "x", ignore_eos=True, stop_token_ids=[6])).token_ids == [5, 9, 6]
+    assert (await both_ways(client, "x", ignore_eos=True, stop="</s>")).token_ids == [5, 9, 6, EOS]
 
 
 async def test_the_tokenizers_eos_stops_too(cluster):

@@ -14,7 +14,7 @@ from tests.support.fakes import FakeRunner, fake_engine, hashed_token
 from trunkline import AsyncClient
 from trunkline_protos.endpoint import ListenConfig
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
-from trunkline_router.config import RouterConfig
+from trunkline_router.config import AdmissionConfig, RouterConfig
 from trunkline_router.server import Router
 from trunkline_worker.loaded import LoadedModel
 from trunkline_worker.server import Worker
@@ -27,12 +27,18 @@ class GatedRunner(FakeRunner):
     """Steps only while its gate is open, so that a test decides when things happen."""
 
     def __init__(self, choose, step_seconds=0.0):
-        super().__init__(PAGE, choose)
+        super().__init__(PAGE)
+        self._script = choose
         self.gate = threading.Event()
         self.gate.set()
         self.step_seconds = step_seconds
         self.num_steps = 0
         self.close_at = None
+
+    def reset(self):
+        """Forget the worker's calibration, which ran on tokens that no test chose."""
+        self.choose, self.num_steps, self.num_computed = self._script, 0, 0
+        self.plans.clear()
 
     def launch(self, plan):
         self.num_steps += 1
@@ -43,11 +49,15 @@ class GatedRunner(FakeRunner):
         super().launch(plan)
 
 
-def fake_model(runner, name="fake", tokenizer=None, max_model_len=2048, eos=(vocabularies.EOS,), **limits):
+def fake_model(
+    runner, name="fake", tokenizer=None, max_model_len=2048, eos=(vocabularies.EOS,), revision="1", **limits
+):
     limits = {"num_pages": 1024, "max_num_seqs": 16, **limits}
     files = vocabularies.files_of(tokenizer or vocabularies.byte_level())
     sizes = max_model_len, limits["max_num_seqs"], vocabularies.VOCAB_SIZE
-    return LoadedModel(fake_engine(runner, **limits), name, *sizes, list(eos), files, "cpu", "fake", "int", "int", 1)
+    return LoadedModel(
+        fake_engine(runner, **limits), name, *sizes, list(eos), files, "cpu", "fake", "int", "int", 1, revision
+    )
 
 
 async def until(condition, seconds=30):
@@ -93,6 +103,7 @@ class Cluster:
         self.stack.push_async_callback(self.stop_worker, worker)
         await worker.stack.enter_async_context(worker.running(listen))
         await worker.wait_loaded()
+        runner.reset()
         self.workers.append(worker)
         return worker
 
@@ -104,8 +115,10 @@ class Cluster:
 
     async def add_router(self, **config):
         """Connected to every worker so far. The first router is the cluster's own."""
-        router = Router(RouterConfig(**config))
-        await self.stack.enter_async_context(router.running(ANY_PORTS))
+        admission = {key: config.pop(key) for key in list(config) if key in AdmissionConfig.__dataclass_fields__}
+        router = Router(RouterConfig(AdmissionConfig(**admission), **config))
+        router.stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
+        await router.stack.enter_async_context(router.running(ANY_PORTS))
         for worker in self.workers:
             router.add_worker(worker.endpoint.grpc_address)
         await until(lambda: len(self.links(router)) == len(self.workers))
@@ -128,10 +141,10 @@ class Cluster:
         return InferenceServiceStub(self.channel(*options))
 
     def links(self, router=None):
-        return [link for links in (router or self.router).dispatcher.pool.links.values() for link in links]
+        return (router or self.router).dispatcher.pool.links
 
     def num_waiting(self):
-        return sum(queue.num_unbound for router in self.routers for queue in router.dispatcher.queues.values())
+        return sum(model.balancer.num_waiting for router in self.routers for model in router.dispatcher.pool.revisions)
 
     def is_idle(self):
         """Nothing is held anywhere: no page, row, booking or place in a queue."""
@@ -142,6 +155,8 @@ class Cluster:
                 load.running_sequences or load.waiting_sequences or load.paused_sequences or load.used_pages
                 for load in loads
             )
-            or any(link.receivers or link.view.booked_sequences or link.view.booked_prefill_tokens for link in links)
+            or any(link.receivers or link.view.tickets or link.view.sequences for link in links)
+            or any(len(link.view.index) != link.view.index.num_reported for link in links)
+            or any(router.dispatcher.jobs for router in self.routers)
             or self.num_waiting()
         )

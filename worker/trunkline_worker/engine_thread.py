@@ -1,6 +1,7 @@
 """Runs an engine on its own thread, so that the event loop stays free for the streams."""
 
 import asyncio
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from queue import SimpleQueue
 
 from trunkline_worker.core.engine import Engine, Report
 from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.speed import SpeedMeter, calibrate
 from trunkline_worker.loaded import LoadedModel
 
 Command = Callable[[Scheduler], None]
@@ -17,6 +19,8 @@ class EngineThread:
     """Loads the model and then steps it. Commands apply between steps, and each step wakes the loop once."""
 
     def __init__(self, load: Callable[[], LoadedModel], on_report: Callable[[Report], None]) -> None:
+        self.meter = SpeedMeter()
+        self.current_step: int | None = None  # None while it waits for work.
         self._loop = asyncio.get_running_loop()
         self.loaded: asyncio.Future[LoadedModel] = self._loop.create_future()
         self.ended: asyncio.Future[None] = self._loop.create_future()  # Holds the exception that killed it.
@@ -24,12 +28,7 @@ class EngineThread:
         self._on_report = on_report
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self._stopping = False
-        self._step_started: float | None = None
-
-    @property
-    def seconds_in_step(self) -> float:
-        started = self._step_started
-        return 0.0 if started is None else time.monotonic() - started
+        self._steps = itertools.count()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="engine", daemon=True).start()
@@ -45,6 +44,7 @@ class EngineThread:
     def _run(self) -> None:
         try:
             model = self._load()
+            self.meter = calibrate(model.engine, model.max_model_len, time.perf_counter)
             self._notify(self.loaded.set_result, model)
             while not self._stopping:
                 self._step(model.engine)
@@ -55,12 +55,15 @@ class EngineThread:
         batches = [] if engine.has_work else [self._inbox.get()]
         while not self._inbox.empty():
             batches.append(self._inbox.get())
-        self._step_started = time.monotonic()
+        self.current_step = next(self._steps)
         for commands in batches:
             for command in commands:
                 command(engine.scheduler)
+        started = time.perf_counter()
         report = engine.step()
-        self._step_started = None
+        if report.work is not None:
+            self.meter.observe(report.work, time.perf_counter() - started)
+        self.current_step = None
         self._notify(self._on_report, report)
 
     def _notify(self, callback: Callable[..., None], argument: object) -> None:

@@ -19,3 +19,4 @@ class LoadedModel:
     dtype: str
     kv_cache_dtype: str
     threads: int
+    revision: str

@@ -7,57 +7,84 @@ from collections.abc import AsyncIterator, Callable
 from prometheus_client import CollectorRegistry
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
+from trunkline_protos.load import Work
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
+from trunkline_protos.wire import HEARTBEAT_SECONDS
 from trunkline_worker.loaded import LoadedModel
 from trunkline_worker.metrics import WorkerMetrics
 from trunkline_worker.service import WorkerService
 
-STUCK_SECONDS = 300.0  # Longer than any honest step, even a large model's on a CPU.
-_WATCH_SECONDS = 0.2
+_STUCK_FACTOR = 10  # Times the longest step that the measured speeds allow.
+_POLL_SECONDS = 0.05
+
+
+class StuckError(Exception):
+    pass
 
 
 class Worker:
-    def __init__(self, load: Callable[[], LoadedModel], stuck_seconds: float = STUCK_SECONDS) -> None:
-        self.service = WorkerService(load)
+    def __init__(self, load: Callable[[], LoadedModel], batch_pool: bool = False, stuck_seconds: float = 30) -> None:
+        self.service = WorkerService(load, batch_pool)
         self._stuck_seconds = stuck_seconds
+        self._watcher: asyncio.Task[None]
         registry = CollectorRegistry()
         registry.register(WorkerMetrics(self.service))
         name = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
         # No size limit: routers bound each request, and a limit here would cut the stream that all of them share.
-        self.endpoint = Endpoint(name, registry, max_request_bytes=-1, is_live=self._is_progressing)
+        self.endpoint = Endpoint(name, registry, [("grpc.max_receive_message_length", -1)])
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self.service, self.endpoint.server)
 
     @contextlib.asynccontextmanager
     async def running(self, listen: ListenConfig) -> AsyncIterator[None]:
-        tasks = []
+        self._watcher = asyncio.create_task(self._watch())
         try:
             await self.endpoint.start(listen)
             self.service.engine.start()
-            tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self.service.send_heartbeats())]
             yield
         finally:
-            for task in tasks:
-                task.cancel()
+            if self._watcher.cancel():  # Stopped on purpose, so the routers must not blame its requests.
+                self.service.drain()
             self.service.close()
             await self.endpoint.stop()
 
     async def wait_loaded(self) -> None:
         """Raises what loading raised."""
-        engine = self.service.engine
-        futures: list[asyncio.Future[object]] = [engine.loaded, engine.ended]  # type: ignore[list-item]
-        await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
-        if not engine.loaded.done():
-            engine.ended.result()
+        await asyncio.wait((self.service.engine.loaded, self._watcher), return_when=asyncio.FIRST_COMPLETED)
+        if not self.service.engine.loaded.done():
+            self._watcher.result()
 
     async def wait_failed(self) -> None:
-        """Raises what kills the engine's thread."""
-        await asyncio.shield(self.service.engine.ended)
+        """Raises what kills or freezes the engine."""
+        await asyncio.shield(self._watcher)
 
-    def _is_progressing(self) -> bool:
-        return not self.service.engine.ended.done() and self.service.engine.seconds_in_step < self._stuck_seconds
+    async def drain(self, grace_seconds: float) -> None:
+        """Refuse new requests and finish those that fit the grace period. Leaving `running` hands over the rest."""
+        self.service.drain()
+        await self.endpoint.set_ready(False)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace_seconds):
+                while self.service.num_sequences and not self._watcher.done():
+                    await asyncio.sleep(_POLL_SECONDS)
 
     async def _watch(self) -> None:
-        await asyncio.shield(self.service.engine.loaded)
-        while True:
-            await self.endpoint.set_ready(self._is_progressing())
-            await asyncio.sleep(_WATCH_SECONDS)
+        """Send heartbeats for as long as the engine makes progress."""
+        engine = self.service.engine
+        await asyncio.wait((engine.loaded, engine.ended), return_when=asyncio.FIRST_COMPLETED)
+        step, seconds = None, 0.0
+        while not engine.ended.done():
+            # Ticks are counted, not clock time, so that a suspended process does not blame its engine.
+            seconds = seconds + HEARTBEAT_SECONDS if step is not None and step == engine.current_step else 0.0
+            step = engine.current_step
+            if seconds > max(self._stuck_seconds, _STUCK_FACTOR * self._longest_step(engine.loaded.result())):
+                raise StuckError(f"the engine has been in one step for {seconds:g} s")
+            await self.endpoint.set_ready(not self.service.draining)
+            self.service.send_heartbeat()
+            await asyncio.wait((engine.ended,), timeout=HEARTBEAT_SECONDS)
+        engine.ended.result()
+
+    def _longest_step(self, model: LoadedModel) -> float:
+        budget = model.engine.scheduler.config.max_num_batched_tokens
+        context = max(self.service.load.context_tokens, budget)
+        return self.service.engine.meter.speeds.seconds(
+            Work(1, budget, context, budget * min(context, model.max_model_len))
+        )

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from operator import methodcaller
@@ -11,10 +12,10 @@ from typing import Any
 import grpc
 
 from trunkline_protos import errors
+from trunkline_protos.load import Load
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
-from trunkline_protos.wire import HEARTBEAT_SECONDS
 from trunkline_worker import translate
-from trunkline_worker.core.engine import Load, Report
+from trunkline_worker.core.engine import Report
 from trunkline_worker.core.scheduler import Totals
 from trunkline_worker.engine_thread import Command, EngineThread
 from trunkline_worker.loaded import LoadedModel
@@ -33,13 +34,18 @@ class _Router:
 
     outbox: asyncio.Queue[worker_pb2.WorkerMessage | None] = field(default_factory=asyncio.Queue)
     requests: dict[int, dict[int, int]] = field(default_factory=dict)  # Request id, then choice, to sequence id.
+    unacknowledged: deque[tuple[int, int]] = field(default_factory=deque)  # Last sequence id, and request id.
+    acknowledged: int = 0
 
 
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, load: Callable[[], LoadedModel]) -> None:
+    def __init__(self, load: Callable[[], LoadedModel], batch_pool: bool) -> None:
         self.engine = EngineThread(load, self._on_report)
         self.load = Load()
         self.totals = Totals()
+        self.draining = False
+        self._batch_pool = batch_pool
+        self._suspect: tuple[_Router, int] | None = None
         self._boot_id = uuid.uuid4().hex
         self._routers: set[_Router] = set()
         self._owners: dict[int, tuple[_Router, int, int]] = {}  # Sequence id to router, request id and choice.
@@ -52,6 +58,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
 
     async def Connect(self, request_iterator: AsyncIterator[worker_pb2.RouterMessage], context: _Context) -> None:  # type: ignore[override]
         model = await asyncio.shield(self.engine.loaded)
+        if self.draining:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is draining")
         router = self._attach(model)
         reader = asyncio.create_task(self._read(router, request_iterator, model))
         reader.add_done_callback(lambda _: self._detach(router))
@@ -72,11 +80,14 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             for start in range(0, len(data) or 1, _FILE_CHUNK_BYTES):
                 yield worker_pb2.FileChunk(name=name, data=data[start : start + _FILE_CHUNK_BYTES])
 
-    async def send_heartbeats(self) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            for router in list(self._routers):
-                self._send(router, worker_pb2.WorkerMessage(step=worker_pb2.Step(load=translate.load(self.load))))
+    def send_heartbeat(self) -> None:
+        for router in list(self._routers):
+            self._send_step(router, worker_pb2.Step())
+
+    def drain(self) -> None:
+        """Refuse new requests, and tell the routers so."""
+        self.draining = True
+        self.send_heartbeat()
 
     def close(self) -> None:
         for router in list(self._routers):
@@ -86,13 +97,33 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     def _attach(self, model: LoadedModel) -> _Router:
         router = _Router()
         self._routers.add(router)
-        self._send(router, worker_pb2.WorkerMessage(hello=translate.hello(model, self._boot_id)))
+        hello = translate.hello(model, self._boot_id, self._batch_pool, self.engine.meter.speeds)
+        self._send(router, worker_pb2.WorkerMessage(hello=hello))
+        self._send_snapshot(router)
+        self._send_step(router, worker_pb2.Step())
+        return router
+
+    def _send_snapshot(self, router: _Router) -> None:
         hashes = list(self._cached_hashes)
         for start in range(0, len(hashes) or 1, _HASHES_PER_MESSAGE):
             end = start + _HASHES_PER_MESSAGE
             snapshot = worker_pb2.Snapshot(page_hashes=hashes[start:end], last=end >= len(hashes))
             self._send(router, worker_pb2.WorkerMessage(snapshot=snapshot))
-        return router
+
+    def _send_step(self, router: _Router, step: worker_pb2.Step) -> None:
+        """Every step carries the worker's whole state."""
+        state = worker_pb2.Step(
+            load=worker_pb2.Load(**self.load._asdict()),
+            speeds=worker_pb2.Speeds(**self.engine.meter.speeds._asdict()),
+            acknowledged_request_id=router.acknowledged,
+            draining=self.draining,
+            has_suspect=self._has_suspect(),
+        )
+        step.MergeFrom(state)
+        self._send(router, worker_pb2.WorkerMessage(step=step))
+
+    def _has_suspect(self) -> bool:
+        return self._suspect is not None and self._suspect[1] in self._suspect[0].requests
 
     def _detach(self, router: _Router) -> None:
         if router in self._routers:
@@ -125,22 +156,25 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                             methodcaller(action, each) for each in router.requests.get(request_id, {}).values()
                         ]
             self.engine.send(commands)
+            if message.resend_snapshot:
+                self._send_snapshot(router)
 
     def _submit(self, router: _Router, request_id: int, submit: worker_pb2.Submit, model: LoadedModel) -> list[Command]:
         try:
-            if len(self._owners) + len(submit.choices) > MAX_SEQUENCES:
-                message = f"the worker is full: it holds {len(self._owners)} sequences"
-                raise errors.TrunklineError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_delay=1.0)
+            is_full = len(self._owners) + len(submit.choices) > MAX_SEQUENCES
+            if is_full or self.draining or (submit.suspect and self._has_suspect()):
+                raise errors.TrunklineError(grpc.StatusCode.UNAVAILABLE, "the worker has no room", retry_delay=1.0)
             if request_id in router.requests or len({choice.index for choice in submit.choices}) < len(submit.choices):
                 raise errors.invalid("request_id", "the request, or one of its choices, is running already")
             sequences = translate.sequences(submit, model, self._sequence_ids)
         except errors.TrunklineError as error:
             output = worker_pb2.Output(request_id=request_id, error=errors.to_proto(error))
-            self._send(
-                router, worker_pb2.WorkerMessage(step=worker_pb2.Step(outputs=[output], load=translate.load(self.load)))
-            )
+            self._send_step(router, worker_pb2.Step(outputs=[output]))
             return []
+        if submit.suspect:
+            self._suspect = router, request_id
         router.requests[request_id] = {sequence.sampling.choice: sequence.id for sequence in sequences}
+        router.unacknowledged.append((sequences[-1].id, request_id))
         self._owners.update((sequence.id, (router, request_id, sequence.sampling.choice)) for sequence in sequences)
         return [methodcaller("add", sequence) for sequence in sequences]
 
@@ -160,18 +194,18 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self.load, self.totals = report.load, report.totals
         self._cached_hashes.difference_update(report.evicted_hashes)
         self._cached_hashes.update(report.stored_hashes)
-        step = worker_pb2.Step(
-            load=translate.load(report.load),
-            stored_page_hashes=report.stored_hashes,
-            evicted_page_hashes=report.evicted_hashes,
-        )
-        messages = {router: worker_pb2.WorkerMessage(step=step) for router in self._routers}
+        steps = {
+            router: worker_pb2.Step(stored_page_hashes=report.stored_hashes, evicted_page_hashes=report.evicted_hashes)
+            for router in self._routers
+        }
         for output in report.outputs:
             if owner := self._owners.get(output.sequence_id):
                 router, request_id, choice = owner
-                if router in messages:
-                    translate.add_output(messages[router].step, request_id, choice, output)
+                if router in steps:
+                    translate.add_output(steps[router], request_id, choice, output)
                 if output.finish is not None:
                     self._forget(output.sequence_id)
-        for router, message in messages.items():
-            self._send(router, message)
+        for router, step in steps.items():
+            while router.unacknowledged and router.unacknowledged[0][0] <= report.last_added_id:
+                router.acknowledged = router.unacknowledged.popleft()[1]
+            self._send_step(router, step)

@@ -70,6 +70,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
         dtype=_name(placement.dtype),
         kv_cache_dtype=_name(placement.kv_dtype),
         threads=placement.threads,
+        revision=checkpoint.revision(shape),
     )
     logger.info(
         f"Loaded {loaded.name}: device {loaded.device}, kernels {loaded.kernels}, threads {loaded.threads}, "
@@ -87,4 +88,5 @@ def _warm_up(runner: Runner) -> None:
     """Run every kernel once on the padding row and page, so that no request waits for a compiler."""
     admission = Admission(0, (0,), 1, Sampling(temperature=1.0, logprobs=1))
     runner.launch(StepPlan((admission,), (Chunk(0, 0, 1, (0,), samples=True),)))
-    runner.wait()
+    if runner.wait().chunks[0].invalid_logits:
+        raise StartupError("the model gives NaN or infinite logits; check its weights, or try --dtype float32")

@@ -1,15 +1,14 @@
 """Converts between the worker protocol and the engine's own types."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import grpc
 
 from trunkline_protos import errors
 from trunkline_protos.hashes import files_digest, root_hash
+from trunkline_protos.load import Speeds
 from trunkline_protos.v1 import inference_pb2, worker_pb2
 from trunkline_protos.wire import PROTOCOL_VERSION
-from trunkline_worker.core.engine import Load
 from trunkline_worker.core.sequence import Finish, Output, Sequence
 from trunkline_worker.core.step import Logprob, Sampling
 from trunkline_worker.loaded import LoadedModel
@@ -17,7 +16,7 @@ from trunkline_worker.loaded import LoadedModel
 _FINISH_REASONS = {Finish.STOP: inference_pb2.FINISH_REASON_STOP, Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH}
 
 
-def hello(model: LoadedModel, boot_id: str) -> worker_pb2.Hello:
+def hello(model: LoadedModel, boot_id: str, batch_pool: bool, speeds: Speeds) -> worker_pb2.Hello:
     cache = model.engine.scheduler.cache
     language_model = worker_pb2.LanguageModel(
         name=model.name,
@@ -27,6 +26,7 @@ def hello(model: LoadedModel, boot_id: str) -> worker_pb2.Hello:
         tokenizer_digest=files_digest(model.tokenizer_files),
         page_size=cache.page_size,
         max_num_seqs=model.max_num_seqs,
+        revision=model.revision,
     )
     info = inference_pb2.WorkerInfo(
         device=model.device,
@@ -35,9 +35,14 @@ def hello(model: LoadedModel, boot_id: str) -> worker_pb2.Hello:
         kv_cache_dtype=model.kv_cache_dtype,
         kv_cache_tokens=cache.num_pages * cache.page_size,
         threads=model.threads,
+        pool=inference_pb2.POOL_BATCH if batch_pool else inference_pb2.POOL_INTERACTIVE,
     )
     return worker_pb2.Hello(
-        protocol_version=PROTOCOL_VERSION, boot_id=boot_id, language_model=language_model, info=info
+        protocol_version=PROTOCOL_VERSION,
+        boot_id=boot_id,
+        language_model=language_model,
+        info=info,
+        speeds=worker_pb2.Speeds(**speeds._asdict()),
     )
 
 
@@ -72,9 +77,9 @@ def sequences(submit: worker_pb2.Submit, model: LoadedModel, ids: Iterator[int])
         )
 
     logit_bias, stops = tuple(params.logit_bias.items()), frozenset(params.stop_token_ids)
-    root = root_hash(model.name, submit.cache_namespace)
+    shared = stops, root_hash(model.name, submit.cache_namespace), submit.priority, submit.background
     return [
-        Sequence(next(ids), prompt + tokens, len(prompt), params.max_tokens, sampling(choice.index), stops, root)
+        Sequence(next(ids), prompt + tokens, len(prompt), params.max_tokens, sampling(choice.index), *shared)
         for choice, tokens in zip(submit.choices, generated, strict=True)
     ]
 
@@ -84,7 +89,8 @@ def add_output(step: worker_pb2.Step, request_id: int, choice: int, output: Outp
         request_id=request_id, choice=choice, token_ids=output.token_ids, cached_tokens=output.num_cached_tokens
     )
     if output.finish is Finish.INVALID_LOGITS:
-        error = errors.TrunklineError(grpc.StatusCode.INTERNAL, "the model produced NaN or infinite logits")
+        problem = "the model produced NaN or infinite logits; if float16 overflowed, a bfloat16 --kv-cache-dtype helps"
+        error = errors.TrunklineError(grpc.StatusCode.INTERNAL, problem)
         message.error.CopyFrom(errors.to_proto(error))
         return
     if output.finish is not None:
@@ -92,10 +98,6 @@ def add_output(step: worker_pb2.Step, request_id: int, choice: int, output: Outp
     if output.logprobs or output.prompt_logprobs:
         message.logprobs.extend(map(_logprob, output.logprobs))
         message.prompt_logprobs.extend(map(_logprob, output.prompt_logprobs))
-
-
-def load(state: Load) -> worker_pb2.Load:
-    return worker_pb2.Load(**asdict(state))
 
 
 def _logprob(entry: Logprob) -> inference_pb2.TokenLogprob:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -10,6 +11,8 @@ import numba
 from numba.core import config, types
 
 from trunkline_kernels.cpu.types import PointerType
+
+logger = logging.getLogger(__name__)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _numba: Any = numba
@@ -46,10 +49,18 @@ class Compiler:
 
         parameters = inspect.signature(kernel).parameters.values()
         signature = types.void(*(native_type(parameter.annotation) for parameter in parameters))
+        compile_or_load = _numba.cfunc(signature, cache=True, error_model="numpy")
         # Numba takes the cache folder only from its global settings.
         settings: Any = config
         previous, settings.CACHE_DIR = settings.CACHE_DIR, str(self._cache_dir)
         try:
-            return _numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+            return compile_or_load(kernel)
+        except Exception as error:  # Unpickling a damaged file can raise anything.
+            if not (files := list(self._cache_dir.rglob(f"*.{kernel.__name__}-*"))):
+                raise
+            logger.warning("The cached kernel %s cannot be loaded (%r); compiling it again", kernel.__name__, error)
+            for path in files:
+                path.unlink(missing_ok=True)
+            return compile_or_load(kernel)
         finally:
             settings.CACHE_DIR = previous

@@ -19,6 +19,27 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Pool:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PoolEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Pool.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    POOL_UNSPECIFIED: _Pool.ValueType  # 0
+    POOL_INTERACTIVE: _Pool.ValueType  # 1
+    """Runs on interactive workers."""
+    POOL_BATCH: _Pool.ValueType  # 2
+    """Runs on batch workers, and on interactive ones for as long as interactive requests leave room."""
+
+class Pool(_Pool, metaclass=_PoolEnumTypeWrapper): ...
+
+POOL_UNSPECIFIED: Pool.ValueType  # 0
+POOL_INTERACTIVE: Pool.ValueType  # 1
+"""Runs on interactive workers."""
+POOL_BATCH: Pool.ValueType  # 2
+"""Runs on batch workers, and on interactive ones for as long as interactive requests leave room."""
+global___Pool = Pool
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -51,10 +72,16 @@ class GenerateRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
     model: builtins.str
     """May be left out when only one model is served."""
     prompt: builtins.str
     """Text to continue. The tokenizer adds its special tokens, such as BOS."""
+    priority: builtins.int
+    """Among a tenant's waiting requests, a lower value runs first. Default 0."""
+    pool: global___Pool.ValueType
+    """Default: interactive."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """A conversation, rendered with the model's chat template and its generation prompt."""
@@ -73,9 +100,11 @@ class GenerateRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         sampling: global___SamplingParams | None = ...,
+        priority: builtins.int = ...,
+        pool: global___Pool.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt", b"_prompt", "prompt", b"prompt", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt", b"_prompt", "messages", b"messages", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt", b"_prompt", "messages", b"messages", "model", b"model", "pool", b"pool", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -173,7 +202,7 @@ class SamplingParams(google.protobuf.message.Message):
 
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """End a choice at the first of these strings, which is left out of the text. Up to 64, of up to 1,024 characters."""
+        """End a choice at the first of these strings, which is left out of the text. Up to 32, of up to 256 characters."""
 
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -241,6 +270,7 @@ class GenerateResponse(google.protobuf.message.Message):
     TIMINGS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    ROUTING_FIELD_NUMBER: builtins.int
     model: builtins.str
     @property
     def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Choice]:
@@ -258,6 +288,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
         """One entry for each prompt token, when asked for. On a stream, all in one message."""
 
+    @property
+    def routing(self) -> global___Routing:
+        """On a stream, in the last message."""
+
     def __init__(
         self,
         *,
@@ -266,11 +300,36 @@ class GenerateResponse(google.protobuf.message.Message):
         timings: global___Timings | None = ...,
         prompt_logprobs: collections.abc.Iterable[global___TokenLogprob] | None = ...,
         model: builtins.str = ...,
+        routing: global___Routing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["choices", b"choices", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class Routing(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: builtins.int
+    PREDICTED_CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    MOVES_FIELD_NUMBER: builtins.int
+    worker: builtins.str
+    """The address of the worker that finished the answer."""
+    predicted_cached_tokens: builtins.int
+    """What the router expected usage.cached_tokens to be."""
+    moves: builtins.int
+    """How often the request went on at another worker, after one died, froze or drained."""
+    def __init__(
+        self,
+        *,
+        worker: builtins.str = ...,
+        predicted_cached_tokens: builtins.int = ...,
+        moves: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["moves", b"moves", "predicted_cached_tokens", b"predicted_cached_tokens", "worker", b"worker"]) -> None: ...
+
+global___Routing = Routing
 
 @typing.final
 class Choice(google.protobuf.message.Message):
@@ -567,7 +626,9 @@ class Model(google.protobuf.message.Message):
     vocab_size: builtins.int
     has_chat_template: builtins.bool
     @property
-    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]: ...
+    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
+        """Those that take new requests."""
+
     def __init__(
         self,
         *,
@@ -592,6 +653,7 @@ class WorkerInfo(google.protobuf.message.Message):
     KV_CACHE_DTYPE_FIELD_NUMBER: builtins.int
     KV_CACHE_TOKENS_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
     address: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -600,6 +662,7 @@ class WorkerInfo(google.protobuf.message.Message):
     kv_cache_dtype: builtins.str
     kv_cache_tokens: builtins.int
     threads: builtins.int
+    pool: global___Pool.ValueType
     def __init__(
         self,
         *,
@@ -610,7 +673,8 @@ class WorkerInfo(google.protobuf.message.Message):
         kv_cache_dtype: builtins.str = ...,
         kv_cache_tokens: builtins.int = ...,
         threads: builtins.int = ...,
+        pool: global___Pool.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pool", b"pool", "threads", b"threads"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo

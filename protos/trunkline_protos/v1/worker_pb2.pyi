@@ -18,14 +18,18 @@ class RouterMessage(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     COMMANDS_FIELD_NUMBER: builtins.int
+    RESEND_SNAPSHOT_FIELD_NUMBER: builtins.int
+    resend_snapshot: builtins.bool
+    """Asks for a new snapshot."""
     @property
     def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Command]: ...
     def __init__(
         self,
         *,
         commands: collections.abc.Iterable[global___Command] | None = ...,
+        resend_snapshot: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commands", b"commands"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commands", b"commands", "resend_snapshot", b"resend_snapshot"]) -> None: ...
 
 global___RouterMessage = RouterMessage
 
@@ -39,7 +43,7 @@ class Command(google.protobuf.message.Message):
     PAUSE_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
     request_id: builtins.int
-    """Unique on this stream. A command for a request that has ended does nothing."""
+    """Each submit on a stream has a higher one than the last. A command for a request that has ended does nothing."""
     @property
     def submit(self) -> global___Submit: ...
     @property
@@ -71,8 +75,17 @@ class Submit(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
     CACHE_NAMESPACE_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    BACKGROUND_FIELD_NUMBER: builtins.int
+    SUSPECT_FIELD_NUMBER: builtins.int
     cache_namespace: builtins.str
     """Requests share cached pages only within one namespace."""
+    priority: builtins.int
+    """A lower value is admitted sooner and preempted later."""
+    background: builtins.bool
+    """Batch work, which gives up its place to any other."""
+    suspect: builtins.bool
+    """It was on two workers as they crashed. A worker takes one such request at a time."""
     @property
     def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -92,9 +105,12 @@ class Submit(google.protobuf.message.Message):
         sampling: trunkline_protos.v1.inference_pb2.SamplingParams | None = ...,
         choices: collections.abc.Iterable[global___ChoiceState] | None = ...,
         cache_namespace: builtins.str = ...,
+        priority: builtins.int = ...,
+        background: builtins.bool = ...,
+        suspect: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_namespace", b"cache_namespace", "choices", b"choices", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["background", b"background", "cache_namespace", b"cache_namespace", "choices", b"choices", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect"]) -> None: ...
 
 global___Submit = Submit
 
@@ -193,6 +209,7 @@ class Hello(google.protobuf.message.Message):
     BOOT_ID_FIELD_NUMBER: builtins.int
     LANGUAGE_MODEL_FIELD_NUMBER: builtins.int
     INFO_FIELD_NUMBER: builtins.int
+    SPEEDS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     boot_id: builtins.str
     """New at each start of the worker."""
@@ -200,6 +217,8 @@ class Hello(google.protobuf.message.Message):
     def language_model(self) -> global___LanguageModel: ...
     @property
     def info(self) -> trunkline_protos.v1.inference_pb2.WorkerInfo: ...
+    @property
+    def speeds(self) -> global___Speeds: ...
     def __init__(
         self,
         *,
@@ -207,9 +226,10 @@ class Hello(google.protobuf.message.Message):
         boot_id: builtins.str = ...,
         language_model: global___LanguageModel | None = ...,
         info: trunkline_protos.v1.inference_pb2.WorkerInfo | None = ...,
+        speeds: global___Speeds | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info", "language_model", b"language_model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "info", b"info", "language_model", b"language_model", "protocol_version", b"protocol_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info", "language_model", b"language_model", "speeds", b"speeds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "info", b"info", "language_model", b"language_model", "protocol_version", b"protocol_version", "speeds", b"speeds"]) -> None: ...
 
 global___Hello = Hello
 
@@ -224,6 +244,7 @@ class LanguageModel(google.protobuf.message.Message):
     TOKENIZER_DIGEST_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
     """What this worker can really hold, which may be less than the model allows."""
@@ -233,6 +254,8 @@ class LanguageModel(google.protobuf.message.Message):
     page_size: builtins.int
     """Tokens in a page."""
     max_num_seqs: builtins.int
+    revision: builtins.str
+    """A digest of the model's shape and weights. An answer moves only between workers with the same one."""
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -245,14 +268,15 @@ class LanguageModel(google.protobuf.message.Message):
         tokenizer_digest: builtins.str = ...,
         page_size: builtins.int = ...,
         max_num_seqs: builtins.int = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "name", b"name", "page_size", b"page_size", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "name", b"name", "page_size", b"page_size", "revision", b"revision", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___LanguageModel = LanguageModel
 
 @typing.final
 class Snapshot(google.protobuf.message.Message):
-    """Part of the list of cached pages."""
+    """Part of the list of cached pages. The parts are sent together, and replace what the router knew."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -281,6 +305,15 @@ class Step(google.protobuf.message.Message):
     LOAD_FIELD_NUMBER: builtins.int
     STORED_PAGE_HASHES_FIELD_NUMBER: builtins.int
     EVICTED_PAGE_HASHES_FIELD_NUMBER: builtins.int
+    SPEEDS_FIELD_NUMBER: builtins.int
+    ACKNOWLEDGED_REQUEST_ID_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
+    HAS_SUSPECT_FIELD_NUMBER: builtins.int
+    acknowledged_request_id: builtins.int
+    """The load includes this router's requests up to this id."""
+    draining: builtins.bool
+    """The worker takes no new requests, and will close the stream. That is no crash."""
+    has_suspect: builtins.bool
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Output]:
         """Only this router's requests."""
@@ -291,6 +324,8 @@ class Step(google.protobuf.message.Message):
     def stored_page_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     @property
     def evicted_page_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    @property
+    def speeds(self) -> global___Speeds: ...
     def __init__(
         self,
         *,
@@ -298,9 +333,13 @@ class Step(google.protobuf.message.Message):
         load: global___Load | None = ...,
         stored_page_hashes: collections.abc.Iterable[builtins.bytes] | None = ...,
         evicted_page_hashes: collections.abc.Iterable[builtins.bytes] | None = ...,
+        speeds: global___Speeds | None = ...,
+        acknowledged_request_id: builtins.int = ...,
+        draining: builtins.bool = ...,
+        has_suspect: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["evicted_page_hashes", b"evicted_page_hashes", "load", b"load", "outputs", b"outputs", "stored_page_hashes", b"stored_page_hashes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["load", b"load", "speeds", b"speeds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged_request_id", b"acknowledged_request_id", "draining", b"draining", "evicted_page_hashes", b"evicted_page_hashes", "has_suspect", b"has_suspect", "load", b"load", "outputs", b"outputs", "speeds", b"speeds", "stored_page_hashes", b"stored_page_hashes"]) -> None: ...
 
 global___Step = Step
 
@@ -335,7 +374,7 @@ class Output(google.protobuf.message.Message):
 
     @property
     def error(self) -> trunkline_protos.v1.inference_pb2.Error:
-        """Ends the choice."""
+        """Ends the choice. With a retry delay, the whole request was refused and may go elsewhere."""
 
     def __init__(
         self,
@@ -365,6 +404,12 @@ class Load(google.protobuf.message.Message):
     PAUSED_SEQUENCES_FIELD_NUMBER: builtins.int
     USED_PAGES_FIELD_NUMBER: builtins.int
     EVICTABLE_PAGES_FIELD_NUMBER: builtins.int
+    CACHED_PAGES_FIELD_NUMBER: builtins.int
+    WAITING_PAGES_FIELD_NUMBER: builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: builtins.int
+    BACKGROUND_SEQUENCES_FIELD_NUMBER: builtins.int
+    BACKGROUND_PAGES_FIELD_NUMBER: builtins.int
     running_sequences: builtins.int
     waiting_sequences: builtins.int
     paused_sequences: builtins.int
@@ -372,6 +417,17 @@ class Load(google.protobuf.message.Message):
     """Pages that running sequences hold."""
     evictable_pages: builtins.int
     """Pages that only the cache holds."""
+    cached_pages: builtins.int
+    """Pages in the cache, held or not. A router whose index has another number asks for a snapshot."""
+    waiting_pages: builtins.int
+    """Pages that the waiting sequences need."""
+    context_tokens: builtins.int
+    """The lengths of the running and waiting sequences."""
+    queued_tokens: builtins.int
+    """Prompt tokens still to compute, background work apart."""
+    background_sequences: builtins.int
+    """The part of the sequences and pages above that is background work."""
+    background_pages: builtins.int
     def __init__(
         self,
         *,
@@ -380,10 +436,45 @@ class Load(google.protobuf.message.Message):
         paused_sequences: builtins.int = ...,
         used_pages: builtins.int = ...,
         evictable_pages: builtins.int = ...,
+        cached_pages: builtins.int = ...,
+        waiting_pages: builtins.int = ...,
+        context_tokens: builtins.int = ...,
+        queued_tokens: builtins.int = ...,
+        background_sequences: builtins.int = ...,
+        background_pages: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["evictable_pages", b"evictable_pages", "paused_sequences", b"paused_sequences", "running_sequences", b"running_sequences", "used_pages", b"used_pages", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["background_pages", b"background_pages", "background_sequences", b"background_sequences", "cached_pages", b"cached_pages", "context_tokens", b"context_tokens", "evictable_pages", b"evictable_pages", "paused_sequences", b"paused_sequences", "queued_tokens", b"queued_tokens", "running_sequences", b"running_sequences", "used_pages", b"used_pages", "waiting_pages", b"waiting_pages", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___Load = Load
+
+@typing.final
+class Speeds(google.protobuf.message.Message):
+    """A step's time is the sum of four terms, which the worker fits to its own steps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    CONTEXT_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    ATTENTION_PAIR_SECONDS_FIELD_NUMBER: builtins.int
+    step_seconds: builtins.float
+    token_seconds: builtins.float
+    """For each token computed."""
+    context_token_seconds: builtins.float
+    """For each cached position that a sequence reads."""
+    attention_pair_seconds: builtins.float
+    """For each pair of a token and a position that it attends to."""
+    def __init__(
+        self,
+        *,
+        step_seconds: builtins.float = ...,
+        token_seconds: builtins.float = ...,
+        context_token_seconds: builtins.float = ...,
+        attention_pair_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention_pair_seconds", b"attention_pair_seconds", "context_token_seconds", b"context_token_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]) -> None: ...
+
+global___Speeds = Speeds
 
 @typing.final
 class FetchTokenizerRequest(google.protobuf.message.Message):

@@ -1,6 +1,7 @@
 """Turns one choice's tokens into text as they arrive."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from trunkline_router.text.pieces import Pieces
@@ -14,22 +15,22 @@ class Detokenizer:
     def __init__(self, pieces: Pieces, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False
         self._pieces = pieces
-        self._stops = stops
+        self._stops = sorted(stops)
         self._held = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         tail = b""
         for token_id in reversed(prompt):
             if len(tail := pieces.shown(token_id) + tail) >= _MAX_INCOMPLETE_BYTES:
                 break
-        self._decoder.decode(tail)  # The prompt may end inside a character.
+        self._decoder.decode(tail)
+        self._is_inside_prompt_character = bool(self._decoder.getstate()[0])
         self._strip_space = pieces.strips_first_space and not tail
 
     def push(self, token_id: int) -> str:
         piece = self._pieces.shown(token_id)
         if self._strip_space and piece:
             piece, self._strip_space = piece.removeprefix(b" "), False
-        text = self._decoder.decode(piece)
-        return self._release(text) if self._stops else text
+        return self._release(self._decoder.decode(piece))
 
     def flush(self) -> str:
         if self.stopped:
@@ -39,20 +40,24 @@ class Detokenizer:
         return text
 
     def _release(self, new: str) -> str:
-        text = self._held + new
+        if self._is_inside_prompt_character and new:
+            # If the answer does not complete that character, it is the prompt's fault and stays out of the text.
+            new, self._is_inside_prompt_character = new.removeprefix("\ufffd"), False
+        if not self._stops:
+            return new
+        text, num_held = self._held + new, len(self._held)
+        starts = ((text.find(stop, max(0, num_held - len(stop))), len(stop)) for stop in self._stops)
         # The stop that is completed first wins, so that the cut does not depend on where tokens begin.
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
+        if matches := [(start + length, start) for start, length in starts if start >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(matches)[1]]
-        cut = min((_first_partial_match(text, stop) for stop in self._stops), default=len(text))
+        # Each turn of this loop releases a character, so the work does not grow with what is held.
+        cut = 0
+        while not self._begins_a_stop(text[cut:]):
+            cut += 1
         self._held = text[cut:]
         return text[:cut]
 
-
-def _first_partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -25,7 +25,7 @@ class Pieces:
     def __init__(self, tokenizer: tokenizers.Tokenizer, decoder: Mapping[str, Any] | None) -> None:
         self.strips_first_space = False
         self._tokenizer = tokenizer
-        self._special = {token_id for token_id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self.special = {token_id for token_id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
         self._byte_level = False
         self._byte_fallback = False
         self._space = " "
@@ -50,7 +50,7 @@ class Pieces:
 
     def shown(self, token_id: int) -> bytes:
         """What the token adds to an answer: nothing, if it is special."""
-        return b"" if token_id in self._special else self.raw(token_id)
+        return b"" if token_id in self.special else self.raw(token_id)
 
     def raw(self, token_id: int) -> bytes:
         if (piece := self._known.get(token_id)) is None:

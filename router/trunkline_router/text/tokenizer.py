@@ -12,7 +12,6 @@ from trunkline_protos.errors import invalid
 from trunkline_router.text.pieces import Pieces
 from trunkline_router.text.template import ChatTemplate
 
-_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -24,19 +23,26 @@ class Tokenizer:
     def __init__(self, files: Mapping[str, bytes], now: Callable[[], datetime] = datetime.now) -> None:
         name = ""
 
-        def read(file: str) -> str:
+        def read(file: str) -> str | None:
             nonlocal name
             name = file
-            return files.get(file, b"").removeprefix(codecs.BOM_UTF8).decode()
+            if file not in files:
+                return None
+            if not (text := files[file].removeprefix(codecs.BOM_UTF8).decode()).strip():
+                raise ValueError("it is empty")
+            return text
 
         def read_json(file: str) -> dict[str, Any]:
             return dict(json.loads(read(file) or "{}"))
 
         try:
-            legacy_specials, config = read_json("special_tokens_map.json"), read_json("tokenizer_config.json")
-            # As in transformers, the older file counts only where the config does not list its added tokens.
-            config = config if "added_tokens_decoder" in config else config | legacy_specials
-            specials = {key: _content(config[key]) for key in _SPECIAL_NAMES if config.get(key)}
+            # As in transformers, the two older files count only where the config does not list its added tokens.
+            older_specials = read_json("special_tokens_map.json")
+            older_added = {token_id: {"content": text} for text, token_id in read_json("added_tokens.json").items()}
+            config = read_json("tokenizer_config.json")
+            if "added_tokens_decoder" not in config:
+                config |= older_specials | {"added_tokens_decoder": older_added}
+            named, specials = _special_tokens(config)
             added = _added_tokens(config)
 
             spec = _follow_config(read_json("tokenizer.json"), config)
@@ -44,21 +50,23 @@ class Tokenizer:
             known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
             self._tokenizer.add_tokens([token for token in added if token.content not in known])
             known.update(token.content for token in added)
-            self._tokenizer.add_special_tokens([token for token in specials.values() if token not in known])
+            self._tokenizer.add_special_tokens([token for token in specials if token not in known])
+            self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
             self.pieces = Pieces(self._tokenizer, spec.get("decoder"))
 
-            source = read("chat_template.jinja") or read_json("chat_template.json").get("chat_template")
-            if not source:
+            if (source := read("chat_template.jinja")) is None:
                 name, source = "tokenizer_config.json", config.get("chat_template")
+                source = source or read_json("chat_template.json").get("chat_template")
             if isinstance(source, list):
                 source = {entry["name"]: entry["template"] for entry in source}.get("default")
-            self.template = ChatTemplate(source, specials, now) if source else None
+            self.template = ChatTemplate(source, named, now) if source else None
         except Exception as error:  # tokenizers raises a bare Exception.
             raise TokenizerError(f"{name} cannot be used: {error}") from error
 
         vocabulary = self._tokenizer.get_vocab()
         self.longest_token = max(map(len, vocabulary))
-        self.eos_token_id: int | None = vocabulary.get(specials.get("eos_token", ""))
+        self.eos_token_id: int | None = vocabulary.get(named.get("eos_token", ""))
+        self.special_ids = {self.pieces.raw(token).decode(errors="replace"): token for token in self.pieces.special}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.
@@ -70,8 +78,16 @@ class Tokenizer:
         return self.template.render(messages)
 
 
-def _content(token: str | Mapping[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
+def _special_tokens(config: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Those with a name, which templates may use, and all of them."""
+
+    def content(token: Any) -> str:
+        return token if isinstance(token, str) else token["content"]
+
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    entries = {key: value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)}
+    named = {key: content(token) for key, token in (entries | extra if isinstance(extra, dict) else entries).items()}
+    return named, [*named.values(), *([] if isinstance(extra, dict) else map(content, extra))]
 
 
 def _added_tokens(config: Mapping[str, Any]) -> list[tokenizers.AddedToken]:
@@ -82,11 +98,13 @@ def _added_tokens(config: Mapping[str, Any]) -> list[tokenizers.AddedToken]:
 
 
 def _follow_config(spec: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """tokenizer.json as it stands, but for batch settings and what the config says about SentencePiece's spaces."""
+    """tokenizer.json as it stands, but for batch settings and what the config says about a leading space."""
     spec = spec | {"truncation": None, "padding": None}
     if str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and spec["model"].get("byte_fallback"):
         # Older files add a space after every special token, which SentencePiece does only in legacy mode.
         scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
         metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False}
         spec |= {"normalizer": None, "pre_tokenizer": metaspace}
+    elif config.get("add_prefix_space") and (spec.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
+        spec |= {"pre_tokenizer": spec["pre_tokenizer"] | {"add_prefix_space": True}}
     return spec

@@ -59,6 +59,28 @@ def test_tokens_that_only_the_config_adds(tmp_path):
     compare(tmp_path, vocabularies.files_of(vocabularies.byte_level(), added_tokens_decoder=added))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"eot_token": "<|im_end|>"},
+        {"extra_special_tokens": {"eot_token": "<|im_end|>"}},
+        {"extra_special_tokens": ["<|im_end|>"]},
+        {"additional_special_tokens": ["<|im_end|>"]},
+        {"split_special_tokens": True},
+        {"add_prefix_space": True},
+    ],
+)
+def test_what_else_the_config_may_say(tmp_path, config):
+    compare(tmp_path, vocabularies.files_of(vocabularies.byte_level(), chat_template="a{{ eot_token }}b", **config))
+
+
+@pytest.mark.parametrize(
+    "file", [{"added_tokens.json": b'{"<|im_end|>": 259}'}, {"chat_template.json": b'{"chat_template": "unused"}'}]
+)
+def test_older_files(tmp_path, file):
+    compare(tmp_path, vocabularies.files_of(vocabularies.byte_level()) | file)
+
+
 def test_stored_truncation_and_padding_do_not_apply(tmp_path):
     tokenizer = vocabularies.byte_level()
     tokenizer.enable_truncation(3)
@@ -114,6 +136,8 @@ def test_unusable_files_are_named():
     tokenizer.decoder = decoders.WordPiece()
     for change, message in [
         ({"tokenizer.json": tokenizer.to_str().encode()}, r"tokenizer\.json .*WordPiece"),
+        ({"tokenizer_config.json": b""}, r"tokenizer_config\.json .* empty"),
+        ({"chat_template.jinja": b"\n"}, r"chat_template\.jinja .* empty"),
         ({"tokenizer.json": b"{"}, r"tokenizer\.json"),
         ({"chat_template.jinja": b"{% if %}"}, r"chat_template\.jinja"),
         ({"tokenizer_config.json": json.dumps({"chat_template": "{% if %}"}).encode()}, r"tokenizer_config\.json"),

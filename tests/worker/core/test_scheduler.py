@@ -120,3 +120,36 @@ def test_a_stop_token_wins_over_the_length_limit():
 def test_plans_can_be_pickled(runner):
     run_and_check(fake_engine(runner), sequence([3, 4], 2, logit_bias=((3, 1.0),)))
     assert pickle.loads(pickle.dumps(runner.plans)) == runner.plans
+
+
+def ranked(seed, priority=0, background=False, length=4, max_tokens=1):
+    new = sequence(random_tokens(length, seed), max_tokens)
+    new.priority, new.background = priority, background
+    return new
+
+
+def test_a_lower_priority_value_runs_first_but_nothing_starves():
+    engine, low, finished = fake_engine(FakeRunner(PAGE), max_num_seqs=1), ranked(0, priority=2**31 - 1), []
+    engine.scheduler.add(low)
+    for seed in range(1, 20):
+        engine.scheduler.add(ranked(seed, priority=-5))
+        finished += [output.sequence_id for output in engine.step().outputs]
+    assert finished.index(low.id) == 8
+
+
+def test_the_worst_priority_is_preempted_first():
+    runner = FakeRunner(PAGE)
+    sequences = [ranked(seed, priority, length=PAGE, max_tokens=8) for seed, priority in enumerate((0, 5, 0))]
+    run_and_check(fake_engine(runner, num_pages=5), *sequences)
+    admitted = [admission.token_ids[0] for plan in runner.plans for admission in plan.admissions]
+    assert admitted == [sequences[index].token_ids[0] for index in (0, 2, 1, 1)]
+
+
+@pytest.mark.parametrize(
+    "limit", [{"max_num_seqs": 1}, {"num_pages": 13}, {"budget": 8}], ids=["row", "pages", "budget"]
+)
+def test_background_work_gives_way_at_once(runner, limit):
+    background, urgent = ranked(0, background=True, length=200, max_tokens=8), ranked(1, length=8)
+    prompt = tuple(urgent.token_ids)
+    run_and_check(fake_engine(runner, **limit), background, urgent, arrivals=[0, 2])
+    assert runner.plans[1 + runner.depth].admissions[0].token_ids == prompt

@@ -36,6 +36,7 @@ class EngineMachine(RuleBasedStateMachine):
                 prompt, max_tokens, stops, choice=choice % 2, prompt_logprobs=0 if scored and not choice else None
             )
             new.root_hash = data.draw(st.sampled_from([b"", b"", b"tenant"]))
+            new.priority, new.background = data.draw(st.integers(0, 2)), data.draw(st.booleans())
             self.live[new.id] = new, Outcome(), solo_tokens(new, few_tokens)
             self.history.append(new.token_ids)
             self.scheduler.add(new)

@@ -31,6 +31,11 @@ def folder(original, tmp_path):
         ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "relu2"}, 'hidden_act = "relu2"'),
+        ({"is_causal": False}, "is_causal = false"),
+        ({"sliding_window": 8}, "sliding_window = 8"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps = -1"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0, "beta_fast": -1}}, "beta_fast = -1"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0, "rope_theta": 1}}, "rope_theta = 1"),
         ({"hidden_size": "48"}, 'hidden_size = "48" .expected int'),
         ({"vocab_size": None}, "vocab_size = null"),
         ({"num_key_value_heads": 3}, "num_key_value_heads = 3"),
@@ -54,14 +59,45 @@ def test_config(folder, values, message):
         ("config.json", b"[]", "must hold a JSON object"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("model.safetensors", None, "has no model.safetensors"),
-        ("model.safetensors", b"version https://git-lfs", "model.safetensors cannot be read"),
-        ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "weight_map"),
+        ("model.safetensors", b"version https://git-lfs", "model.safetensors cannot be read.*git lfs pull"),
+        ("tokenizer.json", b"version https://git-lfs", "tokenizer.json cannot be read.*git lfs pull"),
     ],
 )
 def test_files(folder, name, content, message):
     (folder / name).unlink() if content is None else (folder / name).write_bytes(content)
     with pytest.raises(StartupError, match=message):
         engines.load(folder)
+
+
+def test_an_index_counts_only_without_whole_weights(folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
+    assert engines.load(folder).vocab_size == 320
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="weight_map"):
+        engines.load(folder)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_a_broken_link(folder, name):
+    (folder / name).unlink()
+    (folder / name).symlink_to("gone")
+    with pytest.raises(StartupError, match=f"{name} is a broken link"):
+        engines.load(folder)
+
+
+def test_weights_that_give_only_nan(folder):
+    edit_weights(folder, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
+    with pytest.raises(StartupError, match="NaN"):
+        engines.load(folder)
+
+
+def test_the_revision_follows_weights_and_shape_but_not_sharding(folder, tmp_path):
+    first = engines.load(folder).revision
+    assert engines.load(make_checkpoint(tmp_path / "shards", shard_size="120KB")).revision == first
+    edit_config(folder, rope_scaling={"type": "linear", "factor": 2.0})
+    second = engines.load(folder).revision
+    edit_weights(folder, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].mul_(1.01))
+    assert len({first, second, engines.load(folder).revision}) == 3
 
 
 def test_untied_embeddings_need_a_head(folder):
@@ -83,9 +119,10 @@ def test_a_missing_shard(tmp_path):
         engines.load(tmp_path)
 
 
-def test_a_path_that_is_not_a_folder(tmp_path):
+@pytest.mark.parametrize("path", ["./missing", "~nobody-at-all/model"])
+def test_a_path_that_is_not_a_folder(path):
     with pytest.raises(StartupError, match="is not a folder"):
-        engines.load(tmp_path / "missing")
+        engines.load(path)
 
 
 def test_a_folder_needs_no_network_and_runs_none_of_its_code(folder, monkeypatch):

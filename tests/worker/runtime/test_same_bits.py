@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.support import SMOLLM
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import edit_weights, make_checkpoint
 from tests.support.engines import load, random_tokens, run, sequence
+from trunkline_worker.core.sequence import Finish
 
 SETTINGS = [
     {},
@@ -84,3 +85,15 @@ def test_prompt_logprobs_ignore_the_cache_and_the_chunks(model, max_tokens):
     whole, chunked = score(load(model).engine), load(model, max_num_batched_tokens=9).engine
     assert (len(whole.prompt_logprobs), len(whole.token_ids)) == (39, max_tokens)
     assert score(chunked) == score(chunked) == whole
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 4}, {"max_tokens": 0, "prompt_logprobs": 1}])
+def test_a_token_that_gives_nan_spoils_no_shared_page(tmp_path, options):
+    folder, prefix = make_checkpoint(tmp_path), [token for token in random_tokens(60) if token != 5]
+    edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][5].fill_(torch.nan))
+    expected = run(load(folder).engine, sequence(prefix, 8, logprobs=1))
+    for position in range(30, 40):
+        engine = load(folder, max_num_batched_tokens=40).engine
+        spoilt = sequence([*prefix[:position], 5, *prefix], **options)
+        assert run(engine, spoilt)[0].finish is Finish.INVALID_LOGITS
+        assert run(engine, sequence(prefix, 8, logprobs=1)) == expected

@@ -1,52 +1,55 @@
 """A step: schedule, run, update."""
 
-from dataclasses import dataclass, replace
+from collections import deque
+from copy import copy
+from dataclasses import dataclass
 
+from trunkline_protos.load import Load, Work
 from trunkline_worker.core.scheduler import Scheduler, Totals
 from trunkline_worker.core.sequence import Output
-from trunkline_worker.core.step import Runner
-
-
-@dataclass(frozen=True, slots=True)
-class Load:
-    running_sequences: int = 0
-    waiting_sequences: int = 0
-    paused_sequences: int = 0
-    used_pages: int = 0
-    evictable_pages: int = 0
+from trunkline_worker.core.step import Runner, StepPlan
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """What a step changed, and the state after it."""
+    """What a step did, and the state after it."""
 
+    work: Work | None
     outputs: list[Output]
     stored_hashes: list[bytes]
     evicted_hashes: list[bytes]
     load: Load
     totals: Totals
+    last_added_id: int
+
+
+def work_of(plan: StepPlan) -> Work:
+    tokens = context = pairs = 0
+    for chunk in plan.chunks:
+        count = chunk.end - chunk.start
+        tokens += count
+        context += chunk.end
+        pairs += count * (chunk.start + chunk.end + 1) // 2
+    return Work(1, tokens, context, pairs)
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
-        self._runner = runner
-        self._num_in_flight = 0
+        self.runner = runner
+        self._in_flight: deque[Work] = deque()
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._num_in_flight)
+        return bool(self.scheduler.running or self.scheduler.num_waiting or self._in_flight)
 
     def step(self) -> Report:
         """Fill the runner's queue and take its oldest result. With nothing to run, only report."""
-        scheduler, cache = self.scheduler, self.scheduler.cache
-        while self._num_in_flight < self._runner.depth and (plan := scheduler.schedule()):
-            self._runner.launch(plan)
-            self._num_in_flight += 1
-        outputs = []
-        if self._num_in_flight:
-            outputs = scheduler.update(self._runner.wait())
-            self._num_in_flight -= 1
-        sequences = len(scheduler.running), len(scheduler.waiting), len(scheduler.paused)
-        load = Load(*sequences, cache.num_pages - cache.num_available, cache.tree.num_evictable)
-        return Report(outputs, *cache.tree.take_changes(), load, replace(scheduler.totals))
+        scheduler = self.scheduler
+        while len(self._in_flight) < self.runner.depth and (plan := scheduler.schedule()):
+            self.runner.launch(plan)
+            self._in_flight.append(work_of(plan))
+        work = self._in_flight.popleft() if self._in_flight else None
+        outputs = scheduler.update(self.runner.wait()) if work else []
+        changes = scheduler.cache.tree.take_changes()
+        return Report(work, outputs, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id)

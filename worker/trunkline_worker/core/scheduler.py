@@ -1,19 +1,18 @@
 """Continuous batching under one token budget.
 
 There are no prefill and decode phases. Each step closes the gap between the tokens that a sequence has and those
-computed: running sequences first, then waiting ones. Pages are taken as needed; when they run out, the newest
-sequence is preempted, and later recomputes whatever the cache has lost.
+computed: running sequences first, then waiting ones. Pages are taken as needed; when they run out, a
+sequence is preempted, and later recomputes whatever the cache has lost. Background work gets what the rest leaves.
 """
 
 from collections import deque
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 
+from trunkline_protos.load import Load
 from trunkline_worker.core.kv_cache import KVCache, PageTable
 from trunkline_worker.core.sequence import Output, Sequence
 from trunkline_worker.core.step import Admission, Chunk, ChunkResult, StepPlan, StepResult
-
-_LOOKAHEAD = 64  # Waiting sequences considered in a step, so that its cost does not grow with the queue.
+from trunkline_worker.core.waiting import WaitingQueue, arrival_order
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,54 @@ class _Seat:
     num_tokens: int  # The sequence's tokens, and those being sampled for it.
 
 
+@dataclass(slots=True)
+class _Draft:
+    budget: int
+    admissions: list[Admission] = field(default_factory=list)
+    chunks: list[tuple[_Seat, Chunk]] = field(default_factory=list)
+
+
 class Scheduler:
     def __init__(self, config: SchedulerConfig, cache: KVCache) -> None:
         self.cache = cache
         self.totals = Totals()
         self.running: dict[int, _Seat] = {}
-        self.waiting: dict[int, Sequence] = {}
         self.paused: dict[int, Sequence] = {}
-        self._config = config
+        self.config = config
+        self.last_added_id = -1
+        self._queues = {background: WaitingQueue(cache.page_size) for background in (False, True)}
         self._free_rows = list(range(config.max_num_seqs, 0, -1))  # Row 0 is padding.
         self._in_flight: deque[list[tuple[_Seat, Chunk]]] = deque()
         self._step = 0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._queues[False]) + len(self._queues[True])
+
+    def load(self) -> Load:
+        cache, first, second = self.cache, self._queues[False], self._queues[True]
+        context, queued = first.num_tokens + second.num_tokens, first.estimate_uncached_tokens()
+        background, background_pages = len(second), second.num_pages
+        for seat in self.running.values():
+            context += seat.num_tokens
+            if seat.sequence.background:
+                background += 1
+                background_pages += len(seat.table.pages)
+            else:
+                queued += max(0, seat.num_tokens - seat.num_scheduled - 1)
+        sequences = len(self.running), self.num_waiting, len(self.paused)
+        pages = cache.num_pages - cache.num_available, cache.tree.num_evictable, cache.tree.num_pages
+        return Load(
+            *sequences, *pages, first.num_pages + second.num_pages, context, queued, background, background_pages
+        )
 
     def add(self, sequence: Sequence) -> None:
         capacity = self.cache.num_pages * self.cache.page_size
         if sequence.max_length > capacity:
             raise ValueError(f"a sequence of {sequence.max_length} tokens can never fit a pool of {capacity}")
         sequence.arrival_step = self._step
-        self.waiting[sequence.id] = sequence
+        self.last_added_id = sequence.id
+        self._queues[sequence.background].add(sequence)
 
     def cancel(self, sequence_id: int) -> None:
         self._withdraw(sequence_id)
@@ -73,35 +102,23 @@ class Scheduler:
 
     def resume(self, sequence_id: int) -> None:
         if sequence := self.paused.pop(sequence_id, None):
-            self._requeue(sequence)
+            self._queues[sequence.background].add(sequence)
 
     def schedule(self) -> StepPlan | None:
         """Plan a step. It may be called again before `update` has that step's result."""
         self._step += 1
-        budget = self._config.max_num_batched_tokens
-        preemptions = self.totals.preemptions
-        batch: list[tuple[_Seat, Chunk]] = []
-        for seat in list(self.running.values()):
-            if budget > 0 and self._is_seated(seat) and self._has_work(seat) and self._make_room(seat):
-                budget -= self._take_chunk(seat, budget, batch)
-
-        admissions = []
-        if self.waiting and budget > 0 and self._free_rows and preemptions == self.totals.preemptions:
-            computing = {self._page_being_computed(seat) for seat in self.running.values()}
-            for sequence, first_miss in self._candidates():
-                if first_miss is not None and first_miss in computing:
-                    continue  # It will find that page in the cache once the other has written it.
-                if budget == 0 or not self._free_rows or (admitted := self._admit(sequence)) is None:
-                    break
-                token_ids = tuple(sequence.token_ids)
-                admissions.append(Admission(admitted.row, token_ids, sequence.num_prompt_tokens, sequence.sampling))
-                budget -= self._take_chunk(admitted, budget, batch)
-                computing.add(self._page_being_computed(admitted))
-
-        if not batch:
+        draft = _Draft(self.config.max_num_batched_tokens)
+        has_room = self._grow_tables()
+        for background, waiting in self._queues.items():
+            for seat in self.running.values():
+                if draft.budget > 0 and seat.sequence.background is background and self._has_work(seat):
+                    self._take_chunk(seat, draft)
+            if waiting and has_room:
+                has_room = self._admit_waiting(background, draft)
+        if not draft.chunks:
             return None
-        self._in_flight.append(batch)
-        return StepPlan(tuple(admissions), tuple(chunk for _, chunk in batch))
+        self._in_flight.append(draft.chunks)
+        return StepPlan(tuple(draft.admissions), tuple(chunk for _, chunk in draft.chunks))
 
     def update(self, result: StepResult) -> list[Output]:
         """Apply the result of the oldest plan."""
@@ -121,28 +138,62 @@ class Scheduler:
         sequence = seat.sequence
         return seat.num_scheduled < min(seat.num_tokens, max(sequence.max_length - 1, sequence.num_prompt_tokens))
 
-    def _make_room(self, seat: _Seat) -> bool:
-        while not self.cache.grow(seat.table, seat.num_tokens):
-            victim = next(reversed(self.running.values()))
-            self._release(victim)
-            self._requeue(victim.sequence)
-            self.totals.preemptions += 1
-            if victim is seat:
+    def _grow_tables(self) -> bool:
+        """Give every running sequence a slot for its next token. False if that preempted more than background work."""
+        has_room, page_size = True, self.cache.page_size
+        for seat in [seat for seat in self.running.values() if seat.num_tokens > len(seat.table.pages) * page_size]:
+            while self._is_seated(seat) and self._has_work(seat) and not self.cache.grow(seat.table, seat.num_tokens):
+                has_room &= self._preempt().background
+        return has_room
+
+    def _preempt(self) -> Sequence:
+        """Background work goes first, then the worst priority, then the newest. The oldest always gets to finish."""
+        seats = [seat for seat in self.running.values() if seat.sequence.background] or list(self.running.values())
+        seats.sort(key=lambda seat: arrival_order(seat.sequence))
+        victim = max(reversed(seats[1:] or seats), key=lambda seat: seat.sequence.priority)
+        self._release(victim)
+        self._queues[victim.sequence.background].add(victim.sequence)
+        self.totals.preemptions += 1
+        return victim.sequence
+
+    def _admit_waiting(self, background: bool, draft: _Draft) -> bool:
+        """False if a sequence is left waiting for room."""
+
+        def can_displace() -> bool:
+            return not background and any(seat.sequence.background for seat in self.running.values())
+
+        if draft.budget == 0 or not (self._free_rows or can_displace()):
+            return False
+        # Background work may stall at any time, so nothing else waits for a page of its.
+        seats = [seat for seat in self.running.values() if background or not seat.sequence.background]
+        computing = set(map(self._page_being_computed, seats))
+        for sequence in self._queues[background].ranked(self._match):
+            matched, hashes = sequence.num_matched_pages, sequence.hashes(self.cache.page_size)
+            if matched < self._reusable_pages(sequence) and hashes[matched] in computing:
+                continue  # It will find that page in the cache once the other has written it.
+            if draft.budget == 0:
                 return False
+            while (seat := self._admit(sequence)) is None:
+                if not can_displace():
+                    return False
+                self._preempt()
+            token_ids = tuple(sequence.token_ids)
+            draft.admissions.append(Admission(seat.row, token_ids, sequence.num_prompt_tokens, sequence.sampling))
+            self._take_chunk(seat, draft)
+            computing.add(self._page_being_computed(seat))
         return True
 
-    def _take_chunk(self, seat: _Seat, budget: int, batch: list[tuple[_Seat, Chunk]]) -> int:
+    def _take_chunk(self, seat: _Seat, draft: _Draft) -> None:
         sequence, table, start = seat.sequence, seat.table, seat.num_scheduled
-        end = min(seat.num_tokens, start + budget)
+        end = min(seat.num_tokens, start + draft.budget)
         samples = end == seat.num_tokens and end < sequence.max_length
         num_scored = 0 if sequence.prompt_logprobs is None else max(0, min(end, sequence.num_prompt_tokens - 1) - start)
-        batch.append(
-            (seat, Chunk(seat.row, start, end, tuple(table.pages) if table.changed else None, samples, num_scored))
-        )
+        pages = tuple(table.pages) if table.changed else None
+        draft.chunks.append((seat, Chunk(seat.row, start, end, pages, samples, num_scored)))
+        draft.budget -= end - start
         table.changed = False
         seat.num_scheduled = end
         seat.num_tokens += samples
-        return end - start
 
     def _reusable_pages(self, sequence: Sequence) -> int:
         """The last token is always computed, for its logits; so is a whole prompt that owes logprobs."""
@@ -152,22 +203,13 @@ class Scheduler:
         hashes = seat.sequence.hashes(self.cache.page_size)
         return hashes[seat.table.num_shared] if seat.table.num_shared < len(hashes) else None
 
-    def _candidates(self) -> list[tuple[Sequence, bytes | None]]:
-        """Waiting sequences, best first, each with the first page that it could reuse but does not find.
-
-        A cached page is worth one step of waiting, so longer matches go first and nothing starves.
-        """
-        ranked = []
-        for sequence in islice(self.waiting.values(), _LOOKAHEAD):
-            hashes, limit = sequence.hashes(self.cache.page_size), self._reusable_pages(sequence)
-            matched = self.cache.tree.match(hashes, limit)
-            ranked.append((sequence.arrival_step - matched, sequence, hashes[matched] if matched < limit else None))
-        return [(sequence, first_miss) for _, sequence, first_miss in sorted(ranked, key=lambda entry: entry[0])]
+    def _match(self, sequence: Sequence) -> int:
+        return self.cache.tree.match(sequence.hashes(self.cache.page_size), self._reusable_pages(sequence))
 
     def _admit(self, sequence: Sequence) -> _Seat | None:
         page_size, num_tokens = self.cache.page_size, len(sequence.token_ids)
-        table = self.cache.open(sequence.hashes(page_size), self._reusable_pages(sequence), num_tokens)
-        if table is None:
+        hashes, limit = sequence.hashes(page_size), self._reusable_pages(sequence)
+        if not self._free_rows or (table := self.cache.open(hashes, limit, num_tokens)) is None:
             return None
         num_cached = table.num_shared * page_size
         if sequence.num_cached_tokens is None:
@@ -177,7 +219,7 @@ class Scheduler:
         self.totals.recomputed_tokens += max(0, sequence.num_ever_computed - num_cached)
         if sequence.prompt_logprobs:
             sequence.prompt_logprobs.clear()
-        del self.waiting[sequence.id]
+        self._queues[sequence.background].admit(sequence)
         seat = self.running[sequence.id] = _Seat(sequence, self._free_rows.pop(), table, num_cached, num_tokens)
         return seat
 
@@ -201,10 +243,8 @@ class Scheduler:
         if seat := self.running.get(sequence_id):
             self._release(seat)
             return seat.sequence
-        return self.waiting.pop(sequence_id, None) or self.paused.pop(sequence_id, None)
-
-    def _requeue(self, sequence: Sequence) -> None:
-        self.waiting = {sequence.id: sequence, **self.waiting}
+        first, second = self._queues.values()
+        return first.remove(sequence_id) or second.remove(sequence_id) or self.paused.pop(sequence_id, None)
 
     def _release(self, seat: _Seat) -> None:
         """The one way out of the batch: finishing, cancelling, pausing and preemption all come here."""

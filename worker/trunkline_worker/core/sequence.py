@@ -34,9 +34,12 @@ class Sequence:
     sampling: Sampling
     stop_token_ids: frozenset[int] = frozenset()
     root_hash: bytes = b""
+    priority: int = 0
+    background: bool = False
 
     arrival_step: int = field(default=0, init=False)
     num_cached_tokens: int | None = field(default=None, init=False)  # Set at its first admission.
+    num_matched_pages: int = field(default=0, init=False)  # When it was last looked up while waiting.
     num_ever_computed: int = field(default=0, init=False)
     prompt_logprobs: list[Logprob] | None = field(init=False)  # Those gathered so far; None when none are owed.
     _hashes: list[bytes] = field(default_factory=list, init=False)

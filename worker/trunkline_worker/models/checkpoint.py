@@ -1,5 +1,6 @@
 """Reads tensors from safetensors files, and accounts for every one of them."""
 
+import hashlib
 import math
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from trunkline_worker.config import StartupError
+from trunkline_worker.models.config import ModelConfig, lfs_hint
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # Old checkpoints stored these constants.
+_SAMPLES = 1024  # Values of each tensor that go into the revision. Training changes nearly all of them.
 _BASE_PREFIXES = ("model.", "transformer.")  # Present or not, depending on the class that was saved.
 
 
@@ -20,7 +23,7 @@ def _open(path: Path) -> Any:
     try:
         return safetensors.safe_open(path, framework="pt")
     except (OSError, safetensors.SafetensorError) as error:
-        raise StartupError(f"{path} cannot be read as safetensors: {error}") from error
+        raise StartupError(f"{path} cannot be read as safetensors: {error}{lfs_hint(path)}") from error
 
 
 class Checkpoint:
@@ -43,6 +46,7 @@ class Checkpoint:
         self.dtype = max(counts, key=counts.__getitem__)
         self.num_weights = sum(counts.values())
         self._progress: tqdm[Any] | None = None
+        self._samples: dict[str, bytes] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -59,7 +63,15 @@ class Checkpoint:
         if self._progress is None:
             self._progress = tqdm(desc="Loading weights", total=self.num_weights, unit="", unit_scale=True)
         self._progress.update(self._unread.pop(name, 0))
+        self._samples[name] = tensor.flatten()[:: tensor.numel() // _SAMPLES | 1].float().numpy().tobytes()
         return tensor
+
+    def revision(self, shape: ModelConfig) -> str:
+        """A digest of the model's shape and of values spread over each tensor read, however they were sharded."""
+        digest = hashlib.sha256(shape.outline().encode())
+        for _, sample in sorted(self._samples.items()):
+            digest.update(sample)
+        return digest.hexdigest()[:16]
 
     def finish(self) -> None:
         if self._progress is not None:

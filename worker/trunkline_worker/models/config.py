@@ -1,6 +1,8 @@
 """The shape of a decoder, whichever family it comes from."""
 
+import contextlib
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +19,13 @@ _ACTIVATIONS = {
 }
 
 
+def lfs_hint(path: Path) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            return "; it is a Git LFS pointer, so run `git lfs pull`"
+    return ""
+
+
 class Settings:
     """A JSON object from a checkpoint. A value of the wrong type is refused by name."""
 
@@ -31,7 +40,7 @@ class Settings:
         except FileNotFoundError:
             raise StartupError(f"{path.parent} has no {path.name}") from None
         except (OSError, ValueError, RecursionError) as error:
-            raise StartupError(f"{path} cannot be read as JSON: {error}") from error
+            raise StartupError(f"{path} cannot be read as JSON: {error}{lfs_hint(path)}") from error
         if not isinstance(values, dict):
             raise StartupError(f"{path} must hold a JSON object")
         return cls(values, path.name)
@@ -52,7 +61,7 @@ class Settings:
         return value
 
     def positive(self, key: str, default: float = 0.0) -> float:
-        if not (value := self.get(key, float(default))) > 0:
+        if not 0 < (value := self.get(key, float(default))) < math.inf:
             raise self.refuse(key, "expected a positive number")
         return value
 
@@ -92,6 +101,14 @@ class ModelConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+
+    def outline(self) -> str:
+        """What decides the model's output besides its weights, rounded so that every machine writes the same."""
+        rope = self.rope and f"{sum(map(math.log, self.rope.inverse_frequencies)):.4g} {self.rope.magnitude:.4g}"
+        scales = [f"{scale:.4g}" for scale in self.attention_scales]
+        return repr(
+            (self.num_heads, self.num_kv_heads, self.norm_eps, self.activation.name, self.windows, scales, rope)
+        )
 
     @property
     def num_layers(self) -> int:

@@ -21,7 +21,7 @@ def parse(config: Settings) -> ModelConfig:
         num_kv_heads=num_heads,
         head_dim=head_dim,
         max_positions=config.size("n_positions", 1024),
-        norm_eps=config.get("layer_norm_epsilon", 1e-5),
+        norm_eps=config.positive("layer_norm_epsilon", 1e-5),
         activation=config.activation("activation_function", "gelu_new"),
         gated=False,
         tied_embeddings=config.get("tie_word_embeddings", True),

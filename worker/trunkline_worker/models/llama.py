@@ -12,6 +12,8 @@ from trunkline_worker.models.rope import parse_rope, rotary_table
 def parse(config: Settings) -> ModelConfig:
     attention_bias = config.get("attention_bias", False)
     shape = parse_shape(config, default_positions=2048)
+    if 0 < config.get("sliding_window", 0) < shape.max_positions:
+        raise config.refuse("sliding_window", "Llama has none; such a model's model_type is mistral")
     return replace(shape, qkv_bias=attention_bias, output_bias=attention_bias, mlp_bias=config.get("mlp_bias", False))
 
 
@@ -33,7 +35,7 @@ def parse_shape(config: Settings, default_positions: int, default_head_dim: int 
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         max_positions=max_positions,
-        norm_eps=config.get("rms_norm_eps", 1e-6),
+        norm_eps=config.positive("rms_norm_eps", 1e-6),
         activation=config.activation("hidden_act", "silu"),
         gated=True,
         tied_embeddings=config.get("tie_word_embeddings", False),

@@ -57,7 +57,9 @@ def _yarn_ramp(rope: Settings, theta: float, head_dim: int, trained: int) -> Ten
     def pair_that_turns(turns: float) -> float:
         return head_dim / 2 * math.log(trained / (2 * math.pi * turns), theta)
 
-    start, end = pair_that_turns(rope.get("beta_fast", 0.0) or 32), pair_that_turns(rope.get("beta_slow", 0.0) or 1)
+    if theta <= 1:
+        raise rope.refuse("rope_theta", "YaRN needs more than 1")
+    start, end = pair_that_turns(rope.positive("beta_fast", 32)), pair_that_turns(rope.positive("beta_slow", 1))
     if rope.get("truncate", True):
         start, end = math.floor(start), math.ceil(end)
     start, end = max(start, 0), min(end, head_dim - 1)

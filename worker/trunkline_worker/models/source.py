@@ -1,5 +1,6 @@
 """A model's files, from a folder or from the Hugging Face hub. No code of the model's is fetched or run."""
 
+import os
 from pathlib import Path
 
 import huggingface_hub
@@ -13,6 +14,7 @@ _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
@@ -22,7 +24,7 @@ class ModelSource:
     """Small files are fetched at once and weights on demand, so that an unsupported model is refused early."""
 
     def __init__(self, model: str) -> None:
-        path = Path(model).expanduser()
+        path = Path(os.path.expanduser(model))
         self._hub_id: str | None = None
         if path.is_dir():
             self.folder = path
@@ -34,9 +36,9 @@ class ModelSource:
         self.config = Settings.read(self.folder / "config.json")
 
     def eos_token_ids(self) -> list[int]:
-        path = self.folder / "generation_config.json"
+        """Those of both files: publishers often list a chat's end marker in only one."""
         found: set[int] = set()
-        for settings in (self.config, *([Settings.read(path)] if path.exists() else [])):
+        for settings in (self.config, *map(Settings.read, self._present("generation_config.json"))):
             value = settings.values.get("eos_token_id")
             ids = [] if value is None else value if isinstance(value, list) else [value]
             if not all(type(token) is int and token >= 0 for token in ids):
@@ -45,16 +47,22 @@ class ModelSource:
         return sorted(found)
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        files = {name: path.read_bytes() for name in _TOKENIZER_FILES if (path := self.folder / name).is_file()}
+        try:
+            files = {path.name: path.read_bytes() for path in self._present(*_TOKENIZER_FILES)}
+        except OSError as error:
+            raise StartupError(f"{error.filename} cannot be read: {error.strerror}") from error
         if "tokenizer.json" not in files:
             hint = "transformers writes one with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
             raise StartupError(f"{self.folder} has no tokenizer.json; {hint}")
+        # Routers parse these files. A worker alone must not look ready with one that none of them can use.
+        for path in self._present(*(name for name in files if name.endswith(".json"))):
+            Settings.read(path)
         return files
 
     def weight_files(self) -> list[Path]:
-        """The files that the index names, or else model.safetensors. Others are never read."""
+        """As in transformers: model.safetensors, or else the files that the index names. Others are never read."""
         names = [_WEIGHTS]
-        if (self.folder / _INDEX).exists():
+        if self._present(_INDEX) and not (self.folder / _WEIGHTS).is_file():
             index = Settings.read(self.folder / _INDEX)
             names = sorted({str(name) for name in index.get("weight_map", {}).values()})
             if not names or any(Path(name).name != name for name in names):
@@ -65,6 +73,14 @@ class ModelSource:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.folder} has no {name}; weights must be complete and in safetensors")
         return [self.folder / name for name in names]
+
+    def _present(self, *names: str) -> list[Path]:
+        """A broken link, as in a half-copied snapshot, must not pass for a file that the model does not have."""
+        paths = [path for name in names if os.path.lexists(path := self.folder / name)]
+        for path in paths:
+            if not path.exists():
+                raise StartupError(f"{path} is a broken link")
+        return paths
 
 
 def _download(model: str, revision: str | None, names: list[str]) -> Path:

@@ -42,18 +42,23 @@ class ModelRunner:
         self._forward(self._inputs.load(plan))()
 
         offset = 0
-        prompt_logprobs, last_tokens = [], []
+        prompt_logprobs, last_tokens, spoilt = [], [], set()
         for chunk in plan.chunks:
             prompt_logprobs.append(self._score_prompt(chunk, offset) if chunk.num_scored else ())
             offset += chunk.end - chunk.start
             if chunk.samples:
                 last_tokens.append(offset - 1)
+            elif not self._space.hidden[offset - 1].isfinite().all():
+                # Zero times NaN reaches earlier positions of the chunk, so none of its pages may be shared.
+                spoilt.add(chunk.row)
         sampled = iter(self._sample([chunk for chunk in plan.chunks if chunk.samples], last_tokens))
 
         results = []
         for chunk, scored in zip(plan.chunks, prompt_logprobs, strict=True):
             token_ids, logprobs = next(sampled) if chunk.samples else ((), ())
-            invalid = INVALID_TOKEN in token_ids or any(math.isnan(entry.logprob) for entry in scored)
+            invalid = (
+                chunk.row in spoilt or INVALID_TOKEN in token_ids or any(math.isnan(entry.logprob) for entry in scored)
+            )
             results.append(ChunkResult(token_ids, logprobs, scored, invalid))
         self._results.append(StepResult(tuple(results)))
 

@@ -1,0 +1,111 @@
+"""Decides at once whether a request can be served in time. What cannot is refused with a delay to retry after."""
+
+import math
+from collections.abc import Sequence
+
+import grpc
+
+from trunkline_protos.errors import TrunklineError
+from trunkline_router.config import AdmissionConfig
+from trunkline_router.fair_queue import FairQueue
+from trunkline_router.ticket import Ticket
+from trunkline_router.view import WorkerView
+
+_MIN_RETRY_SECONDS = 0.1
+_MAX_RETRY_SECONDS = 60.0
+_TINY = 1e-9
+
+
+def refusal(message: str, retry_delay: float) -> TrunklineError:
+    delay = min(max(retry_delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+    return TrunklineError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_delay=delay)
+
+
+class OutputLengths:
+    """How long answers are, from how often a token ends one. An answer cut at its limit then biases nothing."""
+
+    _KEPT = 0.995
+
+    def __init__(self) -> None:
+        self._tokens, self._stops = 256.0, 1.0
+        self.mean = 256.0  # As they really ended, limits included.
+
+    def expect(self, ticket: Ticket) -> float:
+        if not ticket.may_stop_early:
+            return ticket.max_tokens
+        unlimited = self._tokens / self._stops
+        return -unlimited * math.expm1(-ticket.max_tokens / unlimited)
+
+    def observe(self, ticket: Ticket, length: int, stopped: bool) -> None:
+        self.mean += (length - self.mean) / 16
+        if ticket.may_stop_early:
+            self._tokens = max(1.0, self._tokens * self._KEPT + length)
+            self._stops = max(_TINY, self._stops * self._KEPT + stopped)
+
+
+def slot_seconds(view: WorkerView, mean_output: float) -> float:
+    """The mean time between two sequences leaving a full worker."""
+    return max(_TINY, mean_output * view.step_seconds / max(1, view.sequences))
+
+
+def admit(
+    ticket: Ticket,
+    views: Sequence[WorkerView],
+    queue: FairQueue,
+    config: AdmissionConfig,
+    mean_output: float,
+    now: float,
+) -> None:
+    """Raises if the ticket must be refused. Otherwise sets its `fleet_seconds`."""
+    wait = 0.0
+    if queue or not any(view.has_room(ticket) for view in views):
+        ticket.fleet_seconds = _fleet_seconds(ticket, views)
+        tokens_ahead, seconds_ahead = queue.ahead_of(ticket)
+        share = queue.likely_share(ticket.tenant)
+        first_slot = 1 / sum(1 / slot_seconds(view, mean_output) for view in views)
+        backlog = (seconds_ahead + ticket.fleet_seconds * (1 - share)) / share if queue else 0.0
+        wait = backlog + first_slot
+
+        # Past the limit there is still room, as much again, for tenants within their share and for better priorities.
+        limit, total = config.max_queued_tokens, queue.tokens + ticket.charge
+        is_owed = tokens_ahead + ticket.charge <= limit * queue.fair_share(ticket.tenant)
+        if total > (2 * limit if is_owed else limit):
+            problem = f"the queue holds {queue.tokens:.0f} tokens, and this request needs {ticket.charge:.0f} more"
+            raise refusal(f"{problem} (--max-queued-tokens {limit})", wait * (total - limit) / total)
+        if not ticket.background and queue and wait > config.max_queue_seconds:
+            problem = f"the request would wait about {wait:.3g} s (--max-queue-seconds {config.max_queue_seconds:g})"
+            raise refusal(problem, wait - config.max_queue_seconds)
+
+    if ticket.deadline < math.inf and (needed := wait + _least_seconds(ticket, views)) > ticket.deadline - now:
+        problem = (
+            f"the request needs about {needed:.3g} s, but its deadline is in {max(0, ticket.deadline - now):.3g} s"
+        )
+        raise refusal(problem, wait)
+
+
+def _fleet_seconds(ticket: Ticket, views: Sequence[WorkerView]) -> float:
+    """The time that the busy fleet as a whole spends on it."""
+    last_first, prompt, output = ticket.hashes[::-1], ticket.prompt_tokens, ticket.expected_output
+    uncached = prompt - max(view.index.match(last_first) * view.capacity.page_size for view in views)
+    rate = 0.0
+    for view in views:
+        speeds = view.speeds
+        each_step = speeds.step_seconds / max(1, view.sequences) + speeds.decode_seconds(1, prompt + output / 2)
+        rate += 1 / max(_TINY, speeds.prefill_seconds(uncached, prompt) + ticket.sequences * output * each_step)
+    return 1 / rate
+
+
+def _least_seconds(ticket: Ticket, views: Sequence[WorkerView]) -> float:
+    """On its best worker. An answer that may stop early is given the benefit of the doubt: one token."""
+    last_first, prompt = ticket.hashes[::-1], ticket.prompt_tokens
+    steps = 1 if ticket.may_stop_early else ticket.max_tokens
+
+    def seconds(view: WorkerView) -> float:
+        speeds, uncached = view.speeds, prompt - view.index.match(last_first) * view.capacity.page_size
+        return (
+            view.queued_tokens * speeds.token_seconds
+            + speeds.prefill_seconds(uncached, prompt)
+            + steps * view.step_seconds
+        )
+
+    return min(map(seconds, views))

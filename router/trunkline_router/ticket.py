@@ -1,0 +1,56 @@
+"""A request as admission and routing see it: sizes and hashes, with no text and no stream."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from trunkline_protos.errors import TrunklineError
+
+if TYPE_CHECKING:
+    from trunkline_router.view import WorkerView
+
+MAX_CRASHES = 3
+
+
+class Holder(Protocol):
+    """Whoever runs the request."""
+
+    def start(self, view: "WorkerView", request_id: int) -> None: ...
+
+    def fail(self, error: TrunklineError) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    holder: Holder
+    hashes: list[bytes]  # Of the prompt's pages that may come from a cache.
+    prompt_tokens: int
+    max_tokens: int
+    sequences: int = 1  # Choices that are not finished.
+    may_stop_early: bool = True
+    tenant: str = ""
+    priority: int = 0
+    background: bool = False
+    deadline: float = math.inf
+
+    # Kept up by the holder.
+    generated_tokens: int = 0
+
+    # Kept up by the balancer.
+    order: int = 0
+    expected_output: float = 0.0  # For each choice.
+    fleet_seconds: float = 0.0  # How much it delays those behind it in the queue.
+    passed_over_at: float | None = None
+    crashes: int = 0
+    view: "WorkerView | None" = None
+    request_id: int = 0
+    predicted_cached_tokens: int = 0
+
+    @property
+    def charge(self) -> float:
+        """In tokens, before its real length is known."""
+        return self.prompt_tokens + self.sequences * self.expected_output
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes == MAX_CRASHES - 1

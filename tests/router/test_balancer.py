@@ -1,0 +1,177 @@
+"""The balancer alone, on a clock that the test sets."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trunkline import TrunklineError
+from trunkline_protos.hashes import page_hashes
+from trunkline_protos.load import Load, Speeds
+from trunkline_router.admission import OutputLengths
+from trunkline_router.balancer import Balancer
+from trunkline_router.config import AdmissionConfig
+from trunkline_router.policy import LeastCost
+from trunkline_router.rate_limit import RateLimiter
+from trunkline_router.ticket import Ticket
+from trunkline_router.view import Capacity, WorkerView
+
+SPEEDS = Speeds(0.01, 0.001)
+
+
+class Bench:
+    def __init__(self, workers=1, slots=1, **config):
+        self.now, self.started, self.errors = 0.0, [], []
+        self.balancer = Balancer(AdmissionConfig(**config), LeastCost(), lambda: self.now)
+        self.views = self.balancer.views = [
+            WorkerView(str(i), Capacity(slots, 9999, 999, 16), SPEEDS) for i in range(workers)
+        ]
+
+    def start(self, view, request_id):
+        self.started.append(view.tickets[request_id])
+
+    def fail(self, error):
+        self.errors.append(error.code.name)
+
+    def submit(self, length=10, max_tokens=10, **fields):
+        ticket = Ticket(
+            self, page_hashes(b"", [1] * (length - 1), 16), length, max_tokens, may_stop_early=False, **fields
+        )
+        self.balancer.submit(ticket)
+        return ticket
+
+    def finish(self, ticket):
+        ticket.generated_tokens = ticket.max_tokens
+        self.balancer.finish(ticket)
+        self.balancer.dispatch()
+
+
+def test_shares_are_in_tokens_and_follow_weights():
+    bench = Bench(tenant_weights={"double": 2}, max_queue_seconds=1e6)
+    for _ in range(300):
+        for tenant, length in (("small", 10), ("large", 190), ("double", 40)):
+            bench.submit(length, tenant=tenant)
+    for _ in range(300):
+        bench.finish(bench.started[-1])
+    tokens = Counter()
+    for ticket in bench.started:
+        tokens[ticket.tenant] += ticket.charge / 1e3
+    assert [tokens["large"], tokens["double"] / 2] == pytest.approx([tokens["small"]] * 2, rel=0.1)
+
+
+def test_a_low_priority_is_overtaken_only_so_often():
+    bench = Bench()
+    bench.submit()
+    low = bench.submit(priority=10**9)
+    for _ in range(20):
+        bench.submit()
+        bench.finish(bench.started[-1])
+    assert bench.started.index(low) == 9
+
+
+def test_a_long_predicted_wait_is_refused_except_for_batch_work_and_better_priorities():
+    bench = Bench(max_queue_seconds=10)
+    bench.balancer.lengths.mean = 100
+    for _ in range(10):  # Each takes 1.1 s.
+        bench.submit(max_tokens=100)
+    with pytest.raises(TrunklineError, match=r"RESOURCE_EXHAUSTED: the request would wait about 11"):
+        bench.submit(max_tokens=100)
+    bench.submit(priority=-1)
+    for _ in range(50):
+        bench.submit(max_tokens=100, background=True)
+
+
+def test_expired_work_is_dropped_in_the_queue():
+    bench = Bench()
+    first = bench.submit()
+    bench.submit(deadline=100)
+    bench.now = 101
+    bench.finish(first)
+    assert (bench.started, bench.errors) == ([first], ["DEADLINE_EXCEEDED"])
+
+
+def test_a_request_waits_for_its_prefix_only_as_long_as_that_pays():
+    bench = Bench(workers=2)
+    bench.balancer.lengths.mean = 10
+    holder = bench.submit(4000)
+    follower = bench.submit(4000)
+    assert follower.view is None
+    assert bench.submit(10).view is not None
+    bench.finish(bench.started[-1])
+    bench.now = 60
+    bench.balancer.tick()
+    assert follower.view not in (None, holder.view)
+
+
+def test_other_routers_load_counts_and_own_load_counts_once():
+    bench = Bench(slots=3)
+    (view,), first = bench.views, bench.submit()
+    view.report(Load(running_sequences=2), SPEEDS, acknowledged=0)
+    second = bench.submit()
+    assert second.view is None
+    view.report(Load(running_sequences=2), SPEEDS, acknowledged=first.request_id)
+    bench.balancer.dispatch()
+    assert (second.view, view.sequences) == (view, 3)
+
+
+def test_suspects_run_apart_and_others_pass_them():
+    bench = Bench(slots=8)
+    first, second = bench.submit(), bench.submit()
+    for _ in range(2):
+        for ticket in (first, second):
+            bench.balancer.requeue(ticket, crashed=True)
+        bench.balancer.dispatch()
+    assert [ticket.view is not None for ticket in (first, second, bench.submit())] == [True, False, True]
+    bench.balancer.requeue(first, crashed=True)
+    bench.balancer.dispatch()
+    assert (bench.errors, second.view is not None) == (["INTERNAL"], True)
+
+
+ACTIONS = st.tuples(st.sampled_from(["submit", "submit", "finish", "crash", "move"]), st.integers(0, 999))
+
+
+@given(st.lists(ACTIONS, max_size=60))
+def test_everything_admitted_runs_and_everything_booked_is_released(actions):
+    bench, live = Bench(workers=2, slots=2, max_queued_tokens=400), []
+    for action, number in actions:
+        if action == "submit":
+            fields = {"tenant": "abc"[number % 3], "priority": number % 4, "background": number % 5 == 0}
+            try:
+                live.append(bench.submit(1 + number % 70, sequences=1 + number % 3, **fields))
+            except TrunklineError:
+                assert bench.balancer.num_waiting
+        elif live and action == "finish":
+            bench.finish(live.pop(number % len(live)))
+        elif live and (ticket := live[number % len(live)]).view:
+            bench.balancer.requeue(ticket, crashed=action == "crash")
+            bench.balancer.dispatch()
+        assert all(queue.tokens <= 800 + 4 * 100 for queue in bench.balancer.queues.values())
+    while running := [ticket for view in bench.views for ticket in view.tickets.values()]:
+        bench.finish(running[0])
+    assert all(ticket in bench.started for ticket in live)
+    assert not any(queue or queue.tokens or queue.num_tenants for queue in bench.balancer.queues.values())
+    assert not any(view.sequences or view.pages or view.queued_tokens or len(view.index) for view in bench.views)
+
+
+def test_answers_cut_short_do_not_bias_the_expected_length():
+    lengths, ticket = OutputLengths(), Ticket(None, [], 1, 100_000)
+    for _ in range(500):
+        lengths.observe(ticket, 1000, stopped=True)
+        lengths.observe(ticket, 1, stopped=False)
+    assert lengths.expect(ticket) == pytest.approx(1000, rel=0.02)
+    assert lengths.expect(Ticket(None, [], 1, 10)) == pytest.approx(10, rel=0.02)
+
+
+def test_a_rate_limit_refills_and_refunds():
+    now = 0
+    limiter = RateLimiter({"a": 600}, lambda: now)
+    limiter.charge("a", 900)
+    limiter.charge("a", -100)
+    limiter.charge("unlimited", 1e9)
+    limiter.check("unlimited")
+    with pytest.raises(TrunklineError) as caught:
+        limiter.check("a")
+    assert caught.value.retry_delay == pytest.approx(20)
+    now = 21
+    limiter.check("a")

@@ -1,0 +1,45 @@
+import random
+
+import pytest
+
+from tests.support.fakes import FakeRunner, fake_engine
+from trunkline_protos.load import Speeds, Work
+from trunkline_worker.core.engine import work_of
+from trunkline_worker.core.speed import calibrate
+
+TRUE = Speeds(4e-3, 3e-4, 1e-6, 2e-7)
+PROBES = [Work(1, 1, 200, 200), Work(1, 30, 9000, 9000), Work(1, 512, 1000, 380_000)]
+
+
+class TimedRunner(FakeRunner):
+    now = 0.0
+
+    def launch(self, plan):
+        self.now += TRUE.seconds(work_of(plan))
+        super().launch(plan)
+
+
+@pytest.fixture
+def meter():
+    runner = TimedRunner(16)
+    engine = fake_engine(runner, budget=512)
+    meter = calibrate(engine, 2048, lambda: runner.now)
+    assert (engine.scheduler.cache.tree.num_pages, engine.scheduler.totals.prompt_tokens) == (0, 0)
+    return meter
+
+
+def errors(meter, factor=1):
+    return [meter.speeds.seconds(work) / (factor * TRUE.seconds(work)) for work in PROBES]
+
+
+def test_calibration_predicts_steps_that_it_never_ran(meter):
+    assert errors(meter) == pytest.approx([1] * 3, abs=0.2)
+
+
+def test_speeds_follow_a_machine_that_slows_down_through_noise_and_a_suspension(meter):
+    rng = random.Random(0)
+    for step in range(4000):
+        work = rng.choice(PROBES)
+        meter.observe(work, 600 if step == 3900 else 2 * TRUE.seconds(work) * rng.uniform(0.7, 1.3))
+    assert errors(meter, 2) == pytest.approx([1] * 3, abs=0.1)
+    assert min(meter.speeds) >= 0

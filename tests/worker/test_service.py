@@ -1,0 +1,58 @@
+"""The worker protocol, spoken directly."""
+
+import grpc
+import pytest
+
+from tests.support.engines import random_tokens
+from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
+
+
+async def connect(cluster, worker):
+    channel = await cluster.stack.enter_async_context(grpc.aio.insecure_channel(worker.endpoint.grpc_address))
+    return worker_pb2_grpc.WorkerServiceStub(channel).Connect()
+
+
+async def submit(call, request_id, **fields):
+    """Returns its first output."""
+    fields = {"prompt_token_ids": [3], "choices": [{}], "sampling": {"max_tokens": 1}, **fields}
+    await call.write(worker_pb2.RouterMessage(commands=[{"request_id": request_id, "submit": fields}]))
+    while True:
+        for output in (await call.read()).step.outputs:
+            if output.request_id == request_id:
+                return output
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt_token_ids": []},
+        {"prompt_token_ids": [320]},
+        {"choices": []},
+        {"choices": [{}, {}]},
+        {"choices": [{"token_ids": [3]}]},
+        {"choices": [{"token_ids": [320]}], "sampling": {"max_tokens": 5}},
+        {"sampling": {"max_tokens": 1, "logit_bias": {320: 1}}},
+        {"sampling": {"max_tokens": 2048}},
+    ],
+)
+async def test_what_would_overrun_a_kernel_is_refused_and_the_stream_goes_on(cluster, fields):
+    call = await connect(cluster, await cluster.add_worker())
+    assert (await submit(call, 1, **fields)).error.code == grpc.StatusCode.INVALID_ARGUMENT.value[0]
+    assert len((await submit(call, 2)).token_ids) == 1
+
+
+async def test_namespaces_share_no_pages(cluster):
+    call, prompt = await connect(cluster, await cluster.add_worker()), random_tokens(40)
+    outputs = [await submit(call, i, prompt_token_ids=prompt, cache_namespace=name) for i, name in enumerate("aba", 1)]
+    assert [output.cached_tokens for output in outputs] == [0, 0, 32]
+
+
+async def test_a_worker_takes_one_suspect_at_a_time_from_all_routers(cluster):
+    worker = await cluster.add_worker(step_seconds=0.005)
+    first, second = await connect(cluster, worker), await connect(cluster, worker)
+    assert (await submit(first, 1, suspect=True, sampling={"max_tokens": 2000})).token_ids
+    assert (await submit(second, 1, suspect=True)).error.HasField("retry_delay_seconds")
+    first.cancel()
+    while (await second.read()).step.has_suspect:
+        pass
+    assert (await submit(second, 2, suspect=True)).token_ids
