@@ -5,15 +5,19 @@ import os
 import sys
 from functools import partial
 
-from trunkline import flags
+from trunkline import flags, tool_flags
 from trunkline_protos.errors import TrunklineError
 from trunkline_worker.config import StartupError
 
 
 def main() -> None:
-    args = flags.build_parser().parse_args()
+    match sys.argv[1:]:
+        case ["bench", name, *rest] if name in tool_flags.BENCHES:
+            args = tool_flags.bench_parser(name).parse_args(rest)
+        case _:
+            args = flags.build_parser().parse_args()
     try:
-        {"chat": _chat, "bench": _bench}.get(args.command, _server)(args)
+        {"chat": _chat, "bench": _bench}.get(args.command.split()[0], _server)(args)
     except (TrunklineError, StartupError) as error:
         sys.exit(f"trunkline: error: {error}")
     except KeyboardInterrupt:
@@ -41,6 +45,12 @@ def _server(args: argparse.Namespace) -> None:
         run_server("router", partial(serve, flags.router_config(args), process, models, args.workers))
 
 
+def _bench(args: argparse.Namespace) -> None:
+    from trunkline.benches import run_bench
+
+    run_bench(args)
+
+
 def _chat(args: argparse.Namespace) -> None:
     from trunkline.chat import chat
 
@@ -50,26 +60,3 @@ def _chat(args: argparse.Namespace) -> None:
         args.system,
         {"temperature": args.temperature, "max_tokens": args.max_tokens, "seed": args.seed},
     )
-
-
-def _bench(args: argparse.Namespace) -> None:
-    from trunkline_loadtest import bench, report
-    from trunkline_loadtest.targets import BenchError
-    from trunkline_loadtest.workloads import WORKLOADS
-
-    config = bench.BenchConfig(
-        targets=args.targets,
-        workloads=[WORKLOADS[name] for name in dict.fromkeys(args.workload or WORKLOADS)],
-        model=args.model,
-        checkpoint=args.checkpoint,
-        repeat=args.repeat,
-        seed=args.seed,
-        threads=args.threads,
-        cache_dir=flags.cache_dir(),
-        api_key=os.environ.get("TRUNKLINE_BENCH_API_KEY"),
-    )
-    try:
-        result = bench.run(config, lambda line: print(line, file=sys.stderr))
-    except BenchError as error:
-        sys.exit(f"trunkline: error: {error}")
-    print(report.to_json(result) if args.json else report.to_table(result))

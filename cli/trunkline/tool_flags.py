@@ -6,6 +6,12 @@ from trunkline.client import DEFAULT_ADDRESS
 from trunkline.values import MODEL_HELP, integer, utf8
 from trunkline_loadtest.workloads import WORKLOADS
 
+BENCHES = {
+    "fleet": "Simulate a fleet: the real routing, admission, scheduler and cache, with modelled step times.",
+    "router": "Measure the router's own cost, with workers that take no time.",
+}
+_SCENARIOS = ("shared-prefixes", "zipf-prefixes", "chat", "no-sharing", "hot-prefix", "overload")
+
 
 def add_chat(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -30,3 +36,17 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=integer(0), help="for the prompts; a seed used before finds them cached (random)")
     add("--threads", type=integer(1, 1024), metavar="N", help="for measuring this machine's limit (all allowed)")
     add("--json", action="store_true", help="print the report as JSON")
+    parser.epilog = "See also `trunkline bench fleet --help` and `trunkline bench router --help`."
+
+
+def bench_parser(name: str) -> argparse.ArgumentParser:
+    """For `trunkline bench NAME`. argparse cannot tell a subcommand from a TARGET, so these stand apart."""
+    parser = argparse.ArgumentParser(f"trunkline bench {name}", description=BENCHES[name], allow_abbrev=False)
+    parser.set_defaults(command=f"bench {name}")
+    add = parser.add_argument
+    if name == "fleet":
+        add("--scenario", action="append", choices=_SCENARIOS, help="may be repeated (all)")
+        add("--seeds", type=integer(1, 100), metavar="N", help="how many to run (5)")
+        add("--against", metavar="ADDRESS", help="instead, compare the simulator with a real fleet on this CPU")
+    add("--json", action="store_true", help="print the report as JSON")
+    return parser

@@ -55,11 +55,14 @@ class GrpcTarget:
         self._stub: Any = InferenceServiceStub(self._channel)
 
     async def list_models(self) -> list[str]:
+        return [model.name for model in await self.describe_models()]
+
+    async def describe_models(self) -> list[pb.Model]:
         try:
             response = await self._stub.ListModels(pb.ListModelsRequest(), timeout=_CONNECT_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
-        return [model.name for model in response.models]
+        return list(response.models)
 
     async def complete(self, model: str, prompt: list[int], max_tokens: int) -> Trace:
         sampling = pb.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)

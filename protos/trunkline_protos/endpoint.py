@@ -20,6 +20,9 @@ _SERVER_OPTIONS = (
     ("grpc.keepalive_permit_without_calls", 1),
     # Half of the documented second, so that jitter is not counted against a client.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    # By default gRPC cancels calls, with no reason given, once 1,000 wait for the event loop. Admission decides that.
+    ("grpc.server.max_pending_requests", 65_536),
+    ("grpc.server.max_pending_requests_hard_limit", 65_536),
 )
 _STOP_GRACE_SECONDS = 2.0
 

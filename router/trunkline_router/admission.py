@@ -8,6 +8,7 @@ import grpc
 from trunkline_protos.errors import TrunklineError
 from trunkline_router.config import AdmissionConfig
 from trunkline_router.fair_queue import FairQueue
+from trunkline_router.forecast import Forecast
 from trunkline_router.ticket import Ticket
 from trunkline_router.view import WorkerView
 
@@ -21,39 +22,12 @@ def refusal(message: str, retry_delay: float) -> TrunklineError:
     return TrunklineError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_delay=delay)
 
 
-class OutputLengths:
-    """How long answers are, from how often a token ends one. An answer cut at its limit then biases nothing."""
-
-    _KEPT = 0.995
-
-    def __init__(self) -> None:
-        self._tokens, self._stops = 256.0, 1.0
-        self.mean = 256.0  # As they really ended, limits included.
-
-    def expect(self, ticket: Ticket) -> float:
-        if not ticket.may_stop_early:
-            return ticket.max_tokens
-        unlimited = self._tokens / self._stops
-        return -unlimited * math.expm1(-ticket.max_tokens / unlimited)
-
-    def observe(self, ticket: Ticket, length: int, stopped: bool) -> None:
-        self.mean += (length - self.mean) / 16
-        if ticket.may_stop_early:
-            self._tokens = max(1.0, self._tokens * self._KEPT + length)
-            self._stops = max(_TINY, self._stops * self._KEPT + stopped)
-
-
-def slot_seconds(view: WorkerView, mean_output: float) -> float:
-    """The mean time between two sequences leaving a full worker."""
-    return max(_TINY, mean_output * view.step_seconds / max(1, view.sequences))
-
-
 def admit(
     ticket: Ticket,
     views: Sequence[WorkerView],
     queue: FairQueue,
     config: AdmissionConfig,
-    mean_output: float,
+    forecast: Forecast,
     now: float,
 ) -> None:
     """Raises if the ticket must be refused. Otherwise sets its `fleet_seconds`."""
@@ -62,9 +36,9 @@ def admit(
         ticket.fleet_seconds = _fleet_seconds(ticket, views)
         tokens_ahead, seconds_ahead = queue.ahead_of(ticket)
         share = queue.likely_share(ticket.tenant)
-        first_slot = 1 / sum(1 / slot_seconds(view, mean_output) for view in views)
+        first_slot = 1 / sum(1 / forecast.slot_seconds(view) for view in views)
         backlog = (seconds_ahead + ticket.fleet_seconds * (1 - share)) / share if queue else 0.0
-        wait = backlog + first_slot
+        wait = max(backlog + first_slot, forecast.seconds_until_ended(backlog / ticket.fleet_seconds, views, now))
 
         # Past the limit there is still room, as much again, for tenants within their share and for better priorities.
         limit, total = config.max_queued_tokens, queue.tokens + ticket.charge

@@ -10,6 +10,7 @@ from trunkline_protos.errors import TrunklineError
 from trunkline_router import admission
 from trunkline_router.config import AdmissionConfig
 from trunkline_router.fair_queue import FairQueue
+from trunkline_router.forecast import Forecast
 from trunkline_router.policy import Policy
 from trunkline_router.ticket import MAX_CRASHES, Ticket
 from trunkline_router.view import WorkerView
@@ -23,7 +24,7 @@ class Balancer:
     def __init__(self, config: AdmissionConfig, policy: Policy, clock: Callable[[], float]) -> None:
         self.views: list[WorkerView] = []  # Those that take new requests.
         self.queues = {background: FairQueue(config.tenant_weights) for background in (False, True)}
-        self.lengths = admission.OutputLengths()
+        self.forecast = Forecast()
         self._config = config
         self._policy = policy
         self._clock = clock
@@ -41,8 +42,9 @@ class Balancer:
             kind = "" if ticket.background else "interactive "
             raise TrunklineError(grpc.StatusCode.UNAVAILABLE, f"no {kind}worker is ready", retry_delay=1.0)
         queue = self.queues[ticket.background]
-        ticket.order, ticket.expected_output = next(self._orders), self.lengths.expect(ticket)
-        admission.admit(ticket, views, queue, self._config, self.lengths.mean, self._clock())
+        ticket.order, ticket.expected_output = next(self._orders), self.forecast.output_tokens(ticket)
+        ticket.growth_tokens = self.forecast.mean_output / 2
+        admission.admit(ticket, views, queue, self._config, self.forecast, self._clock())
         queue.push(ticket)
         self.dispatch()
 
@@ -82,7 +84,7 @@ class Balancer:
         self.dispatch()
 
     def _start_one(self, queue: FairQueue) -> bool:
-        now = self._clock()
+        now, slot_seconds = self._clock(), self.forecast.slot_seconds
         awaited: Counter[WorkerView] = Counter()
         for ticket in queue.first(_LOOKAHEAD):
             if ticket.deadline <= now:
@@ -93,7 +95,7 @@ class Balancer:
             # Time already spent waiting counts against waiting more, so a request gives up on a worker that stays full.
             waited = 0.0 if ticket.passed_over_at is None else now - ticket.passed_over_at
             waits = {
-                view: 0.0 if view.has_room(ticket) else waited + (1 + awaited[view]) * self._slot_seconds(view)
+                view: 0.0 if view.has_room(ticket) else waited + (1 + awaited[view]) * slot_seconds(view)
                 for view in self.views
                 if view.may_run(ticket) and not (ticket.background and self._is_wanted(view))
             }
@@ -113,9 +115,6 @@ class Balancer:
 
     def _is_wanted(self, view: WorkerView) -> bool:
         return not view.capacity.batch_pool and bool(self.queues[False])
-
-    def _slot_seconds(self, view: WorkerView) -> float:
-        return admission.slot_seconds(view, self.lengths.mean)
 
     def _fail(self, ticket: Ticket, error: TrunklineError) -> None:
         self.finish(ticket)

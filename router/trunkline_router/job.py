@@ -158,7 +158,7 @@ class Job:
 
     def _end_choice(self, output: worker_pb2.Output) -> None:
         length = len(self.answer.token_ids[output.choice])
-        self._balancer.lengths.observe(self.ticket, length, stopped=output.finish_reason != FINISH_REASON_LENGTH)
+        self._balancer.forecast.observe(self.ticket, length, stopped=output.finish_reason != FINISH_REASON_LENGTH)
         if not output.finish_reason:  # A stop string, which the worker knows nothing of.
             self._send(cancel=worker_pb2.Cancel(choice=output.choice))
         if not self.answer.open_choices:

@@ -8,7 +8,8 @@ from trunkline_router.ticket import Ticket
 from trunkline_router.view import WorkerView
 
 _NOISE = 1.02  # Costs this close are equal: measured speeds never are.
-_REUSE = 0.5  # The chance taken for an evicted page to be wanted again.
+# Tokens computed again for each one evicted. Not all are wanted again, but those that are evict others in turn.
+_RECOMPUTED = 2.0
 _MIX = 0x9E3779B97F4A7C15
 
 
@@ -27,6 +28,7 @@ class LeastCost:
         last_first, prompt, output = ticket.hashes[::-1], ticket.prompt_tokens, ticket.expected_output
         output_tokens = ticket.sequences * output
         context = ticket.sequences * (prompt + output / 2)
+        mean_batch = 1 + sum(view.sequences for view in waits) / len(waits)
         costs = []
         for view, wait in waits.items():
             speeds, capacity, others = view.speeds, view.capacity, view.sequences
@@ -34,9 +36,10 @@ class LeastCost:
             free_tokens = (capacity.num_pages - view.pages - view.evictable_pages) * capacity.page_size
             evicted = max(0, uncached + output_tokens - max(0, free_tokens))
             # Prefill holds up the whole batch. A longer step slows the others for the half that they have left.
-            prefill = speeds.prefill_seconds(uncached, prompt) + _REUSE * evicted * speeds.token_seconds
+            prefill = speeds.prefill_seconds(uncached, prompt) * (1 + others)
             decode = output * (view.step_seconds + speeds.decode_seconds(ticket.sequences, context) * (1 + others / 2))
-            costs.append(wait + view.queued_tokens * speeds.token_seconds + prefill * (1 + others) + decode)
+            tokens = view.queued_tokens + _RECOMPUTED * evicted * mean_batch
+            costs.append(wait + tokens * speeds.token_seconds + prefill + decode)
 
         bound = min(costs) * _NOISE
         tied = [view for view, cost in zip(waits, costs, strict=True) if cost <= bound]

@@ -39,6 +39,7 @@ class Ticket:
     # Kept up by the balancer.
     order: int = 0
     expected_output: float = 0.0  # For each choice.
+    growth_tokens: float = 0.0  # What each sequence on a worker may still add, when room for this one is judged.
     fleet_seconds: float = 0.0  # How much it delays those behind it in the queue.
     passed_over_at: float | None = None
     crashes: int = 0

@@ -69,6 +69,7 @@ class WorkerView:
         sequences, pages, capacity = self.sequences, self.pages, self.capacity
         if not ticket.background:
             sequences, pages = sequences - self.background_sequences, pages - self.background_pages
+        pages += int(sequences * ticket.growth_tokens) // capacity.page_size
         return sequences == 0 or (
             sequences + ticket.sequences <= capacity.max_num_seqs and pages + self._pages(ticket) <= capacity.num_pages
         )

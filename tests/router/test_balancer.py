@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from trunkline import TrunklineError
 from trunkline_protos.hashes import page_hashes
 from trunkline_protos.load import Load, Speeds
-from trunkline_router.admission import OutputLengths
+from trunkline_router.forecast import Forecast
 from trunkline_router.balancer import Balancer
 from trunkline_router.config import AdmissionConfig
 from trunkline_router.policy import LeastCost
@@ -72,7 +72,7 @@ def test_a_low_priority_is_overtaken_only_so_often():
 
 def test_a_long_predicted_wait_is_refused_except_for_batch_work_and_better_priorities():
     bench = Bench(max_queue_seconds=10)
-    bench.balancer.lengths.mean = 100
+    bench.balancer.forecast.mean_output = 100
     for _ in range(10):  # Each takes 1.1 s.
         bench.submit(max_tokens=100)
     with pytest.raises(TrunklineError, match=r"RESOURCE_EXHAUSTED: the request would wait about 11"):
@@ -93,8 +93,9 @@ def test_expired_work_is_dropped_in_the_queue():
 
 def test_a_request_waits_for_its_prefix_only_as_long_as_that_pays():
     bench = Bench(workers=2)
-    bench.balancer.lengths.mean = 10
+    bench.balancer.forecast.mean_output = 10
     holder = bench.submit(4000)
+    holder.view.report(Load(running_sequences=1), SPEEDS, holder.request_id)
     follower = bench.submit(4000)
     assert follower.view is None
     assert bench.submit(10).view is not None
@@ -155,12 +156,12 @@ def test_everything_admitted_runs_and_everything_booked_is_released(actions):
 
 
 def test_answers_cut_short_do_not_bias_the_expected_length():
-    lengths, ticket = OutputLengths(), Ticket(None, [], 1, 100_000)
+    lengths, ticket = Forecast(), Ticket(None, [], 1, 100_000)
     for _ in range(500):
         lengths.observe(ticket, 1000, stopped=True)
         lengths.observe(ticket, 1, stopped=False)
-    assert lengths.expect(ticket) == pytest.approx(1000, rel=0.02)
-    assert lengths.expect(Ticket(None, [], 1, 10)) == pytest.approx(10, rel=0.02)
+    assert lengths.output_tokens(ticket) == pytest.approx(1000, rel=0.02)
+    assert lengths.output_tokens(Ticket(None, [], 1, 10)) == pytest.approx(10, rel=0.02)
 
 
 def test_a_rate_limit_refills_and_refunds():

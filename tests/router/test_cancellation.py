@@ -104,7 +104,7 @@ async def test_a_reader_that_stalls_is_ended_with_an_error(cluster):
     await cluster.start(scripted(5), router={"max_unread_tokens": 32, "stall_seconds": 0.3}, step_seconds=0.001)
     stalled = cluster.stub(*SMALL_WINDOW).GenerateStream(GenerateRequest(token_ids=[3], sampling={"logprobs": 20}))
     await until(lambda: cluster.worker.service.totals.generated_tokens > 32)
-    await until(cluster.is_idle)
+    await until(lambda: cluster.worker.service.num_sequences == 0)
     with pytest.raises(Exception, match=r"(?s)ABORTED.*read nothing for 0\.3 s"):
         await collect(stalled)
 

@@ -83,6 +83,7 @@ async def test_a_poisonous_request_fails_alone_at_its_third_crash(cluster):
         await add_worker(cluster, choose, step_seconds=0.002)
     with pytest.raises(TrunklineError, match="INTERNAL: 3 workers crashed"):
         await poison
+    await until(cluster.links)
     for index, reply in enumerate(await asyncio.gather(*innocents)):
         assert reply.routing.moves == 2
         assert reply.choices == (await client.generate([3 + index], max_tokens=200, seed=1)).choices

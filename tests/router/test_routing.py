@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cluster import until
 from tests.support.engines import random_tokens
+from tests.support.fakes import instant
 from trunkline_protos.endpoint import ListenConfig
 from trunkline_protos.load import Speeds
 from trunkline_router import pool
@@ -53,7 +54,7 @@ def unrelated(count):
 
 @pytest.mark.parametrize(("endpoint", "routers"), [("generate", 1), ("stream", 1), ("generate", 2)])
 async def test_a_hot_prefix_spills_over(cluster, endpoint, routers):
-    client = await cluster.start(lambda *_: 5, workers=4, max_num_seqs=256, num_pages=32768, budget=2048)
+    client = await cluster.start(instant, workers=4, max_num_seqs=256, num_pages=32768, budget=2048)
     await client.generate([*SYSTEM, 3], max_tokens=1)
     for _ in range(routers - 1):
         await cluster.add_router()
@@ -62,7 +63,7 @@ async def test_a_hot_prefix_spills_over(cluster, endpoint, routers):
 
 
 async def test_later_turns_return_to_their_worker_and_beat_round_robin(cluster):
-    await cluster.start(lambda *_: 5, workers=3, step_seconds=0.002, num_pages=4096, budget=512)
+    await cluster.start(instant, workers=3, step_seconds=0.002, num_pages=4096, budget=512)
     baseline = await cluster.add_router(routing_policy="round-robin")
 
     async def chat(client, seed):

@@ -21,6 +21,11 @@ def scripted(*token_ids):
     return lambda context, admission: token_ids[(len(context) - admission.num_prompt_tokens) % len(token_ids)]
 
 
+def instant(context, admission):
+    """For tests of routing alone: the runner does not read the context back."""
+    return 5
+
+
 class FakeRunner:
     """Stores token ids in its pages, and reads each context back through the page table."""
 
@@ -63,7 +68,8 @@ class FakeRunner:
         prompt_logprobs = tuple(Logprob(tokens[position], -float(position)) for position in scored)
         if not chunk.samples:
             return ChunkResult(prompt_logprobs=prompt_logprobs)
-        token = self.choose([self._slots[self._slot(chunk.row, i)] for i in range(chunk.end)], admission)
+        positions = range(0 if self.choose is instant else chunk.end)
+        token = self.choose([self._slots[self._slot(chunk.row, i)] for i in positions], admission)
         tokens[chunk.end :] = [token or 0]
         if token is None:
             return ChunkResult(invalid_logits=True)

@@ -132,14 +132,14 @@ class _Worker:
         simulation.generated_tokens += len(report.outputs)
         for output in report.outputs:
             job = self._jobs[output.sequence_id]
+            job.ticket.generated_tokens += 1
             if job.request.first_token is None:
                 job.request.first_token, job.request.cached_tokens = simulation.now, output.num_cached_tokens
                 prefilled.append(job)
             if output.finish is not None:
                 del self._jobs[output.sequence_id]
                 balancer = simulation.balancers[job.router]
-                job.ticket.generated_tokens = job.request.max_tokens
-                balancer.lengths.observe(job.ticket, job.request.max_tokens, stopped=False)
+                balancer.forecast.observe(job.ticket, job.request.max_tokens, stopped=False)
                 balancer.finish(job.ticket)
                 job.end()
         deliver = partial(self._deliver, report, self._meter.speeds, acknowledged, prefilled)

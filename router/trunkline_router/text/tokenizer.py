@@ -105,6 +105,6 @@ def _follow_config(spec: dict[str, Any], config: Mapping[str, Any]) -> dict[str,
         scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
         metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False}
         spec |= {"normalizer": None, "pre_tokenizer": metaspace}
-    elif config.get("add_prefix_space") and (spec.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
-        spec |= {"pre_tokenizer": spec["pre_tokenizer"] | {"add_prefix_space": True}}
+    elif str(config.get("tokenizer_class")).startswith("GPT2Tokenizer") and config.get("add_prefix_space"):
+        spec |= {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}}
     return spec

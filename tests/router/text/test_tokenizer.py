@@ -68,6 +68,7 @@ def test_tokens_that_only_the_config_adds(tmp_path):
         {"additional_special_tokens": ["<|im_end|>"]},
         {"split_special_tokens": True},
         {"add_prefix_space": True},
+        {"add_prefix_space": True, "tokenizer_class": "GPT2Tokenizer"},
     ],
 )
 def test_what_else_the_config_may_say(tmp_path, config):

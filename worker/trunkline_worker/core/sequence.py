@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from trunkline_protos.hashes import page_hashes
 from trunkline_worker.core.step import ChunkResult, Logprob, Sampling
@@ -13,8 +14,7 @@ class Finish(Enum):
     INVALID_LOGITS = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     """What one step gave one sequence."""
 
     sequence_id: int
@@ -37,6 +37,7 @@ class Sequence:
     priority: int = 0
     background: bool = False
 
+    max_length: int = field(init=False)
     arrival_step: int = field(default=0, init=False)
     num_cached_tokens: int | None = field(default=None, init=False)  # Set at its first admission.
     num_matched_pages: int = field(default=0, init=False)  # When it was last looked up while waiting.
@@ -46,10 +47,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_logprobs = None if self.sampling.prompt_logprobs is None else []
-
-    @property
-    def max_length(self) -> int:
-        return self.num_prompt_tokens + self.max_tokens
+        self.max_length = self.num_prompt_tokens + self.max_tokens
 
     def hashes(self, page_size: int) -> list[bytes]:
         """The hashes of its full pages."""

@@ -1,0 +1,66 @@
+"""`trunkline bench` and its variants. Each imports only what it runs."""
+
+import argparse
+import os
+import sys
+
+import uvloop
+
+from trunkline.flags import cache_dir
+from trunkline_loadtest import figures, report
+from trunkline_loadtest.targets import BenchError
+
+
+def run_bench(args: argparse.Namespace) -> None:
+    try:
+        if args.command == "bench":
+            result = _servers(args)
+            print(report.to_json(result) if args.json else report.to_table(result))
+        else:
+            found = _fleet(args) if args.command == "bench fleet" else _router()
+            print(figures.to_json(found) if args.json else figures.to_table(found))
+    except BenchError as error:
+        sys.exit(f"trunkline: error: {error}")
+
+
+def _progress(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def _servers(args: argparse.Namespace) -> report.Report:
+    from trunkline_loadtest import bench
+    from trunkline_loadtest.workloads import WORKLOADS
+
+    config = bench.BenchConfig(
+        targets=args.targets,
+        workloads=[WORKLOADS[name] for name in dict.fromkeys(args.workload or WORKLOADS)],
+        model=args.model,
+        checkpoint=args.checkpoint,
+        repeat=args.repeat,
+        seed=args.seed,
+        threads=args.threads,
+        cache_dir=cache_dir(),
+        api_key=os.environ.get("TRUNKLINE_BENCH_API_KEY"),
+    )
+    return bench.run(config, _progress)
+
+
+def _fleet(args: argparse.Namespace) -> list[figures.Figure]:
+    if args.against is not None:
+        if args.scenario or args.seeds:
+            raise BenchError("--against has traffic of its own, and takes neither --scenario nor --seeds")
+        from trunkline_loadtest.fleet.reality import compare
+
+        return compare(args.against, cache_dir(), _progress)
+
+    from trunkline_loadtest.fleet.run import simulate
+    from trunkline_loadtest.fleet.scenarios import SCENARIOS
+
+    return simulate(list(dict.fromkeys(args.scenario or SCENARIOS)), args.seeds or 5, _progress)
+
+
+def _router() -> list[figures.Figure]:
+    from trunkline_loadtest.overhead.choice import time_choices
+    from trunkline_loadtest.overhead.streams import Shape, measure_streams
+
+    return time_choices() + uvloop.run(measure_streams(Shape(128, 256, 3), Shape(2000, 16, 8), _progress))
