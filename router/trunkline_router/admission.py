@@ -32,13 +32,15 @@ def admit(
 ) -> None:
     """Raises if the ticket must be refused. Otherwise sets its `fleet_seconds`."""
     wait = 0.0
-    if queue or not any(view.has_room(ticket) for view in views):
+    has_room = any(view.has_room(ticket) for view in views)
+    if queue or not has_room:
         ticket.fleet_seconds = _fleet_seconds(ticket, views)
         tokens_ahead, seconds_ahead = queue.ahead_of(ticket)
         share = queue.likely_share(ticket.tenant)
         first_slot = 1 / sum(1 / forecast.slot_seconds(view) for view in views)
         backlog = (seconds_ahead + ticket.fleet_seconds * (1 - share)) / share if queue else 0.0
-        wait = max(backlog + first_slot, forecast.seconds_until_ended(backlog / ticket.fleet_seconds, views, now))
+        if tokens_ahead or not has_room:
+            wait = max(backlog + first_slot, forecast.seconds_until_ended(backlog / ticket.fleet_seconds, views, now))
 
         # Past the limit there is still room, as much again, for tenants within their share and for better priorities.
         limit, total = config.max_queued_tokens, queue.tokens + ticket.charge

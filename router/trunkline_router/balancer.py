@@ -44,6 +44,7 @@ class Balancer:
         queue = self.queues[ticket.background]
         ticket.order, ticket.expected_output = next(self._orders), self.forecast.output_tokens(ticket)
         ticket.growth_tokens = self.forecast.mean_output / 2
+        ticket.reserve = queue.reserve(ticket.tenant)
         admission.admit(ticket, views, queue, self._config, self.forecast, self._clock())
         queue.push(ticket)
         self.dispatch()
@@ -86,12 +87,16 @@ class Balancer:
     def _start_one(self, queue: FairQueue) -> bool:
         now, slot_seconds = self._clock(), self.forecast.slot_seconds
         awaited: Counter[WorkerView] = Counter()
+        held_back: set[str] = set()
         for ticket in queue.first(_LOOKAHEAD):
             if ticket.deadline <= now:
                 self._fail(
                     ticket, TrunklineError(grpc.StatusCode.DEADLINE_EXCEEDED, "the deadline passed in the queue")
                 )
                 return True
+            if ticket.tenant in held_back:
+                continue
+            ticket.reserve = queue.reserve(ticket.tenant)
             # Time already spent waiting counts against waiting more, so a request gives up on a worker that stays full.
             waited = 0.0 if ticket.passed_over_at is None else now - ticket.passed_over_at
             waits = {
@@ -100,8 +105,11 @@ class Balancer:
                 if view.may_run(ticket) and not (ticket.background and self._is_wanted(view))
             }
             if all(waits.values()):
+                # Smaller requests must not keep taking the room that this one needs, unless it is their tenant's due.
                 if waits and not ticket.is_suspect:
-                    return False  # Smaller requests must not keep taking the room that this one needs.
+                    if not ticket.reserve:
+                        return False
+                    held_back.add(ticket.tenant)
                 continue
             view = self._policy.choose(ticket, waits)
             if not waits[view]:

@@ -11,6 +11,7 @@ from trunkline_router.config import ANY_TENANT
 from trunkline_router.ticket import Ticket
 
 _MAX_OVERTAKES = 8
+_RESERVE = 0.4  # Of what the other tenants hold.
 _MEMORY = 200  # Requests over which a tenant's recent use fades.
 
 _by_arrival = attrgetter("order")
@@ -21,6 +22,7 @@ _by_priority = attrgetter("priority", "order")
 class _Tenant:
     weight: float
     served: float = 0.0  # Tokens over weight. The tenant with the least goes next.
+    running: int = 0  # The charges of its requests that have started.
     recent: float = 0.0  # Tokens as of the start numbered `recent_at`.
     recent_at: int = 0
     overtakes: int = 0
@@ -46,6 +48,7 @@ class FairQueue:
         self._queued: dict[Ticket, float] = {}  # To its charge when it joined.
         self._backlogged: dict[_Tenant, None] = {}
         self._front = 0.0
+        self._running = 0
         self._recent = 0.0
         self._num_started = 0
 
@@ -74,6 +77,12 @@ class FairQueue:
         tenant = self._tenants.get(name)
         used = self._recent_of(tenant) / self._recent if tenant and self._recent else 0.0
         return min(1.0, max(self.fair_share(name), used))
+
+    def reserve(self, name: str) -> float:
+        """The part of each worker that a tenant over its share leaves free, so that the others need not wait for it."""
+        tenant = self._tenants.get(name)
+        held = tenant.running / self._running if tenant and self._running > 0 else 0.0
+        return max(0.0, 1 - held) * _RESERVE if held > self.fair_share(name) else 0.0
 
     def push(self, ticket: Ticket) -> None:
         if (tenant := self._tenants.get(ticket.tenant)) is None:
@@ -109,6 +118,7 @@ class FairQueue:
             charge = tenant.charged[ticket] = ticket.charge
             self._front = max(self._front, tenant.served)
             tenant.served += charge / tenant.weight
+            self._hold(tenant, charge)
             self._num_started += 1
             self._recent = self._recent * (1 - 1 / _MEMORY) + charge
             tenant.recent, tenant.recent_at = self._recent_of(tenant) + charge, self._num_started
@@ -121,10 +131,15 @@ class FairQueue:
         if ticket in self._queued:
             self._dequeue(tenant, ticket)
         if charge := tenant.charged.pop(ticket):
+            self._hold(tenant, -charge)
             tenant.served += (ticket.prompt_tokens + ticket.generated_tokens - charge) / tenant.weight
         if not tenant.charged:
             del self._tenants[ticket.tenant]
             self._total_weight = self._total_weight - tenant.weight if self._tenants else 0.0
+
+    def _hold(self, tenant: _Tenant, charge: float) -> None:
+        tenant.running += round(charge)
+        self._running += round(charge)
 
     def _weight(self, name: str) -> float:
         return self._weights.get(name, self._weights.get(ANY_TENANT, 1.0))

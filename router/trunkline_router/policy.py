@@ -1,6 +1,7 @@
 """Chooses a worker for a request."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -25,29 +26,40 @@ class LeastCost:
     """
 
     def choose(self, ticket: Ticket, waits: Mapping[WorkerView, float]) -> WorkerView:
-        last_first, prompt, output = ticket.hashes[::-1], ticket.prompt_tokens, ticket.expected_output
-        output_tokens = ticket.sequences * output
-        context = ticket.sequences * (prompt + output / 2)
-        mean_batch = 1 + sum(view.sequences for view in waits) / len(waits)
-        costs = []
-        for view, wait in waits.items():
-            speeds, capacity, others = view.speeds, view.capacity, view.sequences
-            uncached = prompt - view.index.match(last_first) * capacity.page_size
-            free_tokens = (capacity.num_pages - view.pages - view.evictable_pages) * capacity.page_size
-            evicted = max(0, uncached + output_tokens - max(0, free_tokens))
-            # Prefill holds up the whole batch. A longer step slows the others for the half that they have left.
-            prefill = speeds.prefill_seconds(uncached, prompt) * (1 + others)
-            decode = output * (view.step_seconds + speeds.decode_seconds(ticket.sequences, context) * (1 + others / 2))
-            tokens = view.queued_tokens + _RECOMPUTED * evicted * mean_batch
-            costs.append(wait + tokens * speeds.token_seconds + prefill + decode)
+        last_first, prompt = ticket.hashes[::-1], ticket.prompt_tokens
+        sequences, output = ticket.sequences, ticket.expected_output
+        context = sequences * (prompt + output / 2)
+        mean_batch = 1 + sum([view.sequences for view in waits]) / len(waits)
 
-        bound = min(costs) * _NOISE
-        tied = [view for view, cost in zip(waits, costs, strict=True) if cost <= bound]
+        # What does not depend on the cache. A longer step slows the others for the half that they have left.
+        floors = {
+            view: wait
+            + view.queued_tokens * view.speeds.token_seconds
+            + output * (view.step_seconds + view.speeds.decode_seconds(sequences, context) * (1 + view.sequences / 2))
+            for view, wait in waits.items()
+        }
+        bound, candidates = math.inf, []
+        for view in sorted(floors, key=floors.__getitem__):
+            if floors[view] > bound:
+                break  # No cache can make up for it, so a large fleet needs few lookups.
+            speeds, capacity, matched = view.speeds, view.capacity, view.index.match(last_first)
+            uncached = prompt - matched * capacity.page_size
+            free_tokens = max(0, capacity.num_pages - view.pages - view.evictable_pages) * capacity.page_size
+            evicted = max(0, uncached + sequences * output - free_tokens)
+            # Prefill holds up a whole batch: this worker's now, and some worker's later for what is evicted.
+            cost = floors[view] + speeds.prefill_seconds(uncached, prompt) * (1 + view.sequences)
+            cost += _RECOMPUTED * evicted * speeds.token_seconds * mean_batch
+            bound = min(bound, cost * _NOISE)
+            candidates.append((view, cost, matched))
+
         # A rendezvous hash of the first page, so that separate routers send a new prefix to the same worker.
         key = int.from_bytes(ticket.hashes[0][:8]) if ticket.hashes else ticket.order
-        return max(
-            tied, key=lambda view: (view.index.match(last_first), -waits[view], (key ^ view.salt) * _MIX % 2**64)
-        )
+        tied = {
+            view: (matched, -waits[view], (key ^ view.salt) * _MIX % 2**64)
+            for view, cost, matched in candidates
+            if cost <= bound
+        }
+        return max(tied, key=tied.__getitem__)
 
 
 class RoundRobin:

@@ -40,6 +40,7 @@ class Ticket:
     order: int = 0
     expected_output: float = 0.0  # For each choice.
     growth_tokens: float = 0.0  # What each sequence on a worker may still add, when room for this one is judged.
+    reserve: float = 0.0  # The part of each worker that it must leave to other tenants.
     fleet_seconds: float = 0.0  # How much it delays those behind it in the queue.
     passed_over_at: float | None = None
     crashes: int = 0

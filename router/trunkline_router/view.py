@@ -69,9 +69,11 @@ class WorkerView:
         sequences, pages, capacity = self.sequences, self.pages, self.capacity
         if not ticket.background:
             sequences, pages = sequences - self.background_sequences, pages - self.background_pages
-        pages += int(sequences * ticket.growth_tokens) // capacity.page_size
+        tokens = ticket.prompt_tokens + ticket.generated_tokens + sequences * ticket.growth_tokens
+        allowed = 1 - ticket.reserve
         return sequences == 0 or (
-            sequences + ticket.sequences <= capacity.max_num_seqs and pages + self._pages(ticket) <= capacity.num_pages
+            sequences + ticket.sequences - 1 < capacity.max_num_seqs * allowed
+            and pages + ticket.sequences + tokens / capacity.page_size <= capacity.num_pages * allowed
         )
 
     def book(self, ticket: Ticket) -> None:
@@ -79,7 +81,9 @@ class WorkerView:
         ticket.view, ticket.request_id, ticket.predicted_cached_tokens = self, next(self._request_ids), cached
         context = ticket.sequences * ticket.prompt_tokens + ticket.generated_tokens
         queued = 0 if ticket.background else ticket.prompt_tokens + ticket.generated_tokens - cached
-        booking = _Booking(ticket.sequences, self._pages(ticket), context, queued, ticket.background)
+        # Cached pages count too: unless a running request holds them, they are room that the worker has now.
+        pages = (ticket.prompt_tokens + ticket.generated_tokens) // self.capacity.page_size + ticket.sequences
+        booking = _Booking(ticket.sequences, pages, context, queued, ticket.background)
         self.tickets[ticket.request_id], self._bookings[ticket.request_id] = ticket, booking
         self._own_suspects += ticket.is_suspect
         self._count(booking, 1)
@@ -101,10 +105,6 @@ class WorkerView:
             self._count(booking, -1)
             self._time_step()
         ticket.view = None
-
-    def _pages(self, ticket: Ticket) -> int:
-        """Cached pages count too: unless a running request holds them, they are room that the worker has now."""
-        return (ticket.prompt_tokens + ticket.generated_tokens) // self.capacity.page_size + ticket.sequences
 
     def _count(self, booking: _Booking, sign: int) -> None:
         self.sequences += sign * booking.sequences

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from trunkline import TrunklineError
 from trunkline_protos.hashes import page_hashes
 from trunkline_protos.load import Load, Speeds
-from trunkline_router.forecast import Forecast
 from trunkline_router.balancer import Balancer
 from trunkline_router.config import AdmissionConfig
+from trunkline_router.forecast import Forecast
 from trunkline_router.policy import LeastCost
 from trunkline_router.rate_limit import RateLimiter
 from trunkline_router.ticket import Ticket
@@ -156,12 +156,12 @@ def test_everything_admitted_runs_and_everything_booked_is_released(actions):
 
 
 def test_answers_cut_short_do_not_bias_the_expected_length():
-    lengths, ticket = Forecast(), Ticket(None, [], 1, 100_000)
+    forecast, ticket = Forecast(), Ticket(None, [], 1, 100_000)
     for _ in range(500):
-        lengths.observe(ticket, 1000, stopped=True)
-        lengths.observe(ticket, 1, stopped=False)
-    assert lengths.output_tokens(ticket) == pytest.approx(1000, rel=0.02)
-    assert lengths.output_tokens(Ticket(None, [], 1, 10)) == pytest.approx(10, rel=0.02)
+        forecast.observe(ticket, 1000, stopped=True)
+        forecast.observe(ticket, 1, stopped=False)
+    assert forecast.output_tokens(ticket) == pytest.approx(1000, rel=0.02)
+    assert forecast.output_tokens(Ticket(None, [], 1, 10)) == pytest.approx(10, rel=0.02)
 
 
 def test_a_rate_limit_refills_and_refunds():
@@ -176,3 +176,25 @@ def test_a_rate_limit_refills_and_refunds():
     assert caught.value.retry_delay == pytest.approx(20)
     now = 21
     limiter.check("a")
+
+
+def test_a_tenant_over_its_share_leaves_room_for_the_others():
+    bench = Bench(slots=20)
+    for tenant in ["light"] * 4 + ["flood"] * 40:
+        bench.submit(tenant=tenant)
+    assert 16 <= len(bench.started) < 20
+    assert bench.submit(tenant="light").view is not None
+    for ticket in [ticket for ticket in bench.started if ticket.tenant == "light"]:
+        bench.finish(ticket)
+    assert len(bench.views[0].tickets) == 20
+
+
+def test_a_burst_that_began_together_is_expected_to_end_together():
+    bench = Bench(slots=50, max_queue_seconds=2)
+    running = [bench.submit(max_tokens=100) for _ in range(50)]  # 6 s each, so one would end every 0.12 s.
+    with pytest.raises(TrunklineError, match="would wait about 6 s"):
+        bench.submit(max_tokens=100)
+    for ticket in running:
+        ticket.generated_tokens = 90
+    bench.now = 5.4
+    assert bench.submit(max_tokens=100).view is None
