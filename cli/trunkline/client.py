@@ -1,6 +1,7 @@
 """A typed client, sync and async, over the generated stubs."""
 
 import contextlib
+import json
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
@@ -9,10 +10,22 @@ import grpc
 from trunkline_protos import errors
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
-from trunkline_protos.wire import TENANT_KEY, channel_options
+from trunkline_protos.wire import MAX_REQUEST_BYTES, TENANT_KEY, channel_options
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _Message = TypeVar("_Message", pb.GenerateRequest, pb.SamplingParams, pb.TokenizeRequest)
+# gRPC cancels a call that crosses a stopping router's GOAWAY on the wire. It never began, so it is sent again.
+_RETRY = {
+    "maxAttempts": 3,
+    "initialBackoff": "0.05s",
+    "maxBackoff": "1s",
+    "backoffMultiplier": 4,
+    "retryableStatusCodes": ["CANCELLED"],
+}
+_OPTIONS = (
+    ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY}]})),
+    ("grpc.per_rpc_retry_buffer_size", MAX_REQUEST_BYTES),
+)
 
 
 class Message(TypedDict):
@@ -99,7 +112,7 @@ class Client:
     """A prompt is text, chat messages or token ids. Calls raise TrunklineError. `timeout` is in seconds."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, channel_options(address))
+        self._channel = grpc.insecure_channel(address, (*channel_options(address), *_OPTIONS))
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(
@@ -145,7 +158,7 @@ class AsyncClient:
     """Client, for asyncio. Create it inside the event loop that uses it."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
+        self._channel = grpc.aio.insecure_channel(address, (*channel_options(address), *_OPTIONS))
         self._stub: Any = InferenceServiceStub(self._channel)
 
     async def generate(

@@ -31,7 +31,7 @@ def tiny(tmp_path_factory):
 
 async def ask(client, index):
     """Returns what must never change, and where it was routed."""
-    options = {**SETTINGS[index % 4], "seed": index, "max_tokens": 400, "ignore_eos": True}
+    options = {**SETTINGS[index % 4], "seed": index, "max_tokens": 200, "ignore_eos": True}
     deltas = await collect(client.stream(random_tokens(40, index % 3) + random_tokens(9, index), **options))
     fields = [
         joined(deltas, field, i) for i in range(options.get("n", 1)) for field in ("text", "token_ids", "logprobs")

@@ -192,6 +192,7 @@ def test_a_tenant_over_its_share_leaves_room_for_the_others():
 def test_a_burst_that_began_together_is_expected_to_end_together():
     bench = Bench(slots=50, max_queue_seconds=2)
     running = [bench.submit(max_tokens=100) for _ in range(50)]  # 6 s each, so one would end every 0.12 s.
+    bench.submit(max_tokens=100)  # The first in a queue is never refused for its wait.
     with pytest.raises(TrunklineError, match="would wait about 6 s"):
         bench.submit(max_tokens=100)
     for ticket in running:

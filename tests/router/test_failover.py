@@ -220,3 +220,17 @@ async def test_connections_are_recycled_over_routers_without_cutting_streams(clu
                 await stub.Generate(GenerateRequest(prompt="a", sampling={"max_tokens": 3}))
             assert joined(await long) == [5] * 1500
         assert len(set(connections)) == 2
+
+
+async def test_the_client_sends_again_a_call_that_grpc_cancelled_unstarted(cluster, monkeypatch):
+    client, faults = await cluster.start(), [TrunklineError(grpc.StatusCode.CANCELLED, "CANCELLED")]
+    pool = cluster.router.dispatcher.pool
+
+    def find(name):
+        if faults:
+            raise faults.pop()
+        return pool.models["fake"]
+
+    monkeypatch.setattr(pool, "find", find)
+    assert len(joined(await collect(client.stream([4], max_tokens=3)))) == 3
+    assert not faults
