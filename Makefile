@@ -3,13 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_ENV := .venv/protoc
 PROTOS := $(wildcard protos/trunkline_protos/v1/*.proto)
+HAS_NVIDIA_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+GPU_PYTHON ?= $(if $(wildcard .venv/.cuda-installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: run install test lint stubs stubs-check package-check
+.PHONY: run install test lint stubs stubs-check package-check kernel-check gpu-check
 
 run: install
 	exec $(BIN)/trunkline serve $(MODEL) $(ARGS)
 
-install: .venv/.installed
+install: .venv/.installed $(if $(HAS_NVIDIA_DRIVER),.venv/.cuda-installed)
 
 test: .venv/.dev-installed
 	$(BIN)/pytest $(ARGS)
@@ -24,6 +26,15 @@ lint: .venv/.dev-installed stubs-check
 # Installs a wheel, and the committed tree by its git URL, and serves the model from each.
 package-check: .venv/.dev-installed
 	$(BIN)/pytest tests/package/check_installs.py
+
+# Compiles the CUDA kernels, executes their PTX on the CPU, and rehearses gpu-check. It needs no GPU.
+# Its files are named check_*, so that `make test` leaves them out.
+kernel-check: .venv/.cuda-check-installed
+	$(BIN)/pytest tests/gpu/check_*.py $(ARGS)
+
+# Checks and times the kernels on a GPU. It installs nothing, so that it also runs without a network.
+gpu-check:
+	PYTHONPATH=kernels:protos:worker $(GPU_PYTHON) -m gpu_check $(ARGS)
 
 generate = PATH="$(CURDIR)/$(PROTOC_ENV)/bin:$$PATH" python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
@@ -48,6 +59,14 @@ stubs-check: $(PROTOC_ENV)/.installed
 
 .venv/.dev-installed: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt --group dev
+	@touch $@
+
+.venv/.cuda-installed: .venv/.installed
+	$(BIN)/pip install -c constraints.txt -e '.[cuda]'
+	@touch $@
+
+.venv/.cuda-check-installed: .venv/.dev-installed
+	$(BIN)/pip install --quiet -c constraints.txt --group cuda-check
 	@touch $@
 
 $(PROTOC_ENV)/.installed: .venv/.created pyproject.toml

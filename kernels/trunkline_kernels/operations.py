@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -60,6 +61,20 @@ class KVLayer:
 
 
 @dataclass(frozen=True)
+class Spans:
+    """A batch's sequences as the host knows them, so that attention on a GPU need not wait to find out."""
+
+    sizes: tuple[int, ...]  # Each sequence's tokens in the batch.
+    lengths: tuple[int, ...]  # Its context after them. Kernels that record a pass read `positions` instead.
+    starts: Tensor  # int32 [sequences + 1]: the running sum of sizes
+
+    @cached_property
+    def num_decoding(self) -> int:
+        """The leading sequences of one token each. They are attended to together, so it pays to put them first."""
+        return next((index for index, size in enumerate(self.sizes) if size > 1), len(self.sizes))
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     """A step's tokens, all int32. Each sequence's tokens are adjacent and in order."""
 
@@ -67,6 +82,7 @@ class ForwardBatch:
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: the row of the page table that each token uses
     page_table: Tensor  # [rows, pages]
+    spans: Spans | None = None  # Given on a GPU.
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,7 @@ class SamplingBatch:
     top_p: Tensor  # float32
     min_p: Tensor  # float32
     noise_key: Tensor  # int64
+    all_greedy: bool = False  # The host's promise that every temperature is 0.
 
 
 @dataclass(frozen=True)

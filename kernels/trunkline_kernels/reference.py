@@ -1,6 +1,6 @@
 """The operations in plain torch, on any device: the definition that other implementations are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -19,7 +19,10 @@ from trunkline_kernels.operations import (
     Rotary,
     SamplingBatch,
     Scores,
+    Spans,
 )
+
+_GATHERED_ELEMENTS = 1 << 27  # Of the keys that one attention call copies out of their pages.
 
 
 class TorchKernels:
@@ -52,7 +55,10 @@ class TorchKernels:
         torch.index_select(x, 0, indices, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        out.copy_(functional.linear(x, matrix.data, matrix.bias))
+        if matrix.bias is None:
+            torch.mm(x, matrix.data.T, out=out)
+        else:
+            torch.addmm(matrix.bias, x, matrix.data.T, out=out)
 
     def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         if delta is not None:
@@ -77,28 +83,35 @@ class TorchKernels:
     def attend(
         self, qkv: Tensor, batch: ForwardBatch, cache: KVLayer, scale: float, window: int | None, out: Tensor
     ) -> None:
-        queries = _split_heads(qkv, cache)[0]
-        rows, counts = torch.unique_consecutive(batch.rows, return_counts=True)
-        lengths = batch.positions[counts.cumsum(0) - 1] + 1
-        start = 0
-        for row, count, length in zip(rows.tolist(), counts.tolist(), lengths.tolist(), strict=True):
-            span = slice(start, start + count)
-            pages = batch.page_table[row, : -(-length // PAGE_SIZE)]
+        queries = _split_heads(qkv, cache)[0].unflatten(1, (cache.num_kv_heads, -1))
+        heads = out.view(queries.shape)
+        spans = batch.spans or _find_spans(batch)
+        for tokens, length in _decoding_groups(spans, _GATHERED_ELEMENTS // (cache.num_kv_heads * cache.head_dim)):
+            keys, values = _gather(cache, batch.page_table[:, : -(-length // PAGE_SIZE)][batch.rows[tokens]], length)
+            visible = _visible(batch.positions[tokens], length, window)[:, None, None]
+            hidden = ~visible.transpose(2, 3)  # A shorter sequence's padding may hold NaN, which a mask lets through.
+            keys, values = (part.to(qkv.dtype).masked_fill_(hidden, 0) for part in (keys, values))
+            heads[tokens] = functional.scaled_dot_product_attention(queries[tokens], keys, values, visible, scale=scale)
+
+        start = spans.num_decoding
+        for size, length in zip(spans.sizes[start:], spans.lengths[start:], strict=True):
+            tokens = slice(start, start + size)
+            pages = batch.page_table[:, : -(-length // PAGE_SIZE)][batch.rows[start : start + 1]]
+            # KV heads act as the batch and their groups as heads: fused kernels take no mask with `enable_gqa`.
             keys, values = (
-                pool[pages].flatten(0, 1)[:length].transpose(0, 1).to(qkv.dtype) for pool in (cache.keys, cache.values)
+                part.to(qkv.dtype).transpose(0, 1).expand(-1, queries.shape[2], -1, -1)
+                for part in _gather(cache, pages, length)
             )
-            distance = batch.positions[span, None] - torch.arange(length, device=self.device)
-            visible = (distance >= 0) & (distance < (window or length))
-            heads = functional.scaled_dot_product_attention(
-                queries[span].transpose(0, 1)[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
-            )
-            out[span] = heads[0].transpose(0, 1).flatten(1)
-            start += count
+            visible = _visible(batch.positions[tokens], length, window)
+            heads[tokens] = functional.scaled_dot_product_attention(
+                queries[tokens].permute(1, 2, 0, 3), keys, values, visible, scale=scale
+            ).permute(2, 0, 1, 3)
+            start += size
 
     def sample(self, logits: Tensor, sampling: SamplingBatch, out: Tensor) -> None:
         best, greedy = logits.max(dim=1, keepdim=True)
         tokens = greedy[:, 0]
-        if sampling.temperature.any():
+        if not sampling.all_greedy:
             weights = ((logits - best) / sampling.temperature[:, None]).exp()
             race = weights / _noise(sampling.noise_key, logits.shape[1])
             race.masked_fill_(weights < _cutoff(weights, sampling), -1)
@@ -123,6 +136,34 @@ def _split_heads(qkv: Tensor, cache: KVLayer) -> tuple[Tensor, Tensor, Tensor]:
     heads = qkv.view(len(qkv), -1, cache.head_dim)
     num_kv = cache.num_kv_heads
     return heads[:, : -2 * num_kv], heads[:, -2 * num_kv : -num_kv], heads[:, -num_kv:]
+
+
+def _find_spans(batch: ForwardBatch) -> Spans:
+    sizes = torch.unique_consecutive(batch.rows, return_counts=True)[1]
+    starts = functional.pad(sizes.cumsum(0), (1, 0)).int()
+    return Spans(tuple(sizes.tolist()), tuple((batch.positions[starts[1:] - 1] + 1).tolist()), starts)
+
+
+def _decoding_groups(spans: Spans, max_slots: int) -> Iterator[tuple[slice, int]]:
+    """Runs of decoding tokens, each with its longest context. Padded to that, a run fills at most `max_slots`."""
+    first, longest = 0, 0
+    for index, length in enumerate(spans.lengths[: spans.num_decoding]):
+        if index > first and (index + 1 - first) * max(longest, length) > max_slots:
+            yield slice(first, index), longest
+            first, longest = index, 0
+        longest = max(longest, length)
+    if longest:
+        yield slice(first, spans.num_decoding), longest
+
+
+def _gather(cache: KVLayer, pages: Tensor, length: int) -> list[Tensor]:
+    """Copies of the keys and values of [sequences, pages], as [sequences, kv_heads, length, head_dim]."""
+    return [pool[pages].flatten(1, 2)[:, :length].transpose(1, 2) for pool in (cache.keys, cache.values)]
+
+
+def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
+    distance = positions[:, None] - torch.arange(length, dtype=positions.dtype, device=positions.device)
+    return (distance >= 0) & (distance < (window or length))
 
 
 def _rotate(heads: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:

@@ -25,3 +25,6 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     threads: int | None = None
     memory_bytes: int | None = None  # Host memory for weights and KV together, when workers share a machine.
+    gpu_memory_utilization: float = 0.9  # Of each GPU, for all of this machine's workers on it together.
+    worker_index: int = 0  # Among the workers that share a machine, which spread over its GPUs.
+    num_workers: int = 1

@@ -20,3 +20,4 @@ class LoadedModel:
     kv_cache_dtype: str
     threads: int
     revision: str
+    kernel_fallback: str = ""  # Why a GPU serves on the torch path, when that was not asked for.

@@ -8,52 +8,53 @@ from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.kv_cache import KVCache
-from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
+from trunkline_worker.core.scheduler import Scheduler
 from trunkline_worker.core.step import Admission, Chunk, Runner, Sampling, StepPlan
 from trunkline_worker.loaded import LoadedModel
 from trunkline_worker.models.checkpoint import Checkpoint
 from trunkline_worker.models.families import find_family
 from trunkline_worker.models.loader import Loader
 from trunkline_worker.models.source import ModelSource
-from trunkline_worker.runtime.device import find_device, place
-from trunkline_worker.runtime.memory import gibibytes, size_pool
-from trunkline_worker.runtime.runner import ModelRunner
+from trunkline_worker.runtime.device import find_gpu, place_on_cpu, place_on_gpu
+from trunkline_worker.runtime.memory import gibibytes
+from trunkline_worker.runtime.assembly import Assembly
+from trunkline_worker.models.decoder import Decoder
+from trunkline_kernels.gpu import DRIVER, Driver
 
 logger = logging.getLogger(__name__)
 
 
-def load_model(config: EngineConfig) -> LoadedModel:
+def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
     """Whatever can be refused from the config is refused before the weights are fetched."""
-    device = find_device(config)
+    share = find_gpu(config, driver)
     source = ModelSource(config.model)
     family = find_family(source.config)
     shape = family.parse(source.config)
     tokenizer_files, eos_token_ids = source.tokenizer_files(), source.eos_token_ids()
     checkpoint = Checkpoint(source.weight_files())
 
-    placement = place(config, device, checkpoint.dtype)
-    kernels = placement.kernels
-    limits = SchedulerConfig(
-        config.max_num_seqs or placement.max_num_seqs, config.max_num_batched_tokens or placement.max_num_batched_tokens
-    )
+    if share is None:
+        placement = place_on_cpu(config, checkpoint.dtype)
+    else:
+        placement = place_on_gpu(config, driver, share, shape, checkpoint.dtype)
     weight_bytes = checkpoint.num_weights * placement.dtype.itemsize
     if weight_bytes >= placement.memory_bytes:
         raise StartupError(
             f"the weights need {gibibytes(weight_bytes)}; {gibibytes(placement.memory_bytes)} is available"
         )
-    kv_shape = shape.num_kv_heads, shape.head_dim, placement.kv_dtype
-    page_bytes = shape.num_layers * kernels.kv_page_bytes(*kv_shape)
-    spare_bytes = placement.memory_bytes - weight_bytes
-    pool = size_pool(config, shape.max_positions, limits.max_num_seqs, page_bytes, spare_bytes, placement.pool_share)
+
+    def load(max_model_len: int) -> Decoder:
+        model = family.load(Loader(checkpoint, shape, placement.kernels, placement.dtype, max_model_len))
+        checkpoint.finish()
+        return model
+
+    assembly = Assembly(config, placement, shape, load)
+    runner, pool = assembly.on_cpu(weight_bytes) if share is None else assembly.on_gpu(share.fraction)
     if not config.max_model_len and pool.max_model_len < shape.max_positions:
         logger.warning(
             "The model has %d positions, but the KV cache holds only %d", shape.max_positions, pool.max_model_len
         )
-
-    model = family.load(Loader(checkpoint, shape, kernels, placement.dtype, pool.max_model_len))
-    checkpoint.finish()
-    caches = [kernels.kv_layer(1 + pool.num_pages, *kv_shape) for _ in range(shape.num_layers)]
-    runner = ModelRunner(model, caches, limits, pool.max_model_len)
+    limits, page_bytes = assembly.limits, assembly.page_bytes
     logger.info("Preparing the kernels; a first start compiles them")
     _warm_up(runner)
 
@@ -65,12 +66,13 @@ def load_model(config: EngineConfig) -> LoadedModel:
         vocab_size=shape.vocab_size,
         eos_token_ids=[token for token in eos_token_ids if token < shape.vocab_size],
         tokenizer_files=tokenizer_files,
-        device=str(device),
-        kernels=kernels.name,
+        device=str(placement.kernels.device),
+        kernels=placement.kernels.name,
         dtype=_name(placement.dtype),
         kv_cache_dtype=_name(placement.kv_dtype),
         threads=placement.threads,
         revision=checkpoint.revision(shape),
+        kernel_fallback=placement.kernel_fallback,
     )
     logger.info(
         f"Loaded {loaded.name}: device {loaded.device}, kernels {loaded.kernels}, threads {loaded.threads}, "

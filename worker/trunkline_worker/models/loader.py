@@ -1,20 +1,26 @@
 """Builds a decoder's parts from a checkpoint, in the kernels' layout."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, Matrix, Norm
-from trunkline_worker.models.checkpoint import Checkpoint
 from trunkline_worker.models.config import ModelConfig
 
 _HEAD = "lm_head.weight"
 
 
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Loader:
-    checkpoint: Checkpoint
+    checkpoint: Weights
     config: ModelConfig
     kernels: Kernels
     dtype: torch.dtype

@@ -4,10 +4,19 @@ from dataclasses import dataclass
 
 import torch
 
+from trunkline_kernels.gpu import Driver, Gpu
 from trunkline_kernels.operations import Kernels
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
+from trunkline_worker.models.config import ModelConfig
+from trunkline_worker.runtime.gpu_kernels import choose_kernels
+
+
+@dataclass(frozen=True)
+class GpuShare:
+    index: int
+    fraction: float  # Of its memory.
 
 
 @dataclass(frozen=True)
@@ -16,42 +25,58 @@ class Placement:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     threads: int
-    memory_bytes: int
-    pool_share: float  # Of the memory that the weights leave.
+    memory_bytes: int  # For weights and KV together.
     max_num_seqs: int
     max_num_batched_tokens: int
+    gpu: Gpu | None = None
+    kernel_fallback: str = ""
 
 
-def find_device(config: EngineConfig) -> torch.device:
-    if config.device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() and config.kernels != "numba" else "cpu")
-    device = torch.device(config.device)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise StartupError(f"--device {config.device}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
-    if device.type != "cpu" and config.kernels == "numba":
-        raise StartupError(f"--kernels numba runs on the CPU, not on {config.device}")
-    return device
+def find_gpu(config: EngineConfig, driver: Driver) -> GpuShare | None:
+    """Workers take the GPUs in turn, unless one is named. Those on the same GPU divide its memory equally."""
+    if config.device == "cpu":
+        return None
+    count, named = driver.count(), config.device.partition(":")[2]
+    if config.device == "auto" and count == 0:
+        return None
+    if int(named or 0) >= count:
+        raise StartupError(f"--device {config.device}: torch {torch.__version__} sees {count} GPUs")
+    if not 0 < config.gpu_memory_utilization <= 1:
+        raise StartupError(f"--gpu-memory-utilization {config.gpu_memory_utilization} is not above 0 and at most 1")
+    index = int(named) if named else config.worker_index % count
+    sharers = config.num_workers if named else len(range(index, config.num_workers, count))
+    return GpuShare(index, config.gpu_memory_utilization / sharers)
 
 
-def place(config: EngineConfig, device: torch.device, checkpoint_dtype: torch.dtype) -> Placement:
+def place_on_cpu(config: EngineConfig, checkpoint_dtype: torch.dtype) -> Placement:
     threads = config.threads or resources.count_threads()
-    on_cpu = device.type == "cpu"
     kernels: Kernels
-    if on_cpu and config.kernels != "torch":
+    if config.kernels != "torch":
         dtype = _dtype(config.dtype, checkpoint_dtype)
         # float16 holds keys and values eight times more finely than bfloat16.
         kv_dtype = _dtype(config.kv_cache_dtype, torch.float32 if dtype is torch.float32 else torch.float16)
         kernels = _numba_kernels(config, threads)
         torch.set_num_threads(1)  # Its idle threads would spin against the kernels' own.
     else:
-        dtype = _dtype(config.dtype, torch.float32 if on_cpu else checkpoint_dtype)
+        dtype = _dtype(config.dtype, torch.float32)
         kv_dtype = _dtype(config.kv_cache_dtype, dtype)
-        kernels = TorchKernels(device, dtype)
+        kernels = TorchKernels(torch.device("cpu"), dtype)
         torch.set_num_threads(threads)
-    if on_cpu:
-        memory = config.memory_bytes or resources.available_memory()
-        return Placement(kernels, dtype, kv_dtype, threads, memory, 0.5, 64, 512)
-    return Placement(kernels, dtype, kv_dtype, threads, torch.cuda.mem_get_info(device)[0], 0.8, 256, 2048)
+    return Placement(kernels, dtype, kv_dtype, threads, config.memory_bytes or resources.available_memory(), 64, 512)
+
+
+def place_on_gpu(
+    config: EngineConfig, driver: Driver, share: GpuShare, shape: ModelConfig, checkpoint_dtype: torch.dtype
+) -> Placement:
+    threads = config.threads or resources.count_threads()
+    torch.set_num_threads(threads)
+    dtype = _dtype(config.dtype, checkpoint_dtype)
+    kv_dtype = _dtype(config.kv_cache_dtype, dtype)
+    gpu = driver.open(share.index)
+    kernels, fallback = choose_kernels(config, driver, gpu, shape, dtype, kv_dtype)
+    memory = gpu.memory()
+    available = min(memory.free, int(memory.total * share.fraction))
+    return Placement(kernels, dtype, kv_dtype, threads, available, 256, 2048, gpu, fallback)
 
 
 def _dtype(name: str, default: torch.dtype) -> torch.dtype:

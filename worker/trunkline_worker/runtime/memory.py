@@ -16,13 +16,18 @@ def gibibytes(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
+def asked_context(config: EngineConfig, model_limit: int) -> int:
+    context = config.max_model_len or model_limit
+    if context > model_limit:
+        raise StartupError(f"--max-model-len {context} is more than the model's {model_limit} positions")
+    return context
+
+
 def size_pool(
     config: EngineConfig, model_limit: int, max_num_seqs: int, page_bytes: int, spare_bytes: int, share: float
 ) -> PoolSize:
     """`spare_bytes` is what the weights leave. By default, take `share` of it or what a full batch needs."""
-    context = config.max_model_len or model_limit
-    if context > model_limit:
-        raise StartupError(f"--max-model-len {context} is more than the model's {model_limit} positions")
+    context = asked_context(config, model_limit)
     context_pages = -(-context // PAGE_SIZE)
     most_pages = spare_bytes // page_bytes
     if config.kv_cache_tokens is not None:

@@ -1,7 +1,7 @@
 """From logits to tokens and log-probabilities."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, SamplingBatch, Scores
 from trunkline_worker.core.step import Admission, Logprob, Sampling
+
+Upload = Callable[[Sequence[float], torch.dtype], Tensor]
 
 _GREEDY_TEMPERATURE = 1e-4
 
@@ -24,26 +26,26 @@ def _edits_logits(sampling: Sampling) -> bool:
     return bool(sampling.logit_bias) or penalties != (1, 0, 0)
 
 
-def _edit(logits: Tensor, sampling: Sampling, history: Tensor, num_prompt_tokens: int) -> None:
-    """Apply bias and penalties to one row. Each operation is elementwise, so batching cannot change a bit."""
-    if sampling.logit_bias:
-        token_ids, biases = (
-            torch.tensor(part, device=logits.device) for part in zip(*sampling.logit_bias, strict=True)
-        )
-        logits[token_ids] += biases
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = logits[history]
-        logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
-    if sampling.frequency_penalty or sampling.presence_penalty:
-        output = history[num_prompt_tokens:]
-        counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))[output]
-        logits[output] = logits[output] - (counts * sampling.frequency_penalty + sampling.presence_penalty)
+def _on_host(values: Sequence[float], dtype: torch.dtype) -> Tensor:
+    return torch.tensor(values, dtype=dtype)
+
+
+def read_scores(token_ids: Tensor, scores: Scores, num_top: Sequence[int]) -> list[Logprob]:
+    """From tensors on the host."""
+    columns = (column.tolist() for column in (token_ids, scores.logprobs, scores.top_ids, scores.top_logprobs))
+    return [
+        Logprob(token, logprob, tuple(zip(top_ids[:count], top[:count], strict=True)))
+        for token, logprob, top_ids, top, count in zip(*columns, num_top, strict=True)
+    ]
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, token_table: Tensor) -> None:
+    """On a GPU, `upload` takes values to the device, and only `score` makes the host wait."""
+
+    def __init__(self, kernels: Kernels, token_table: Tensor, upload: Upload = _on_host) -> None:
         self._kernels = kernels
         self._token_table = token_table
+        self._upload = upload
 
     def sample(self, logits: Tensor, targets: Sequence[tuple[Admission, int]]) -> Tensor:
         """Sample each target's token at its position, and append it to the target's row."""
@@ -52,19 +54,17 @@ class Sampler:
             logits = logits.clone()  # Logprobs are read from the model's own.
             for row_logits, (admission, position) in zip(logits, targets, strict=True):
                 history = self._token_table[admission.row, :position]
-                _edit(row_logits, admission.sampling, history, admission.num_prompt_tokens)
+                self._edit(row_logits, admission.sampling, history, admission.num_prompt_tokens)
 
-        def tensor(values: Sequence[object], dtype: torch.dtype) -> Tensor:
-            return torch.tensor(values, dtype=dtype, device=logits.device)
-
+        tensor = self._upload
+        temperatures = [s.temperature * (s.temperature > _GREEDY_TEMPERATURE) for s in settings]
         batch = SamplingBatch(
-            temperature=tensor(
-                [s.temperature * (s.temperature > _GREEDY_TEMPERATURE) for s in settings], torch.float32
-            ),
+            temperature=tensor(temperatures, torch.float32),
             top_k=tensor([s.top_k for s in settings], torch.int32),
             top_p=tensor([s.top_p for s in settings], torch.float32),
             min_p=tensor([s.min_p for s in settings], torch.float32),
             noise_key=tensor([noise_key(admission.sampling, position) for admission, position in targets], torch.int64),
+            all_greedy=not any(temperatures),
         )
         tokens = torch.empty(len(targets), dtype=torch.int32, device=logits.device)
         self._kernels.sample(logits, batch, tokens)
@@ -76,11 +76,23 @@ class Sampler:
 
     def score(self, logits: Tensor, token_ids: Tensor, num_top: Sequence[int]) -> list[Logprob]:
         """Each row's logprob at its token, with that row's number of alternatives."""
-        shape = len(logits), min(max(num_top), logits.shape[1])
+        return read_scores(token_ids, self.compute_scores(logits, token_ids, max(num_top)), num_top)
+
+    def compute_scores(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Scores:
+        shape = len(logits), min(num_top, logits.shape[1])
         scores = Scores(logits.new_empty(len(logits)), token_ids.new_empty(shape), logits.new_empty(shape))
         self._kernels.score(logits, token_ids.clamp(min=0), scores)
-        columns = (column.tolist() for column in (token_ids, scores.logprobs, scores.top_ids, scores.top_logprobs))
-        return [
-            Logprob(token, logprob, tuple(zip(top_ids[:count], top[:count], strict=True)))
-            for token, logprob, top_ids, top, count in zip(*columns, num_top, strict=True)
-        ]
+        return scores
+
+    def _edit(self, logits: Tensor, sampling: Sampling, history: Tensor, num_prompt_tokens: int) -> None:
+        """Apply bias and penalties to one row. Each operation is elementwise, so batching cannot change a bit."""
+        if sampling.logit_bias:
+            token_ids, biases = zip(*sampling.logit_bias, strict=True)
+            logits[self._upload(token_ids, torch.int64)] += self._upload(biases, torch.float32)
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = logits[history]
+            logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            output = history[num_prompt_tokens:]
+            counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))[output]
+            logits[output] = logits[output] - (counts * sampling.frequency_penalty + sampling.presence_penalty)

@@ -1,0 +1,1 @@
+"""`make gpu-check`: checks and times the GPU path on real hardware, with random weights and no network."""

@@ -1,0 +1,21 @@
+"""The case table, for one type and head size."""
+
+from functools import partial
+
+import torch
+
+from gpu_check.plan import Finding, Plan, attempt, verdict
+from trunkline_kernels.cases import Case
+from trunkline_kernels.cuda.backend import CudaKernels
+from trunkline_kernels.cuda.checks import cases_for, compare
+
+
+def check(plan: Plan, dtype: torch.dtype, head_dim: int) -> list[Finding]:
+    torch.set_num_threads(1)
+    kernels = CudaKernels(plan.driver.open(0), dtype, head_dim, plan.cache_dir)
+
+    def one(case: Case, name: str) -> Finding:
+        error = compare(kernels, case)
+        return verdict(name, True, f"{error:.0%} of the allowed error", error=error)
+
+    return [attempt(str(case), partial(one, case)) for case in cases_for(head_dim)]

@@ -1,0 +1,156 @@
+"""The operations as launches of the CUDA kernels. Kernels take raw pointers, so their tensors are checked here."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trunkline_kernels.cuda import attention, flash, vocabulary
+from trunkline_kernels.cuda.compiler import Compiler, Variant
+from trunkline_kernels.cuda.primitives import VECTOR, WARP
+from trunkline_kernels.cuda.variants import HALVES, HEAD_DIMS, Variants
+from trunkline_kernels.gpu import Argument, Gpu, Grid
+from trunkline_kernels.operations import PAGE_SIZE, Activation, ForwardBatch, KVLayer, Norm, Rotary, SamplingBatch
+from trunkline_kernels.reference import TorchKernels
+
+_NO_WINDOW = 1 << 30
+_RESERVED_SHARED_BYTES = 1024  # The driver's own, in every block.
+
+
+def refusal(dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, *widths: int) -> str | None:
+    """Why the kernels cannot run a model with these hidden and MLP widths, if they cannot."""
+    if dtype not in HALVES or kv_dtype is not dtype:
+        return f"the CUDA kernels need weights and KV both in bfloat16 or both in float16, not {dtype} and {kv_dtype}"
+    if head_dim not in HEAD_DIMS:
+        return f"the CUDA kernels need one of the head sizes {HEAD_DIMS}, not {head_dim}"
+    if any(width % VECTOR for width in widths):
+        return f"the CUDA kernels need widths that are multiples of {VECTOR}, not {widths}"
+    return None
+
+
+def _count(total: int, each: int) -> int:
+    return -(-total // each)
+
+
+class CudaKernels(TorchKernels):
+    """For one type and head size. Matrix products, lookups and scores stay with torch, as does the pages' layout."""
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, head_dim: int, cache_dir: Path) -> None:
+        super().__init__(gpu.device, dtype)
+        card = gpu.card
+        if reason := refusal(dtype, dtype, head_dim):
+            raise ValueError(reason)
+        assert card.architecture is not None
+        self.name = f"numba (sm_{card.architecture})"
+        self._gpu = gpu
+        self._head_dim = head_dim
+        self._variants = Variants.of(dtype, head_dim)
+        compiler = Compiler(cache_dir)
+        self._launches = {each: gpu.load(compiler.binary(each, card.architecture)) for each in self._variants.all()}
+
+        # Decode splits contexts until its blocks fill the chip once, which also bounds what the splits write.
+        resident = card.shared_bytes // (self._variants.decode.shared_bytes + _RESERVED_SHARED_BYTES)
+        self._decode_blocks = card.num_multiprocessors * resident
+        self._partial_logs = torch.empty(self._decode_blocks * flash.WARP_ROWS, dtype=torch.float32, device=self.device)
+        self._partials = self._partial_logs.new_empty(len(self._partial_logs), head_dim)
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        """Runs the operations once first: cuBLAS sets itself up on first use, which a capture forbids."""
+        operations()
+        return self._gpu.capture(operations)
+
+    def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+        count, width = out.shape
+        inputs = self._vectors(residual, count, width), None if delta is None else self._vectors(delta, count, width)
+        parameters = self._floats(norm.weight, width), self._floats(norm.bias, width), float(norm.eps)
+        arguments = *inputs, *parameters, self._vectors(out, count, width), width
+        self._launch(self._variants.norm, (count, 1, 1), arguments, threads=width // VECTOR)
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        (count, width), variant = out.shape, self._variants.activate
+        x_width = width if x.shape[1] == width else 2 * width
+        arguments = self._vectors(x, count, x_width), int(activation), self._vectors(out, count, width), x_width, width
+        self._launch(variant, (count, _count(width // VECTOR, variant.threads), 1), arguments)
+
+    def store_kv(self, qkv: Tensor, rotary: Rotary | None, batch: ForwardBatch, cache: KVLayer) -> None:
+        head_dim, variant = self._head_dim, self._variants.store_kv
+        angles = self._floats(rotary.table, len(rotary.table), head_dim) if rotary else None
+        norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
+        weights = [self._floats(norm and norm.weight, head_dim) for norm in norms]
+        epsilons = [float(norm.eps if norm else 0) for norm in norms]
+        arguments = *self._paged(qkv, batch, cache), angles, *weights, *epsilons, head_dim
+        self._launch(variant, (len(qkv), _count(qkv.shape[1] // (2 * VECTOR), variant.threads), 1), arguments)
+
+    def attend(
+        self, qkv: Tensor, batch: ForwardBatch, cache: KVLayer, scale: float, window: int | None, out: Tensor
+    ) -> None:
+        spans, num_kv_heads, group = batch.spans, cache.num_kv_heads, self._group(qkv, cache)
+        if spans is None or sum(spans.sizes) != len(qkv) or scale <= 0:
+            raise ValueError("attention on a GPU needs spans that cover the batch, and a positive scale")
+        num_heads, num_decoding = num_kv_heads * group, spans.num_decoding
+        out = self._vectors(out, len(qkv), num_heads * self._head_dim)
+        common = *self._paged(qkv, batch, cache), scale * math.log2(math.e), min(window or _NO_WINDOW, _NO_WINDOW), out
+
+        if num_decoding:
+            tiles = num_kv_heads * _count(group, flash.WARP_ROWS)
+            most = min(attention.MAX_SPLITS, batch.page_table.shape[1])
+            splits = max(1, min(most, self._decode_blocks // (tiles * num_decoding)))
+            partials = self._partials, self._partial_logs
+            self._launch(self._variants.decode, (tiles, splits, num_decoding), (*common, splits, *partials))
+            if splits > 1:
+                grid, arguments = (num_decoding * num_heads, 1, 1), (*partials, splits, out, self._head_dim)
+                self._launch(self._variants.merge, grid, arguments, threads=self._head_dim // 2)
+        if sizes := spans.sizes[num_decoding:]:
+            variant = self._variants.prefill
+            tiles = num_kv_heads * _count(max(sizes) * group, variant.threads // WARP * flash.WARP_ROWS)
+            starts = self._checked(spans.starts, torch.int32, len(spans.sizes) + 1)[num_decoding:]
+            self._launch(variant, (tiles, len(sizes), 1), (*common, starts))
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch, out: Tensor) -> None:
+        count, vocab_size = logits.shape
+        if vocab_size > vocabulary.MAX_VOCAB_SIZE:
+            raise ValueError(f"a vocabulary of {vocab_size} is more than {vocabulary.MAX_VOCAB_SIZE}")
+        settings = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.noise_key, out
+        kinds = torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int32
+        columns = [self._checked(column, kind, count) for column, kind in zip(settings, kinds, strict=True)]
+        arguments = self._checked(logits, torch.float32, count, vocab_size), vocab_size, *columns
+        self._launch(self._variants.sample, (count, 1, 1), arguments, threads=_count(vocab_size, 4 * vocabulary.LOADS))
+
+    def _launch(self, variant: Variant, grid: Grid, arguments: tuple[Argument, ...], threads: int = 1024) -> None:
+        """Blocks get `threads` rounded up to whole warps, or the most that the kernel takes."""
+        self._launches[variant](grid, min(_count(threads, WARP) * WARP, variant.threads), arguments)
+
+    def _group(self, qkv: Tensor, cache: KVLayer) -> int:
+        return qkv.shape[1] // (self._head_dim * cache.num_kv_heads) - 2
+
+    def _paged(self, qkv: Tensor, batch: ForwardBatch, cache: KVLayer) -> tuple[Argument, ...]:
+        """What every kernel that touches pages takes first."""
+        count, group, table = len(qkv), self._group(qkv, cache), batch.page_table
+        pool = len(cache.keys), PAGE_SIZE, cache.num_kv_heads, self._head_dim
+        return (
+            self._vectors(qkv, count, (group + 2) * cache.num_kv_heads * self._head_dim),
+            self._checked(batch.positions, torch.int32, count),
+            self._checked(batch.rows, torch.int32, count),
+            self._checked(table, torch.int32, *table.shape),
+            table.shape[1],
+            self._vectors(cache.keys, *pool),
+            self._vectors(cache.values, *pool),
+            cache.num_kv_heads,
+            group,
+        )
+
+    def _floats(self, tensor: Tensor | None, *shape: int) -> Tensor | None:
+        return None if tensor is None else self._vectors(tensor, *shape, dtype=torch.float32)
+
+    def _vectors(self, tensor: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        if tensor.data_ptr() % 16 or shape[-1] % VECTOR:
+            raise ValueError(f"expected rows of a multiple of {VECTOR} elements that start on 16-byte boundaries")
+        return self._checked(tensor, dtype or self.activation_dtype, *shape)
+
+    def _checked(self, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+        found = tensor.dtype, tuple(tensor.shape), tensor.device, tensor.is_contiguous()
+        if found != (dtype, shape, self.device, True):
+            raise ValueError(f"expected (type, shape, device, contiguous) {dtype, shape, self.device, True}: {found}")
+        return tensor

@@ -1,0 +1,81 @@
+"""Compares the CUDA kernels, and graph replay, with the reference on the host."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from trunkline_kernels import cases
+from trunkline_kernels.cases import Case, MismatchError, PagedCase, SampleCase, Setup
+from trunkline_kernels.cuda.primitives import VECTOR
+from trunkline_kernels.operations import Activation, Kernels, Norm
+from trunkline_kernels.reference import TorchKernels
+
+_ROUNDINGS = 4  # The error allowed, in steps of the type at a row's largest value.
+
+
+@dataclass(frozen=True)
+class ReplayCase:
+    """A decode step recorded on padding, then replayed as two sequences grow over a page's edge."""
+
+    head_dim: int
+
+    def run(self, setup: Setup) -> Tensor:
+        kernels, width = setup.kernels, 4 * self.head_dim
+        page_table = setup.ints([0, 0, 4, 1, 2, 3]).view(3, 2)
+        cache = kernels.kv_layer(5, 1, self.head_dim, setup.kv_dtype)
+        for pool in (cache.keys, cache.values):
+            pool.copy_(setup.activations(setup.normal(*pool.shape)))
+        batch = cases.make_batch(setup, [(0, 0, 1)] * 3, page_table)
+        if type(kernels) is TorchKernels:
+            batch = replace(batch, spans=None)  # The reference records nothing, and finds the lengths each time.
+        x, hidden, qkv, heads, out = (
+            setup.activations(torch.ones(3, size)) for size in (width, width, width, width // 2, width // 4)
+        )
+        matrix = kernels.matrix(setup.activations(setup.normal(width, width) * width**-0.5))
+        norm = Norm(setup.place(torch.ones(width)), 1e-5)
+
+        def step() -> None:
+            kernels.norm(x, None, norm, hidden)
+            kernels.linear(hidden, matrix, qkv)
+            kernels.store_kv(qkv, None, batch, cache)
+            kernels.attend(qkv, batch, cache, 0.05, None, heads)
+            kernels.activate(heads, Activation.SILU, out)
+
+        replay, outputs = kernels.record(step), []
+        batch.rows.copy_(setup.ints([1, 2, 0]))
+        for position in (15, 16, 17):
+            x.copy_(setup.activations(setup.normal(3, width)))
+            batch.positions.copy_(setup.ints([position, position - 9, 0]))
+            replay()
+            outputs.append(torch.cat([heads, out], dim=1).float().cpu())
+        return torch.cat(outputs)
+
+
+def cases_for(head_dim: int) -> list[Case]:
+    """Those of the table that kernels for this head size take."""
+    rowwise = [case for table in (cases.NORM_CASES, cases.ACTIVATE_CASES) for case in table if case.width % VECTOR == 0]
+    paged = [case for case in (*cases.ATTENTION_CASES, *cases.ROTARY_CASES) if case.head_dim == head_dim]
+    return [*rowwise, *paged, *cases.SAMPLE_CASES, ReplayCase(head_dim)]
+
+
+def model_cases(num_heads: int, num_kv_heads: int, head_dim: int, vocab_size: int) -> list[Case]:
+    """The table, and a model's own shapes."""
+    own = PagedCase(num_heads, num_kv_heads, head_dim, rotated=True, lengths=(1, 18, 70), num_cached=16)
+    return [*cases_for(head_dim), own, SampleCase(vocab_size)]
+
+
+def compare(kernels: Kernels, case: Case) -> float:
+    """Return the worst row's error as a share of what is allowed, or raise MismatchError."""
+    dtype = kernels.activation_dtype
+    expected = case.run(Setup(TorchKernels(torch.device("cpu"), torch.float32), dtype))
+    found = case.run(Setup(kernels, dtype))
+    if isinstance(case, SampleCase):
+        if not torch.equal(found, expected):
+            raise MismatchError(f"{case}: {int((found != expected).sum())} of {len(found)} tokens differ")
+        return 0.0
+    allowed = _ROUNDINGS * torch.finfo(dtype).eps * expected.abs().amax(dim=-1, keepdim=True)
+    error = float(((found - expected).abs() / allowed).max())
+    if not error <= 1:
+        raise MismatchError(f"{case}: the error is {error:.3g} times what is allowed")
+    return error

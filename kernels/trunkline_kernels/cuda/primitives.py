@@ -1,0 +1,279 @@
+"""All the inline PTX and LLVM IR of the CUDA kernels.
+
+Shared memory is addressed in bytes and global memory in elements. A pointer to 16-bit floats knows its format, so
+a primitive that converts or multiplies takes such a pointer as `like`.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from llvmlite import ir
+from numba.cuda import cgutils, types
+from numba.cuda.core.errors import RequireLiteralValue
+from numba.cuda.extending import intrinsic
+
+# A kernel's annotations are its native signature. `int` and `float` are 32 bits wide.
+Halves = Annotated[Any, "half"]
+Floats = Annotated[Any, "float32"]
+Ints = Annotated[Any, "int32"]
+Longs = Annotated[Any, "int64"]
+Constant = Annotated[int, "constant"]  # Fixed at compile time, so that loops over it unroll.
+Registers = Any
+
+# Python's own literals would make the arithmetic 64 bits wide.
+f32: Callable[[float], float] = np.float32  # type: ignore[assignment]
+i32: Callable[[int], int] = np.int32  # type: ignore[assignment]
+
+WARP = 32
+VECTOR = 8  # 16-bit floats in one 128-bit access.
+
+_I8, _I32, _I64, _F32, _VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.VoidType()
+_CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f"}
+_FRAGMENT = types.UniTuple(types.uint32, 4)
+
+
+def _ptx(builder: Any, text: str, outputs: Sequence[Any], inputs: Sequence[Any], pure: bool = False) -> list[Any]:
+    """Operands are numbered outputs first. What is not pure keeps its place among memory accesses and branches."""
+    constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in outputs]
+    constraints += [_CONSTRAINTS[str(value.type)] for value in inputs] + ([] if pure else ["~{memory}"])
+    result = ir.LiteralStructType(outputs) if len(outputs) > 1 else outputs[0] if outputs else _VOID
+    signature = ir.FunctionType(result, [value.type for value in inputs])
+    assembly = ir.InlineAsm(signature, text, ",".join(constraints), side_effect=not pure)
+    call = builder.call(assembly, inputs, attrs=() if pure else ("convergent",))
+    return [builder.extract_value(call, i) for i in range(len(outputs))] if len(outputs) > 1 else [call]
+
+
+def _primitive(define: Callable[..., Any]) -> Callable[..., Any]:
+    """`define` maps argument types to a signature and to `emit(builder, *values)`."""
+
+    def typed(_context: Any, *arguments: Any) -> Any:
+        signature, emit = define(*arguments)
+        return signature, lambda _context, builder, _signature, values: emit(builder, *values)
+
+    parameters = [inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
+    parameters += inspect.signature(define).parameters.values()
+    vars(typed)["__signature__"] = inspect.Signature(parameters)
+    typed.__name__ = define.__name__
+    primitive: Callable[..., Any] = intrinsic(typed)
+    return primitive
+
+
+def _call(builder: Any, name: str, result: Any) -> Any:
+    return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, []), name), [])
+
+
+def _special_register(name: str) -> Callable[..., Any]:
+    return _primitive(lambda: (types.int32(), lambda builder: _call(builder, f"llvm.nvvm.read.ptx.sreg.{name}", _I32)))
+
+
+def _unary(instruction: str) -> Callable[..., Any]:
+    def emit(builder: Any, x: Any) -> Any:
+        return _ptx(builder, f"{instruction}.approx.ftz.f32 $0, $1;", [_F32], [x], pure=True)[0]
+
+    return _primitive(lambda x: (types.float32(types.float32), emit))
+
+
+def _matrix_load(modifier: str) -> Callable[..., Any]:
+    def emit(builder: Any, address: Any) -> Any:
+        text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
+        return cgutils.pack_array(builder, _ptx(builder, text, [_I32] * 4, [address]))
+
+    return _primitive(lambda address: (_FRAGMENT(types.int32), emit))
+
+
+thread_index, num_threads = _special_register("tid.x"), _special_register("ntid.x")
+block_x, block_y, block_z = (_special_register(f"ctaid.{axis}") for axis in "xyz")
+exp2, log2, reciprocal, reciprocal_sqrt = map(_unary, ("ex2", "lg2", "rcp", "rsqrt"))
+# Four 8x8 matrices from shared memory. Lanes 8m to 8m + 7 give the addresses of matrix m's rows.
+load_matrices, load_matrices_transposed = _matrix_load(""), _matrix_load(".trans")
+
+
+def _global(builder: Any, pointer: Any, index: Any) -> Any:
+    address = builder.ptrtoint(builder.gep(pointer, [index]), _I64)
+    return _ptx(builder, "cvta.to.global.u64 $0, $1;", [_I64], [address], pure=True)[0]
+
+
+def _slots(builder: Any, registers: Any, count: int) -> list[Any]:
+    return [builder.gep(registers, [_I32(i)]) for i in range(count)]
+
+
+def _pack(builder: Any, like: Any, low: Any, high: Any) -> Any:
+    return _ptx(builder, f"cvt.rn.{like.dtype.name}x2.f32 $0, $1, $2;", [_I32], [high, low], pure=True)[0]
+
+
+def _unpack(builder: Any, like: Any, word: Any) -> list[Any]:
+    if like.dtype.name == "bf16":  # The upper half of a float32.
+        return [builder.bitcast(bits, _F32) for bits in (builder.shl(word, _I32(16)), builder.and_(word, _I32(-65536)))]
+    text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+    return _ptx(builder, text, [_F32, _F32], [word], pure=True)
+
+
+@_primitive
+def registers(count: Any) -> Any:
+    """float32 values that stay in registers as long as every index is known after unrolling."""
+    if not isinstance(count, types.IntegerLiteral):
+        raise RequireLiteralValue("the count must be a literal")
+
+    def emit(builder: Any, _count: Any) -> Any:
+        return builder.gep(cgutils.alloca_once(builder, ir.ArrayType(_F32, count.literal_value)), [_I32(0), _I32(0)])
+
+    return types.CPointer(types.float32)(count), emit
+
+
+@_primitive
+def advance(pointer: Any, count: Any) -> Any:
+    return pointer(pointer, types.int64), lambda builder, base, index: builder.gep(base, [index])
+
+
+@_primitive
+def is_given(pointer: Any) -> Any:
+    return types.boolean(pointer), cgutils.is_not_null
+
+
+@_primitive
+def divide(numerator: Any, denominator: Any) -> Any:
+    """For counts. Python's `//` is 64 bits wide and handles signs."""
+    return types.int32(types.int32, types.int32), lambda builder, a, b: builder.udiv(a, b)
+
+
+@_primitive
+def float_from_bits(bits: Any) -> Any:
+    return types.float32(types.int32), lambda builder, value: builder.bitcast(value, _F32)
+
+
+@_primitive
+def shuffle_xor(value: Any, mask: Any) -> Any:
+    """The value of lane `own ^ mask`. The whole warp must call it."""
+
+    def emit(builder: Any, *inputs: Any) -> Any:
+        return _ptx(builder, "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", [_F32], inputs)[0]
+
+    return types.float32(types.float32, types.int32), emit
+
+
+@_primitive
+def barrier() -> Any:
+    def emit(builder: Any) -> None:
+        _call(builder, "llvm.nvvm.barrier0", _VOID)
+
+    return types.void(), emit
+
+
+@_primitive
+def shared_memory() -> Any:
+    """The address of the block's dynamic shared memory."""
+
+    def emit(builder: Any) -> Any:
+        if (memory := builder.module.globals.get("shared_memory")) is None:
+            memory = ir.GlobalVariable(builder.module, ir.ArrayType(_I8, 0), "shared_memory", addrspace=3)
+            memory.linkage, memory.align = "external", 16
+        return builder.ptrtoint(memory, _I32)
+
+    return types.int32(), emit
+
+
+@_primitive
+def load_shared(address: Any) -> Any:
+    return types.float32(types.int32), lambda builder, at: _ptx(builder, "ld.shared.f32 $0, [$1];", [_F32], [at])[0]
+
+
+@_primitive
+def store_shared(address: Any, value: Any) -> Any:
+    def emit(builder: Any, *inputs: Any) -> None:
+        _ptx(builder, "st.shared.f32 [$0], $1;", [], inputs)
+
+    return types.void(types.int32, types.float32), emit
+
+
+@_primitive
+def copy_async(address: Any, source: Any, index: Any, is_real: Any) -> Any:
+    """Start copying 16 bytes to shared memory, or zeros unless `is_real`."""
+
+    def emit(builder: Any, to: Any, pointer: Any, at: Any, real: Any) -> None:
+        inputs = [to, _global(builder, pointer, at), builder.select(real, _I32(16), _I32(0))]
+        _ptx(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", [], inputs)
+
+    return types.void(types.int32, source, types.int64, types.boolean), emit
+
+
+@_primitive
+def wait_for_copies() -> Any:
+    """Of this thread. Other threads see them after a barrier."""
+
+    def emit(builder: Any) -> None:
+        _ptx(builder, "cp.async.wait_all;", [], [])
+
+    return types.void(), emit
+
+
+@_primitive
+def load_vector(source: Any, index: Any, into: Any) -> Any:
+    """into[:8] = source[index : index + 8], by 128-bit loads, from floats of either width."""
+
+    def emit(builder: Any, pointer: Any, at: Any, target: Any) -> None:
+        address = _global(builder, pointer, at)
+
+        def load(kind: Any, offset: int) -> list[Any]:
+            return _ptx(builder, f"ld.global.v4.b32 {{$0, $1, $2, $3}}, [$4+{offset}];", [kind] * 4, [address])
+
+        if source.dtype == types.float32:
+            values = load(_F32, 0) + load(_F32, 16)
+        else:
+            values = [value for word in load(_I32, 0) for value in _unpack(builder, source, word)]
+        for value, slot in zip(values, _slots(builder, target, VECTOR), strict=True):
+            builder.store(value, slot)
+
+    return types.void(source, types.int64, into), emit
+
+
+@_primitive
+def store_vector(target: Any, index: Any, values: Any) -> Any:
+    """target[index : index + 8] = values[:8], rounded, by one 128-bit store."""
+
+    def emit(builder: Any, pointer: Any, at: Any, source: Any) -> None:
+        floats = [builder.load(slot) for slot in _slots(builder, source, VECTOR)]
+        words = [_pack(builder, target, *floats[i : i + 2]) for i in range(0, VECTOR, 2)]
+        _ptx(builder, "st.global.v4.b32 [$0], {$1, $2, $3, $4};", [], [_global(builder, pointer, at), *words])
+
+    return types.void(target, types.int64, values), emit
+
+
+@_primitive
+def store_pair(target: Any, index: Any, low: Any, high: Any) -> Any:
+    def emit(builder: Any, pointer: Any, at: Any, *pair: Any) -> None:
+        _ptx(builder, "st.global.b32 [$0], $1;", [], [_global(builder, pointer, at), _pack(builder, target, *pair)])
+
+    return types.void(target, types.int64, types.float32, types.float32), emit
+
+
+@_primitive
+def pack_fragment(like: Any, values: Any) -> Any:
+    """Round two adjacent 16x8 results of `multiply` into one 16x16 left operand."""
+
+    def emit(builder: Any, _like: Any, source: Any) -> Any:
+        floats = [builder.load(slot) for slot in _slots(builder, source, 8)]
+        return cgutils.pack_array(builder, [_pack(builder, like, *floats[i : i + 2]) for i in range(0, 8, 2)])
+
+    return _FRAGMENT(like, values), emit
+
+
+@_primitive
+def multiply(like: Any, left: Any, right: Any, sums: Any) -> Any:
+    """sums[16, 16] += left[16, 16] @ right[16, 16] on tensor cores, as two products of eight columns.
+
+    A lane's sums[i] is row `lane // 4 + 8 * (i // 2 % 2)` and column `2 * (lane % 4) + i % 2 + 8 * (i // 4)`.
+    """
+
+    def emit(builder: Any, _like: Any, a: Any, b: Any, c: Any) -> None:
+        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{like.dtype.name}.{like.dtype.name}.f32 "
+        text += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+        a_words, b_words = cgutils.unpack_tuple(builder, a), cgutils.unpack_tuple(builder, b)
+        for half in range(2):
+            slots = _slots(builder, c, 8)[4 * half : 4 * half + 4]
+            inputs = [*a_words, *b_words[2 * half : 2 * half + 2], *map(builder.load, slots)]
+            for value, slot in zip(_ptx(builder, text, [_F32] * 4, inputs), slots, strict=True):
+                builder.store(value, slot)
+
+    return types.void(like, _FRAGMENT, _FRAGMENT, sums), emit

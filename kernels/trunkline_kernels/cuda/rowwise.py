@@ -1,0 +1,153 @@
+"""Kernels that pass over each token's row once, 128 bits a thread at a time. The maths is float32."""
+
+import math
+
+from trunkline_kernels.cuda import primitives as ptx
+from trunkline_kernels.cuda.compiler import helper
+from trunkline_kernels.cuda.primitives import VECTOR, Floats, Halves, Ints, Registers, advance, divide, f32
+from trunkline_kernels.cuda.reductions import block_sum, lanes_sum
+from trunkline_kernels.operations import PAGE_SIZE, Activation
+
+_SILU = int(Activation.SILU)
+_LOG2_E = math.log2(math.e)
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
+
+
+@helper
+def _sum_of_squares(values: Registers, mean: float) -> float:
+    total = f32(0)
+    for i in range(VECTOR):
+        total += (values[i] - mean) * (values[i] - mean)
+    return total
+
+
+@helper
+def _scale(values: Registers, mean: float, inverse: float, weight: Floats, column: int) -> None:
+    weights = ptx.registers(VECTOR)
+    ptx.load_vector(weight, column, weights)
+    for i in range(VECTOR):
+        values[i] = (values[i] - mean) * inverse * weights[i]
+
+
+@helper
+def _add(values: Registers, source: Halves | Floats, index: int) -> None:
+    addends = ptx.registers(VECTOR)
+    ptx.load_vector(source, index, addends)
+    for i in range(VECTOR):
+        values[i] += addends[i]
+
+
+def norm(residual: Halves, delta: Halves, weight: Floats, bias: Floats, eps: float, out: Halves, width: int) -> None:
+    """A block is one token. With a bias it is LayerNorm. A thread reads back only what it wrote itself."""
+    row, first, stride = ptx.block_x() * width, ptx.thread_index() * VECTOR, ptx.num_threads() * VECTOR
+    values, share = ptx.registers(VECTOR), ptx.reciprocal(f32(width))
+    total, squares, mean = f32(0), f32(0), f32(0)
+    column = first
+    while column < width:
+        ptx.load_vector(residual, row + column, values)
+        if ptx.is_given(delta):
+            _add(values, delta, row + column)
+            ptx.store_vector(residual, row + column, values)
+        for i in range(VECTOR):
+            total += values[i]
+        squares += _sum_of_squares(values, f32(0))
+        column += stride
+
+    if ptx.is_given(bias):  # A pass of its own: subtracting the squared mean would cancel.
+        mean = block_sum(total) * share
+        squares = f32(0)
+        column = first
+        while column < width:
+            ptx.load_vector(residual, row + column, values)
+            squares += _sum_of_squares(values, mean)
+            column += stride
+
+    inverse = ptx.reciprocal_sqrt(block_sum(squares) * share + eps)
+    column = first
+    while column < width:
+        ptx.load_vector(residual, row + column, values)
+        _scale(values, mean, inverse, weight, column)
+        if ptx.is_given(bias):
+            _add(values, bias, column)
+        ptx.store_vector(out, row + column, values)
+        column += stride
+
+
+def activate(x: Halves, activation: int, out: Halves, x_width: int, width: int) -> None:
+    """A block is (a token, a stretch of its row)."""
+    token, column = ptx.block_x(), (ptx.block_y() * ptx.num_threads() + ptx.thread_index()) * VECTOR
+    if column >= width:
+        return
+    values, ups = ptx.registers(VECTOR), ptx.registers(VECTOR)
+    ptx.load_vector(x, token * x_width + column, values)
+    for i in range(VECTOR):
+        value = values[i]
+        gate = value if activation == _SILU else f32(_GELU_SLOPE) * (value + f32(0.044715) * value * value * value)
+        values[i] = value * ptx.reciprocal(f32(1) + ptx.exp2(gate * f32(-_LOG2_E)))
+    if x_width > width:
+        ptx.load_vector(x, token * x_width + width + column, ups)
+        for i in range(VECTOR):
+            values[i] *= ups[i]
+    ptx.store_vector(out, token * width + column, values)
+
+
+@helper
+def _rotate(low: Registers, high: Registers, angles: Floats, half_dim: int) -> None:
+    cosines, sines = ptx.registers(VECTOR), ptx.registers(VECTOR)
+    ptx.load_vector(angles, 0, cosines)
+    ptx.load_vector(angles, half_dim, sines)
+    for i in range(VECTOR):
+        low[i], high[i] = low[i] * cosines[i] - high[i] * sines[i], high[i] * cosines[i] + low[i] * sines[i]
+
+
+def store_kv(
+    qkv: Halves,
+    positions: Ints,
+    rows: Ints,
+    page_table: Ints,
+    table_width: int,
+    keys: Halves,
+    values: Halves,
+    num_kv_heads: int,
+    group: int,
+    angles: Floats,
+    query_weight: Floats,
+    key_weight: Floats,
+    query_eps: float,
+    key_eps: float,
+    head_dim: int,
+) -> None:
+    """A block is (a token, some of its heads). A thread takes eight elements from each half of a head."""
+    token, thread = ptx.block_x(), ptx.block_y() * ptx.num_threads() + ptx.thread_index()
+    half_dim, lanes = head_dim >> 1, divide(head_dim, 2 * VECTOR)
+    head, column = divide(thread, lanes), (thread & (lanes - 1)) * VECTOR
+    first_key = num_kv_heads * group
+    first_value = first_key + num_kv_heads
+    num_heads = first_value + num_kv_heads
+    own = advance(qkv, (token * num_heads + head) * head_dim + column)
+
+    low, high = ptx.registers(VECTOR), ptx.registers(VECTOR)
+    for i in range(VECTOR):
+        low[i], high[i] = f32(0), f32(0)
+    if head < num_heads:
+        ptx.load_vector(own, 0, low)
+        ptx.load_vector(own, half_dim, high)
+    squares = lanes_sum(_sum_of_squares(low, f32(0)) + _sum_of_squares(high, f32(0)), lanes)
+    if head >= num_heads:  # Only now: a shuffle needs the whole warp.
+        return
+
+    position = positions[token]
+    if head < first_value and ptx.is_given(angles):
+        weight, eps = (query_weight, query_eps) if head < first_key else (key_weight, key_eps)
+        if ptx.is_given(weight):
+            inverse = ptx.reciprocal_sqrt(squares * ptx.reciprocal(f32(head_dim)) + eps)
+            _scale(low, f32(0), inverse, weight, column)
+            _scale(high, f32(0), inverse, weight, half_dim + column)
+        _rotate(low, high, advance(angles, position * head_dim + column), half_dim)
+    if head >= first_key:
+        page = page_table[rows[token] * table_width + divide(position, PAGE_SIZE)]
+        slot = page * PAGE_SIZE + (position & (PAGE_SIZE - 1))
+        pool, kv_head = (keys, head - first_key) if head < first_value else (values, head - first_value)
+        own = advance(pool, (slot * num_kv_heads + kv_head) * head_dim + column)
+    ptx.store_vector(own, 0, low)
+    ptx.store_vector(own, half_dim, high)

@@ -1,0 +1,82 @@
+"""Every kernel, assembled for every architecture."""
+
+import re
+import shutil
+
+import pytest
+import torch
+
+from tests.gpu.resources import ARCHITECTURES, inspect, resident_warps, table
+from tests.support import ROOT
+from trunkline_kernels.cuda import compiler, primitives
+from trunkline_kernels.cuda.compiler import Compiler, Variant
+from trunkline_kernels.cuda.primitives import Floats, Ints
+from trunkline_kernels.cuda.variants import Variants, every_variant
+
+ATTENTION = (r"LDGSTS.*\.128", r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4")
+VECTORS = (r"LDG.*\.128", r"STG.*\.128")
+REQUIRED = {"decode": ATTENTION, "prefill": ATTENTION, "norm": VECTORS, "activate": VECTORS, "store_kv": VECTORS}
+TENSOR_CORES = {"bf16": r"HMMA\.16816\.F32\.BF16", "f16": r"HMMA\.16816\.F32"}
+
+
+def faults(variant, ptx, architecture):
+    assembled, required = inspect(ptx, architecture), REQUIRED.get(variant.kernel.__name__, ())
+    if required is ATTENTION:
+        required += (TENSOR_CORES[variant.half],)
+    found = {f"no {pattern}" for pattern in required if not any(re.fullmatch(pattern, op) for op in assembled.opcodes)}
+    if assembled.local_bytes:
+        found.add("local memory")
+    if ".f64" in ptx or any(re.match(r"D(ADD|MUL|FMA|SETP)|.*F64", opcode) for opcode in assembled.opcodes):
+        found.add("float64")
+    if resident_warps(variant, assembled.registers, architecture) == 0:
+        found.add("does not fit")
+    return found
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("variant", every_variant(), ids=lambda variant: variant.name)
+def test_the_machine_code_is_as_meant(kernel_cache, variant, architecture):
+    assert faults(variant, Compiler(kernel_cache).ptx(variant), architecture) == set()
+
+
+def norm(values: Floats, indices: Ints) -> None:
+    """Has every fault that a kernel of this name is checked for."""
+    kept = primitives.registers(64)
+    for i in range(64):
+        kept[i] = values[i] * 0.1
+    values[0] = kept[indices[0]]
+
+
+def test_each_fault_is_noticed(tmp_path):
+    variant = Variant(norm, shared_bytes=100 * 1024)
+    expected = {"local memory", "float64", "does not fit", *(f"no {pattern}" for pattern in VECTORS)}
+    assert faults(variant, Compiler(tmp_path).ptx(variant), 89) == expected
+
+
+def test_a_spill_is_noticed(kernel_cache):
+    variant = Variants.of(torch.bfloat16, 256).prefill
+    starved = Compiler(kernel_cache).ptx(variant).replace(".minnctapersm 2", ".minnctapersm 4")
+    assert faults(variant, starved, 90) == {"local memory"}
+
+
+def test_the_docs_give_the_real_registers_and_occupancy():
+    assert table() in (ROOT / "docs/gpu.md").read_text()
+
+
+def test_a_second_start_compiles_nothing(tmp_path, monkeypatch):
+    variant = Variants.of(torch.float16, 64).merge
+    first = Compiler(tmp_path).binary(variant, 89)
+    assert Compiler(tmp_path).binary(variant, 90).cubin != first.cubin
+    monkeypatch.delattr(compiler, "_compile")
+    monkeypatch.delattr(compiler, "assemble")
+    assert Compiler(tmp_path).binary(variant, 89) == first
+
+
+def test_an_edit_to_a_helper_changes_the_cache_folder(tmp_path, monkeypatch):
+    before = Compiler(tmp_path).folder
+    package = shutil.copytree(ROOT / "kernels/trunkline_kernels", tmp_path / "copy")
+    monkeypatch.setattr(compiler, "__file__", str(package / "cuda/compiler.py"))
+    assert Compiler(tmp_path).folder == before
+    with (package / "cuda/reductions.py").open("a") as file:
+        file.write("\n")
+    assert Compiler(tmp_path).folder != before

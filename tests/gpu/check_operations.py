@@ -1,0 +1,118 @@
+"""The compiled kernels, interpreted behind their real launch wrappers, against the reference."""
+
+import re
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from tests.ptx.machine import Order
+from tests.ptx.program import PtxError
+from tests.stand_in.gpu import SMALL_CARD, StandInGpu
+from tests.support import CACHE_DIR
+from trunkline_kernels.cases import ActivateCase, MismatchError, NormCase, PagedCase, SampleCase, Setup, make_batch
+from trunkline_kernels.cuda.backend import CudaKernels
+from trunkline_kernels.cuda.checks import ReplayCase, cases_for, compare
+from trunkline_kernels.cuda.variants import HALVES, HEAD_DIMS
+from trunkline_kernels.operations import Activation, Norm
+
+H100 = replace(SMALL_CARD, num_multiprocessors=132)
+TABLE = {case: head_dim for head_dim in HEAD_DIMS for case in cases_for(head_dim)}
+PAGED = PagedCase(4, 2, 64, window=20, rotated=True, lengths=(3, 17, 100), num_cached=30)
+NORM = NormCase(4104, has_bias=True, has_delta=True)
+
+
+def make_kernels(gpu, dtype=torch.bfloat16, head_dim=64):
+    return CudaKernels(gpu, dtype, head_dim, CACHE_DIR / "kernels")
+
+
+@cache
+def kernels_in(order, dtype, head_dim):
+    # The larger card splits each context further, so the orders also cover decode with few and with many splits.
+    return make_kernels(StandInGpu(card=H100 if order is Order.SHUFFLED else SMALL_CARD, order=order), dtype, head_dim)
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("order", Order, ids=lambda order: order.value)
+@pytest.mark.parametrize("dtype", HALVES, ids=HALVES.get)
+@pytest.mark.parametrize("case", TABLE, ids=str)
+def test_the_table(case, dtype, order):
+    assert compare(kernels_in(order, dtype, TABLE[case]), case) <= 0.5
+
+
+@pytest.mark.parametrize(("multiprocessors", "merges"), [(1, 0), (132, 1)])
+def test_decode_splits_contexts_only_to_fill_the_chip(multiprocessors, merges):
+    gpu = StandInGpu(card=replace(SMALL_CARD, num_multiprocessors=multiprocessors))
+    compare(make_kernels(gpu), PagedCase(4, 4, 64, lengths=(20, 33, 40)))
+    assert (gpu.counts["decode"], gpu.counts["merge"]) == (1, merges)
+
+
+def test_a_vocabulary_that_takes_the_largest_block():
+    assert compare(make_kernels(StandInGpu()), SampleCase(16_411)) == 0
+
+
+@pytest.mark.parametrize(
+    ("entry", "pattern", "replacement", "case", "error", "message"),
+    [
+        ("decode", r"cp\.async\.wait_all;", "", PAGED, PtxError, "before its copy was waited for"),
+        ("decode", r"bar\.sync\s+0;", "", PAGED, PtxError, "race"),
+        ("prefill", r"bar\.sync\s+0;", "", PAGED, PtxError, "race"),
+        ("norm", r"bar\.sync\s+0;", "", NORM, PtxError, "race"),
+        ("prefill", r", 16, %r\d+;", ", 16, 16;", PAGED, MismatchError, "nan"),
+        ("decode", r", 16, %r\d+;", ", 16, 16;", PAGED, MismatchError, "nan"),
+        ("prefill", r"\.x4\.trans", ".x4", PAGED, MismatchError, "times what is allowed"),
+        ("prefill", r"0fFF800000", "0f00000000", PAGED, MismatchError, "times what is allowed"),
+        ("decode", r"f32\.bf16\.bf16", "f32.f16.f16", PAGED, MismatchError, "times what is allowed"),
+        ("merge", r"ex2\.approx\.ftz", "abs", PAGED, MismatchError, "times what is allowed"),
+        ("store_kv", r"\+16\]", "+0]", PAGED, MismatchError, "times what is allowed"),
+        ("store_kv", r"\+0\]", "+4]", PAGED, PtxError, "misaligned"),
+        ("norm", r"(st\.global\.v4\.b32 \[%rd\d+)", r"\1+16", NORM, PtxError, "out of bounds"),
+        ("activate", r"rcp\.approx", "rsqrt.approx", ActivateCase(8, Activation.SILU, 2, 1), MismatchError, "times"),
+        ("sample", r"setp\.ge\.f32", "setp.gt.f32", SampleCase(53), MismatchError, "tokens differ"),
+    ],
+)
+def test_a_planted_fault_is_caught(entry, pattern, replacement, case, error, message):
+    def plant(binary):
+        return re.sub(pattern, replacement, binary.ptx) if binary.entry == entry else binary.ptx
+
+    with pytest.raises(error, match=message):
+        compare(make_kernels(StandInGpu(edit=plant)), case)
+
+
+def test_a_graph_that_drops_a_launch_is_caught():
+    class Forgetful(StandInGpu):
+        def capture(self, operations):
+            super().capture(operations)
+            return lambda: None
+
+    with pytest.raises(MismatchError):
+        compare(make_kernels(Forgetful()), ReplayCase(64))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.zeros(2, 16),
+        torch.zeros(3, 16).bfloat16(),
+        torch.zeros(16, 2).bfloat16().T,
+        torch.zeros(33).bfloat16()[1:].view(2, 16),
+        torch.zeros(2, 16, dtype=torch.bfloat16, device="meta"),
+    ],
+    ids=["type", "shape", "strides", "alignment", "device"],
+)
+def test_a_tensor_that_a_kernel_would_misread_is_refused(x):
+    with pytest.raises(ValueError, match="expected"):
+        make_kernels(StandInGpu()).norm(x, None, Norm(torch.ones(16), 0.1), torch.zeros(2, 16).bfloat16())
+
+
+def test_attention_needs_spans():
+    kernels = make_kernels(StandInGpu())
+    batch = replace(make_batch(Setup(kernels, torch.bfloat16), [(0, 0, 1)], torch.zeros(1, 1).int()), spans=None)
+    qkv, cache = torch.zeros(1, 192).bfloat16(), kernels.kv_layer(1, 1, 64, torch.bfloat16)
+    with pytest.raises(ValueError, match="spans"):
+        kernels.attend(qkv, batch, cache, 1.0, None, qkv[:, :64].clone())

@@ -1,0 +1,85 @@
+"""`make gpu-check` at tiny sizes, without the packages that a bare GPU machine lacks."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from gpu_check import primitives, report
+from gpu_check.plan import Plan, Sizes, attempt, verdict
+from tests.stand_in.gpu import StandInGpu, driver_of
+from tests.support import ROOT
+
+ABSENT = ["aiohttp", "google.rpc", "grpc_health", "grpc_reflection", "grpc_tools", "opentelemetry", "psutil", "uvloop"]
+TINY = Sizes(
+    dtypes=(torch.bfloat16,),
+    head_dims=(128,),
+    num_layers=1,
+    num_heads=2,
+    num_kv_heads=1,
+    head_dim=64,
+    intermediate_size=64,
+    vocab_size=200,
+    decode_batch=4,
+    decode_context=48,
+    prefill_tokens=32,
+    prompt_tokens=14,
+    output_tokens=5,
+    bandwidth_bytes=1 << 16,
+    repeats=1,
+)
+
+
+def run_bare(folder, *arguments):
+    """sitecustomize reaches the child processes too."""
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+    environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(arguments, env=environment, cwd=ROOT, capture_output=True, text=True)
+
+
+def statuses(path):
+    sections = json.loads(path.read_text())["sections"]
+    return {name: [finding["status"] for finding in findings] for name, findings in sections.items()}
+
+
+def test_every_section_runs(tmp_path):
+    assert "ModuleNotFoundError" in run_bare(tmp_path, sys.executable, "-c", "import psutil").stderr
+    result = run_bare(tmp_path, sys.executable, __file__, tmp_path / "report.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = statuses(tmp_path / "report.json")
+    assert found["primitives"] == ["measured", *["passed"] * 4]
+    assert set(found["kernels, torch.bfloat16, head 128"]) == {"passed"}
+    assert found["model"][:4] == ["passed", "passed", "measured", "measured"]
+    assert [status in ("met", "missed") for status in found["attention"][1:] + found["model"][4:]] == [True] * 4
+
+
+def test_the_command_says_when_there_is_no_gpu(tmp_path):
+    result = run_bare(tmp_path, "make", "gpu-check", f"GPU_PYTHON={sys.executable}")
+    assert result.returncode != 0
+    assert "needs a GPU" in result.stderr
+
+
+def test_the_limits_add_up_to_less_than_ten_minutes():
+    assert sum(seconds for _, seconds, _ in report.sections(Plan(None, Sizes(), Path()))) <= 540
+
+
+def test_one_failure_does_not_hide_the_rest(tmp_path):
+    findings = [attempt("raises", lambda name: 1 / 0), attempt("next", lambda name: verdict(name, True, ""))]
+    chosen = [("crashes", 60, partial(os._exit, 1)), ("goes on", 60, partial(list, findings))]
+    assert not report.run(Plan(None, TINY, tmp_path), tmp_path / "report.json", chosen)
+    assert statuses(tmp_path / "report.json") == {"crashes": ["FAILED"], "goes on": ["FAILED", "passed"]}
+
+
+def test_the_probes_notice_a_wrong_layout(tmp_path):
+    gpu = StandInGpu(edit=lambda binary: binary.ptx.replace(".trans", "").replace("lg2", "ex2"))
+    assert [each.status for each in primitives.check(Plan(driver_of(gpu), TINY, tmp_path))[1:]] == ["FAILED"] * 4
+
+
+if __name__ == "__main__":
+    plan = Plan(driver_of(StandInGpu()), TINY, Path(sys.argv[1]).parent)
+    unhurried = [(name, 600, work) for name, _, work in report.sections(plan)]
+    sys.exit(not report.run(plan, Path(sys.argv[1]), unhurried))

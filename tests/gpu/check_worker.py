@@ -1,0 +1,151 @@
+"""A worker's whole start and its steps, with only the driver replaced."""
+
+import json
+import logging
+import os
+import shutil
+import time
+
+import pytest
+import torch
+
+from tests.stand_in.device import DEVICE, PretendDevice
+from tests.stand_in.gpu import StandInGpu, driver_of
+from tests.stand_in.serving import load_on, logprobs_of, requests
+from tests.support import CACHE_DIR
+from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import load, run
+from trunkline_kernels.cuda.compiler import Compiler
+from trunkline_kernels.cuda.variants import Variants
+from trunkline_worker.config import StartupError
+from trunkline_worker.runtime import self_check
+from trunkline_worker.runtime.self_check import Subject, find_fault
+
+SHAPE = {"dtype": torch.float16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+SUBJECT = Subject(torch.float16, 2, 1, 64, 53)
+
+
+def wrong_norm(binary):
+    return binary.ptx.replace("rsqrt.approx", "rcp.approx")
+
+
+def crash(binary):
+    os._exit(3)
+
+
+def hang(binary):
+    time.sleep(600)
+
+
+def fresh_cache(folder):
+    """Has the compiled kernels, but no verdict."""
+    compiler = Compiler(CACHE_DIR / "kernels")
+    for variant in Variants.of(torch.float16, 64).all():
+        compiler.ptx(variant)
+    shutil.copytree(compiler.folder, folder / "kernels" / compiler.folder.name, ignore=shutil.ignore_patterns("*.json"))
+    return folder
+
+
+def verdicts(cache_dir):
+    return list(cache_dir.glob("kernels/*/self-check-*.json"))
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    options = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+    return make_checkpoint(tmp_path_factory.mktemp("qwen"), "qwen3", **SHAPE, **options)
+
+
+@pytest.fixture(scope="module")
+def checked_cache(tmp_path_factory, qwen):
+    """After a first start, which runs the real self-check in a child."""
+    cache_dir = fresh_cache(tmp_path_factory.mktemp("cache"))
+    assert load_on(StandInGpu(), qwen, cache_dir).kernels == "numba (sm_90)"
+    return cache_dir
+
+
+def assert_like_the_reference(found, folder):
+    expected = run(load(folder, kernels="torch", threads=1).engine, *requests())
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
+    torch.testing.assert_close(logprobs_of(found), logprobs_of(expected), atol=0.03, rtol=0)
+    assert found[1].cached == 16
+
+
+def test_a_model_gives_the_references_tokens_with_graphs_and_overlap(qwen, checked_cache):
+    gpu = StandInGpu(DEVICE)
+    with PretendDevice() as device:
+        model = load_on(gpu, qwen, checked_cache)
+        assert (model.device, model.kernels, model.kernel_fallback) == ("cuda:0", "numba (sm_90)", "")
+        assert gpu.counts["captures"] == 3
+        gpu.counts.clear()
+        gpu.most_marks_ahead, steps = 0, []
+        device.waits.clear()
+        found = run(model.engine, *requests(), before_step=steps.append)
+
+    assert_like_the_reference(found, qwen)
+    assert device.waits == []
+    assert gpu.counts["waits"] == len(steps) - 1
+    assert gpu.most_marks_ahead == 2
+    assert gpu.counts["replays"] >= 10
+    assert all(gpu.counts[variant.kernel.__name__] for variant in Variants.of(torch.float16, 64).all())
+
+
+def test_gpt2_with_its_layer_norms_and_biases(tmp_path, checked_cache, monkeypatch):
+    monkeypatch.setattr(self_check, "find_fault", lambda *_: None)
+    folder = make_checkpoint(tmp_path, "gpt2", torch.float16, n_embd=64, n_head=1)
+    model = load_on(StandInGpu(), folder, checked_cache)
+    assert model.kernels == "numba (sm_90)"
+    assert_like_the_reference(run(model.engine, *requests()), folder)
+
+
+def test_a_pass_is_stored_for_this_card_only(qwen, checked_cache):
+    (path,) = verdicts(checked_cache)
+    stored = json.loads(path.read_text())
+    assert (stored["version"], stored["mismatch"], stored["card"]) == (1, "", "Stand-in")
+    subject = Subject(torch.float16, 2, 1, 64, stored["vocab_size"])
+    gpu = StandInGpu(edit=crash)
+    assert find_fault(driver_of(gpu), gpu, subject, checked_cache / "kernels") is None
+    gpu.driver_version = int
+    assert "crashed with exit status 3" in find_fault(driver_of(gpu), gpu, subject, checked_cache / "kernels")
+    assert verdicts(checked_cache) == [path]
+
+
+def test_a_mismatch_is_loud_and_the_torch_path_serves(qwen, tmp_path, caplog):
+    cache_dir = fresh_cache(tmp_path)
+    model = load_on(StandInGpu(edit=wrong_norm), qwen, cache_dir)
+    assert model.kernels == "torch"
+    assert "mismatch in NormCase" in model.kernel_fallback
+    assert [model.kernel_fallback in each.message for each in caplog.records if each.levelno == logging.ERROR] == [True]
+    assert_like_the_reference(run(model.engine, *requests()), qwen)
+    with pytest.raises(StartupError, match=r"--kernels numba: .* mismatch in NormCase"):
+        load_on(StandInGpu(), qwen, cache_dir, kernels="numba")
+
+
+def test_a_hang_is_cut_short_and_not_stored(tmp_path):
+    gpu = StandInGpu(edit=hang)
+    assert "did not finish" in find_fault(driver_of(gpu), gpu, SUBJECT, fresh_cache(tmp_path) / "kernels", seconds=5)
+    assert verdicts(tmp_path) == []
+
+
+def test_a_compile_failure_is_reported_and_a_damaged_verdict_is_not_trusted(qwen, checked_cache, tmp_path):
+    cache_dir = fresh_cache(tmp_path)
+    (stored,) = verdicts(checked_cache)
+    (cache_dir / stored.relative_to(checked_cache)).write_text('{"version": 2, "mismatch": ""}')
+    for path in cache_dir.glob("kernels/*/decode-f16-64.*"):
+        path.unlink() if path.suffix == ".cubin" else path.write_text("not PTX")
+    assert "raised nvJitLinkError" in load_on(StandInGpu(), qwen, cache_dir).kernel_fallback
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ({"head_dim": 80}, {}, "not 80"),
+        ({"intermediate_size": 84}, {}, "multiples of 8"),
+        ({}, {"dtype": "float32"}, "not torch.float32"),
+        ({}, {"kv_cache_dtype": "bfloat16"}, "not torch.float16 and torch.bfloat16"),
+    ],
+)
+def test_what_the_kernels_do_not_take_goes_to_torch_with_a_reason(tmp_path, shape, options, reason):
+    model = load_on(StandInGpu(), make_checkpoint(tmp_path, **SHAPE | shape), **options)
+    assert model.kernels == "torch"
+    assert reason in model.kernel_fallback

@@ -1,0 +1,1 @@
+"""What takes the place of a GPU and its driver in tests."""
