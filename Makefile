@@ -30,7 +30,7 @@ package-check: .venv/.dev-installed
 # Compiles the CUDA kernels, executes their PTX on the CPU, and rehearses gpu-check. It needs no GPU.
 # Its files are named check_*, so that `make test` leaves them out.
 kernel-check: .venv/.cuda-check-installed
-	$(BIN)/pytest tests/gpu/check_*.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup tests/gpu/check_*.py $(ARGS)
 
 # Checks and times the kernels on a GPU. It installs nothing, so that it also runs without a network.
 gpu-check:

@@ -18,14 +18,16 @@ _TOLERANCE = 0.03  # Of the largest output.
 
 
 def _operations(plan: Plan, kernels: CudaKernels, count: int, size: int, length: int) -> list[Callable[[], Tensor]]:
-    """Ours and torch's, for the last `size` tokens of `count` sequences. Ours reads shuffled pages; torch's does not."""
+    """Ours and torch's, for the last `size` tokens of `count` sequences. Only ours reads shuffled pages."""
     sizes, device, num_pages = plan.sizes, kernels.device, count * length // PAGE_SIZE
     cache = kernels.kv_layer(num_pages, sizes.num_kv_heads, sizes.head_dim, _DTYPE)
     page_table = torch.randperm(num_pages).int().view(count, -1).to(device)
     keys, values = (
         pool.normal_()[page_table].flatten(1, 2).transpose(1, 2).contiguous() for pool in (cache.keys, cache.values)
     )
-    qkv = torch.randn(count, size, sizes.num_heads + 2 * sizes.num_kv_heads, sizes.head_dim, dtype=_DTYPE, device=device)
+    qkv = torch.randn(
+        count, size, sizes.num_heads + 2 * sizes.num_kv_heads, sizes.head_dim, dtype=_DTYPE, device=device
+    )
     queries, flat = qkv[:, :, : sizes.num_heads].transpose(1, 2), qkv.view(count * size, -1)
     batch = make_batch(Setup(kernels, _DTYPE), [(row, length - size, length) for row in range(count)], page_table)
     out = qkv.new_empty(count * size, sizes.num_heads * sizes.head_dim)

@@ -1,4 +1,4 @@
-"""The case table, for one type and head size."""
+"""A worker's self-check, for one type and head size."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import torch
 from gpu_check.plan import Finding, Plan, attempt, verdict
 from trunkline_kernels.cases import Case
 from trunkline_kernels.cuda.backend import CudaKernels
-from trunkline_kernels.cuda.checks import cases_for, compare
+from trunkline_kernels.cuda.checks import compare, model_cases
 
 
 def check(plan: Plan, dtype: torch.dtype, head_dim: int) -> list[Finding]:
@@ -18,4 +18,5 @@ def check(plan: Plan, dtype: torch.dtype, head_dim: int) -> list[Finding]:
         error = compare(kernels, case)
         return verdict(name, True, f"{error:.0%} of the allowed error", error=error)
 
-    return [attempt(str(case), partial(one, case)) for case in cases_for(head_dim)]
+    cases = model_cases(plan.sizes.num_heads, plan.sizes.num_kv_heads, head_dim, plan.sizes.vocab_size)
+    return [attempt(str(case), partial(one, case)) for case in cases]

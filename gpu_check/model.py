@@ -1,8 +1,9 @@
-"""A Llama on random weights, through the real scheduler and runner, beside transformers on the same weights."""
+"""A Llama on random weights, through the real memory sizing, scheduler and runner, beside transformers."""
 
 import itertools
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,16 +15,17 @@ from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.gpu import Gpu
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_kernels.reference import TorchKernels
+from trunkline_worker.config import EngineConfig
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.kv_cache import KVCache
-from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
+from trunkline_worker.core.scheduler import Scheduler
 from trunkline_worker.core.sequence import Output, Sequence
 from trunkline_worker.core.step import Sampling
 from trunkline_worker.models import llama
 from trunkline_worker.models.config import Settings
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.loader import Loader
-from trunkline_worker.runtime.gpu_runner import GpuRunner, bucket_sizes
+from trunkline_worker.runtime.assembly import Assembly, Placement
 
 _DTYPE = torch.bfloat16
 _BANDWIDTH_TARGET, _BUSY_TARGET = 0.7, 0.95
@@ -45,13 +47,11 @@ class _Weights:
 class _Server:
     def __init__(self, gpu: Gpu, model: Decoder, sizes: Sizes) -> None:
         self._sizes, self._ids = sizes, itertools.count()
-        limits, context = SchedulerConfig(sizes.decode_batch, 2048), sizes.prompt_tokens + sizes.output_tokens
-        num_pages = sizes.decode_batch * -(-context // PAGE_SIZE)
-        kv_shape = 1 + num_pages, sizes.num_kv_heads, sizes.head_dim, _DTYPE
-        runner = GpuRunner(gpu, model, [model.kernels.kv_layer(*kv_shape) for _ in model.layers], limits, context)
-        if isinstance(model.kernels, CudaKernels):
-            runner.capture(bucket_sizes(limits))
-        self._engine = Engine(Scheduler(limits, KVCache(num_pages, PAGE_SIZE)), runner)
+        config = EngineConfig("random", Path(), max_model_len=sizes.prompt_tokens + sizes.output_tokens)
+        placement = Placement(model.kernels, _DTYPE, _DTYPE, 1, 0, sizes.decode_batch, 2048, gpu)
+        assembly = Assembly(config, placement, model.config, lambda _: model)
+        runner, pool = assembly.on_gpu(config.gpu_memory_utilization)
+        self._engine = Engine(Scheduler(assembly.limits, KVCache(pool.num_pages, PAGE_SIZE)), runner)
 
     def start(self, count: int, sampling: Sampling) -> list[Sequence]:
         sizes = self._sizes
@@ -147,7 +147,9 @@ def check(plan: Plan) -> list[Finding]:
     weights = _Weights({name.removeprefix("model."): tensor for name, tensor in reference.state_dict().items()})
     kernels = CudaKernels(gpu, _DTYPE, sizes.head_dim, plan.cache_dir)
     model = llama.load(Loader(weights, shape, kernels, _DTYPE, sizes.prompt_tokens + sizes.output_tokens))
-    server, fallback = (_Server(gpu, replace(model, kernels=k), sizes) for k in (kernels, TorchKernels(gpu.device, _DTYPE)))
+    server, fallback = (
+        _Server(gpu, replace(model, kernels=k), sizes) for k in (kernels, TorchKernels(gpu.device, _DTYPE))
+    )
 
     def speeds(name: str, count: int) -> Finding:
         rates = {"kernels": server.tokens_per_second(count), "torch path": fallback.tokens_per_second(count)}

@@ -63,9 +63,17 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", type=utf8, metavar="NAME", help="the name that clients use (MODEL)")
     devices = "auto, cpu, cuda or cuda:N"
     add("--device", type=matching(r"auto|cpu|cuda(:[0-9]{1,2})?", devices), default="auto", help=f"{devices} (auto)")
-    add("--kernels", choices=("auto", "numba", "torch"), default="auto", help="auto is numba on a CPU, torch on a GPU")
+    kernels_help = "on a GPU, auto falls back to torch with an error in the log, and numba refuses to start (auto)"
+    add("--kernels", choices=("auto", "numba", "torch"), default="auto", help=kernels_help)
     dtype("--dtype", "of the weights; auto keeps the checkpoint's")
     dtype("--kv-cache-dtype", "auto is 16 bits wide for 16-bit weights")
+    add(
+        "--gpu-memory-utilization",
+        type=number(0.01, 1),
+        default=EngineConfig.gpu_memory_utilization,
+        metavar="SHARE",
+        help="of each GPU's memory, divided among the workers on it (%(default)s)",
+    )
     count("--kv-cache-tokens", "the KV pool's size (from the memory available)")
     count("--max-model-len", "the context limit (the model's, or the pool's size if that is less)")
     count("--max-num-seqs", "sequences in a batch (64 on a CPU, 256 on a GPU)", 16384)
@@ -90,7 +98,13 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="MODEL",
         help=f"{MODEL_HELP} ({DEFAULT_MODEL})",
     )
-    serve.add_argument("--workers", type=integer(1, 256), default=1, metavar="N", help="for each model (%(default)s)")
+    serve.add_argument(
+        "--workers",
+        type=integer(1, 256),
+        default=1,
+        metavar="N",
+        help="for each model; they take the GPUs in turn (%(default)s)",
+    )
     _add_listening(serve, 50051, 8000)
     _add_routing(serve)
     _add_engine(serve)

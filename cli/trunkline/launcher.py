@@ -37,7 +37,12 @@ def divide_machine(models: list[EngineConfig], workers_each: int) -> list[Engine
         )
     count = len(models) * workers_each
     threads, memory = max(1, resources.count_threads() // count), resources.available_memory() // count
-    return [replace(config, threads=config.threads or threads, memory_bytes=memory) for config in models] * workers_each
+    # A model's copies are adjacent, so that taking the GPUs in turn spreads every model over them.
+    copies = [config for config in models for _ in range(workers_each)]
+    return [
+        replace(config, threads=config.threads or threads, memory_bytes=memory, worker_index=index, num_workers=count)
+        for index, config in enumerate(copies)
+    ]
 
 
 async def serve(

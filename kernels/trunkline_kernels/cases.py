@@ -158,9 +158,9 @@ class SampleCase:
         logits[:3] = logits[:3].round().clamp(max=2)
         logits[7:14, ::3] = -math.inf
         logits[-1, -1], logits[-2, 0], logits[-3] = math.nan, math.inf, -math.inf
-        temperature, top_k, top_p, min_p = settings.T.contiguous()
+        temperature, top_k, top_p, min_p = setup.place(settings.T.contiguous())
         keys = (setup.normal(len(settings)).double() * 2**60).long()
-        sampling = SamplingBatch(*map(setup.place, (temperature, top_k.int(), top_p, min_p, keys)))
+        sampling = SamplingBatch(temperature, top_k.int(), top_p, min_p, setup.place(keys))
         placed = setup.place(logits)
         return setup.output_of(lambda out: setup.kernels.sample(placed, sampling, out), len(logits), dtype=torch.int32)
 

@@ -83,7 +83,8 @@ class TorchGpu:
         else:
             sizes = found.multi_processor_count, found.shared_memory_per_multiprocessor
             self.card = Card(found.name, 10 * found.major + found.minor, *sizes)
-        self._first_graph: Any = None  # Kept, because the pool that all graphs share ends with its last one.
+        # All are kept: they share a pool, and destroying one frees the cuBLAS workspace that the others still use.
+        self._graphs: list[Any] = []
 
     def driver_version(self) -> int:
         return int(_call("cuDriverGetVersion"))
@@ -93,9 +94,9 @@ class TorchGpu:
 
     def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         graph = self._cuda.CUDAGraph()
-        with self._cuda.graph(graph, pool=self._first_graph and self._first_graph.pool()):
+        with self._cuda.graph(graph, pool=self._graphs[0].pool() if self._graphs else None):
             operations()
-        self._first_graph = self._first_graph or graph
+        self._graphs.append(graph)
         replay: Callable[[], None] = graph.replay
         return replay
 
@@ -144,10 +145,14 @@ def load_function(binary: Binary, current_stream: Callable[[], int]) -> Launch:
     number_types = {int: ctypes.c_int, float: ctypes.c_float}
 
     def launch(grid: Grid, threads: int, arguments: Sequence[Argument]) -> None:
-        values = tuple(each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments)
+        values = tuple(
+            each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments
+        )
         kinds = tuple(number_types.get(type(each), ctypes.c_void_p) for each in arguments)
         stream = current_stream()  # Asked each time: a capture runs on a stream of its own.
-        (status,) = driver.cuLaunchKernel(function, *grid, threads, 1, 1, binary.shared_bytes, stream, (values, kinds), 0)
+        (status,) = driver.cuLaunchKernel(
+            function, *grid, threads, 1, 1, binary.shared_bytes, stream, (values, kinds), 0
+        )
         if status:
             raise DriverError(f"launching {binary.entry}: {status.name}")
 

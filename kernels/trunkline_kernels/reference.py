@@ -83,7 +83,7 @@ class TorchKernels:
     def attend(
         self, qkv: Tensor, batch: ForwardBatch, cache: KVLayer, scale: float, window: int | None, out: Tensor
     ) -> None:
-        queries = _split_heads(qkv, cache)[0].unflatten(1, (cache.num_kv_heads, -1))
+        queries = torch.unflatten(_split_heads(qkv, cache)[0], 1, (cache.num_kv_heads, -1))
         heads = out.view(queries.shape)
         spans = batch.spans or _find_spans(batch)
         for tokens, length in _decoding_groups(spans, _GATHERED_ELEMENTS // (cache.num_kv_heads * cache.head_dim)):

@@ -1,7 +1,7 @@
 """The compiled kernels, interpreted behind their real launch wrappers, against the reference."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import pytest
@@ -19,6 +19,8 @@ from trunkline_kernels.operations import Activation, Norm
 
 H100 = replace(SMALL_CARD, num_multiprocessors=132)
 TABLE = {case: head_dim for head_dim in HEAD_DIMS for case in cases_for(head_dim)}
+# The two types differ only in conversions and products, so one of them takes every order.
+RUNS = [*((torch.bfloat16, order) for order in Order), (torch.float16, Order.SHUFFLED)]
 PAGED = PagedCase(4, 2, 64, window=20, rotated=True, lengths=(3, 17, 100), num_cached=30)
 NORM = NormCase(4104, has_bias=True, has_delta=True)
 
@@ -38,8 +40,7 @@ def _one_thread():
     torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("order", Order, ids=lambda order: order.value)
-@pytest.mark.parametrize("dtype", HALVES, ids=HALVES.get)
+@pytest.mark.parametrize(("dtype", "order"), RUNS, ids=[f"{HALVES[dtype]}-{order.value}" for dtype, order in RUNS])
 @pytest.mark.parametrize("case", TABLE, ids=str)
 def test_the_table(case, dtype, order):
     assert compare(kernels_in(order, dtype, TABLE[case]), case) <= 0.5
@@ -50,6 +51,35 @@ def test_decode_splits_contexts_only_to_fill_the_chip(multiprocessors, merges):
     gpu = StandInGpu(card=replace(SMALL_CARD, num_multiprocessors=multiprocessors))
     compare(make_kernels(gpu), PagedCase(4, 4, 64, lengths=(20, 33, 40)))
     assert (gpu.counts["decode"], gpu.counts["merge"]) == (1, merges)
+
+
+@dataclass(frozen=True)
+class MixedLengths:
+    """One decode step over pages that are already full."""
+
+    lengths: tuple[int, ...]
+
+    def run(self, setup):
+        kernels, num_pages = setup.kernels, -(-max(self.lengths) // 16)
+        cache = kernels.kv_layer(num_pages, 4, 64, setup.kv_dtype)
+        for pool in (cache.keys, cache.values):
+            pool.copy_(setup.activations(setup.normal(*pool.shape)))
+        page_table = setup.normal(len(self.lengths), num_pages).argsort().int()
+        batch = make_batch(setup, [(row, end - 1, end) for row, end in enumerate(self.lengths)], page_table)
+        qkv = setup.activations(setup.normal(len(self.lengths), 12 * 64))
+        return setup.output_of(lambda out: kernels.attend(qkv, batch, cache, 0.2, None, out), len(qkv), 4 * 64)
+
+
+def test_a_long_context_is_split_even_when_the_batch_fills_the_chip():
+    gpu = StandInGpu(card=replace(SMALL_CARD, num_multiprocessors=1))
+    assert compare(make_kernels(gpu), MixedLengths((5, 1024, 1025, 2100))) <= 0.5
+    assert gpu.grids["decode"] == (4, 4, 3)
+
+
+def test_one_sequence_fills_an_h100():
+    gpu = StandInGpu(card=H100)
+    assert compare(make_kernels(gpu), MixedLengths((2040,))) <= 0.5
+    assert gpu.grids["decode"] == (4, 1, 64)
 
 
 def test_a_vocabulary_that_takes_the_largest_block():

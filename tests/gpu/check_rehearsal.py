@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
 from gpu_check import primitives, report
@@ -14,10 +15,12 @@ from gpu_check.plan import Plan, Sizes, attempt, verdict
 from tests.stand_in.gpu import StandInGpu, driver_of
 from tests.support import ROOT
 
+pytestmark = pytest.mark.xdist_group("rehearsal")  # Groups start first, and this one is long.
+
 ABSENT = ["aiohttp", "google.rpc", "grpc_health", "grpc_reflection", "grpc_tools", "opentelemetry", "psutil", "uvloop"]
 TINY = Sizes(
     dtypes=(torch.bfloat16,),
-    head_dims=(128,),
+    head_dims=(64,),
     num_layers=1,
     num_heads=2,
     num_kv_heads=1,
@@ -52,7 +55,7 @@ def test_every_section_runs(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     found = statuses(tmp_path / "report.json")
     assert found["primitives"] == ["measured", *["passed"] * 4]
-    assert set(found["kernels, torch.bfloat16, head 128"]) == {"passed"}
+    assert set(found["kernels, torch.bfloat16, head 64"]) == {"passed"}
     assert found["model"][:4] == ["passed", "passed", "measured", "measured"]
     assert [status in ("met", "missed") for status in found["attention"][1:] + found["model"][4:]] == [True] * 4
 

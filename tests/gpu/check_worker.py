@@ -21,6 +21,8 @@ from trunkline_worker.config import StartupError
 from trunkline_worker.runtime import self_check
 from trunkline_worker.runtime.self_check import Subject, find_fault
 
+pytestmark = pytest.mark.xdist_group("worker")  # They share one first start.
+
 SHAPE = {"dtype": torch.float16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 SUBJECT = Subject(torch.float16, 2, 1, 64, 53)
 
@@ -123,7 +125,7 @@ def test_a_mismatch_is_loud_and_the_torch_path_serves(qwen, tmp_path, caplog):
 
 def test_a_hang_is_cut_short_and_not_stored(tmp_path):
     gpu = StandInGpu(edit=hang)
-    assert "did not finish" in find_fault(driver_of(gpu), gpu, SUBJECT, fresh_cache(tmp_path) / "kernels", seconds=5)
+    assert "did not finish" in find_fault(driver_of(gpu), gpu, SUBJECT, fresh_cache(tmp_path) / "kernels", seconds=3)
     assert verdicts(tmp_path) == []
 
 

@@ -43,16 +43,14 @@ def resident_warps(variant, registers, architecture):
     return warps * min(min(max_warps, by_registers) // warps, max_blocks, by_shared)
 
 
-def table():
-    compiler, lines = Compiler(CACHE_DIR / "kernels"), []
-    for variant in sorted(every_variant(), key=lambda each: (each.kernel.__name__, each.constants)):
-        if variant.half != "f16":
-            counts = {each: inspect(compiler.ptx(variant), each).registers for each in ARCHITECTURES}
-            cells = [f"{count}, {resident_warps(variant, count, each)}" for each, count in counts.items()]
-            cells = [f"`{variant.name.replace('-bf16', '')}`", variant.threads, f"{variant.shared_bytes:,}", *cells]
-            lines.append(f"| {' | '.join(map(str, cells))} |")
-    return "\n".join(lines)
+def table_row(variant, ptx):
+    counts = {each: inspect(ptx, each).registers for each in ARCHITECTURES}
+    cells = [f"{count}, {resident_warps(variant, count, each)}" for each, count in counts.items()]
+    cells = [f"`{variant.name.replace('-bf16', '')}`", variant.threads, f"{variant.shared_bytes:,}", *cells]
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 if __name__ == "__main__":
-    print(table())
+    for variant in sorted(every_variant(), key=lambda each: (each.kernel.__name__, each.constants)):
+        if variant.half != "f16":
+            print(table_row(variant, Compiler(CACHE_DIR / "kernels").ptx(variant)))

@@ -121,7 +121,9 @@ def decode(instruction: Instruction) -> Action:
         return _split(*instruction.operands[0], reader(instruction.operands[1], "b32"))
     target, *sources = instruction.operands or ("",)
     kinds, function = _find(instruction.opcode, str(sources[0]) if sources else "")
-    if len(sources) != len(kinds) or not all(isinstance(each, str) and "|" not in each for each in instruction.operands):
+    if len(sources) != len(kinds) or not all(
+        isinstance(each, str) and "|" not in each for each in instruction.operands
+    ):
         raise PtxError(f"the operands of {instruction.text} are not modelled")
     readers = list(map(reader, sources, kinds))
     return lambda warp: warp.write(target, function(*[read(warp) for read in readers]))

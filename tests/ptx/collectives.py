@@ -18,7 +18,10 @@ _LANE = np.arange(LANES)[:, None]
 _GROUP, _IN_GROUP = _LANE >> 2, _LANE % 4
 _A, _B, _C = np.arange(8), np.arange(4), np.arange(4)
 # The (row, column) of each [lane, element].
-_A_PLACES = _GROUP + np.where((_A < 2) | ((_A >= 4) & (_A < 6)), 0, 8), _IN_GROUP * 2 + (_A & 1) + np.where(_A < 4, 0, 8)
+_A_PLACES = (
+    _GROUP + np.where((_A < 2) | ((_A >= 4) & (_A < 6)), 0, 8),
+    _IN_GROUP * 2 + (_A & 1) + np.where(_A < 4, 0, 8),
+)
 _B_PLACES = _IN_GROUP * 2 + (_B & 1) + np.where(_B < 2, 0, 8), _GROUP + 0 * _B
 _C_PLACES = _GROUP + np.where(_C < 2, 0, 8), _IN_GROUP * 2 + (_C & 1)
 

@@ -19,7 +19,7 @@ def address_reader(operand: str, space: str) -> Callable[[Warp], NDArray]:
 
 def decode(instruction: Instruction) -> Action:
     opcode, operands = instruction.opcode, instruction.operands
-    if found := re.fullmatch(r"ld\.param\.(u32|u64|f32)", opcode):
+    if found := re.fullmatch(r"ld\.param\.([us]32|u64|f32)", opcode):
         return _load_parameter(operands[0], operands[1].strip("[]"), found[1])
     if found := re.fullmatch(r"(ld|st)\.(global|shared)(?:\.v[24])?\.([bus](?:32|64)|f32)", opcode):
         return (_load if found[1] == "ld" else _store)(*operands, *found.groups()[1:])
@@ -80,7 +80,9 @@ def _copy(target: str, source: str, size: str) -> Action:
         if ((real_bytes != 0) & (real_bytes != 16)).any():
             raise PtxError("a partial cp.async is not modelled")
         words = warp.memory.load(sources(warp), 4) * (real_bytes > 0)[:, None]
-        warp.copies.append((np.flatnonzero(warp.active), warp.shared.start_store(warp.active_blocks(), targets(warp), words)))
+        warp.copies.append(
+            (np.flatnonzero(warp.active), warp.shared.start_store(warp.active_blocks(), targets(warp), words))
+        )
 
     return copy
 

@@ -54,6 +54,7 @@ class StandInGpu:
     def __init__(self, device="cpu", card=SMALL_CARD, order=Order.FORWARD, edit=None, memories=None):
         self.device, self.card = torch.device(device), card
         self.counts = Counter()
+        self.grids = {}  # Each kernel's last.
         self.most_marks_ahead = 0
         self._order, self._edit = order, edit
         self._memories = deque(memories or [Memory(total=2**30, free=2**30, held=0, peak=0)])
@@ -69,6 +70,7 @@ class StandInGpu:
 
         def run(grid, threads, arguments):
             self.counts[binary.entry] += 1
+            self.grids[binary.entry] = grid
             values = [_words(each) if isinstance(each, Tensor) else each for each in arguments]
             kernel.launch(grid, threads, values, self._order)
 

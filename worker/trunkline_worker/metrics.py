@@ -31,6 +31,7 @@ class WorkerMetrics(Collector):
                 "Share of the KV pool that is only cached, 0 to 1.",
                 load.evictable_pages / num_pages,
             ),
+            ("kernel_fallback", "1 if a GPU serves on the torch path unasked.", int(bool(model.kernel_fallback))),
         )
         counters = (
             ("prompt_tokens", "Prompt tokens admitted, cached or not.", totals.prompt_tokens),

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from trunkline_kernels.gpu import DRIVER, Driver
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.engine import Engine
@@ -12,14 +13,13 @@ from trunkline_worker.core.scheduler import Scheduler
 from trunkline_worker.core.step import Admission, Chunk, Runner, Sampling, StepPlan
 from trunkline_worker.loaded import LoadedModel
 from trunkline_worker.models.checkpoint import Checkpoint
+from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.families import find_family
 from trunkline_worker.models.loader import Loader
 from trunkline_worker.models.source import ModelSource
+from trunkline_worker.runtime.assembly import Assembly
 from trunkline_worker.runtime.device import find_gpu, place_on_cpu, place_on_gpu
 from trunkline_worker.runtime.memory import gibibytes
-from trunkline_worker.runtime.assembly import Assembly
-from trunkline_worker.models.decoder import Decoder
-from trunkline_kernels.gpu import DRIVER, Driver
 
 logger = logging.getLogger(__name__)
 

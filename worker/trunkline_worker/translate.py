@@ -31,6 +31,7 @@ def hello(model: LoadedModel, boot_id: str, batch_pool: bool, speeds: Speeds) ->
     info = inference_pb2.WorkerInfo(
         device=model.device,
         kernels=model.kernels,
+        kernel_fallback=model.kernel_fallback,
         dtype=model.dtype,
         kv_cache_dtype=model.kv_cache_dtype,
         kv_cache_tokens=cache.num_pages * cache.page_size,
@@ -89,7 +90,7 @@ def add_output(step: worker_pb2.Step, request_id: int, choice: int, output: Outp
         request_id=request_id, choice=choice, token_ids=output.token_ids, cached_tokens=output.num_cached_tokens
     )
     if output.finish is Finish.INVALID_LOGITS:
-        problem = "the model produced NaN or infinite logits; if float16 overflowed, a bfloat16 --kv-cache-dtype helps"
+        problem = "the model produced NaN or infinite logits; if float16 overflowed, use bfloat16 weights and KV"
         error = errors.TrunklineError(grpc.StatusCode.INTERNAL, problem)
         message.error.CopyFrom(errors.to_proto(error))
         return

@@ -7,12 +7,32 @@ qkv is [tokens, heads + 2 * kv_heads, head_dim]; keys and values are [pages, PAG
 import math
 
 from trunkline_kernels.cuda import primitives as ptx
+from trunkline_kernels.cuda.compiler import helper
 from trunkline_kernels.cuda.flash import MAX_SUMS, WARP_ROWS, attend_rows, own_row, store_row
 from trunkline_kernels.cuda.primitives import WARP, Constant, Floats, Halves, Ints, advance, divide, f32, i32
 from trunkline_kernels.cuda.reductions import lanes_max
 from trunkline_kernels.operations import PAGE_SIZE
 
 MAX_SPLITS = 2 * WARP
+LONG_SPLIT_PAGES = 64
+_MERGED_AT_ONCE = 8  # Without a branch between them, so that their loads are in flight together.
+
+
+@helper
+def _count(total: int, each: int) -> int:
+    return i32(divide(total + each - 1, each))
+
+
+@helper
+def _split(position: int, window: int, even_splits: int, max_splits: int) -> tuple[int, int, int]:
+    """A token's first visible page, the pages in each split, and the number of splits, none of them empty.
+
+    `even_splits` fills the chip. A long context takes more, or the whole batch would wait for its few warps.
+    """
+    first_page = divide(max(position + 1 - window, 0), PAGE_SIZE)
+    num_pages = divide(position, PAGE_SIZE) + 1 - first_page
+    pages_each = i32(max(min(_count(num_pages, even_splits), LONG_SPLIT_PAGES), _count(num_pages, max_splits)))
+    return first_page, pages_each, _count(num_pages, pages_each)
 
 
 def decode(
@@ -28,22 +48,24 @@ def decode(
     scale: float,
     window: int,
     out: Halves,
-    num_splits: int,
+    even_splits: int,
+    max_splits: int,
     partials: Floats,
     partial_logs: Floats,
     head_dim: Constant,
 ) -> None:
-    """A block is one warp: (16 query heads of a KV head, a share of the visible pages, a token).
+    """A block is one warp: (16 query heads of a KV head, a token, a split of its visible pages).
 
-    With several splits it writes partials [tokens, heads, splits, head_dim] and partial_logs [tokens, heads, splits]
-    for `merge`, and not `out`.
+    For a token with several splits it writes partials [tokens, heads, max_splits, head_dim] and partial_logs
+    [tokens, heads, max_splits] for `merge`, and not `out`.
     """
-    split, token = ptx.block_y(), ptx.block_z()
+    token, split = ptx.block_y(), ptx.block_z()
     tile = divide(ptx.block_x(), num_kv_heads)
     kv_head = ptx.block_x() - tile * num_kv_heads
     position = positions[token]
-    first_page = divide(max(position + 1 - window, 0), PAGE_SIZE)
-    pages_each = divide(divide(position, PAGE_SIZE) - first_page + num_splits, num_splits)
+    first_page, pages_each, num_splits = _split(position, window, even_splits, max_splits)
+    if split >= num_splits:
+        return
     begin = i32((first_page + split * pages_each) * PAGE_SIZE)
     end = i32(min(begin + pages_each * PAGE_SIZE, position + 1))
 
@@ -76,31 +98,46 @@ def decode(
         if row < group and num_splits == 1:
             store_row(advance(out, head * head_dim), sums, half, head_dim)
         elif row < group:
-            partial = advance(partials, (head * num_splits + split) * head_dim + column)
+            partial = advance(partials, (head * max_splits + split) * head_dim + column)
             for i in range(head_dim // 8):
                 partial[8 * i] = sums[4 * i + 2 * half]
                 partial[8 * i + 1] = sums[4 * i + 2 * half + 1]
             if column == 0:
-                partial_logs[head * num_splits + split] = log_totals[half]
+                partial_logs[head * max_splits + split] = log_totals[half]
 
 
-def merge(partials: Floats, partial_logs: Floats, num_splits: int, out: Halves, head_dim: int) -> None:
-    """Weigh the splits of `decode` by their denominators. A block is one head of one token, a thread two outputs."""
-    head, lane, column = ptx.block_x(), ptx.thread_index() & (WARP - 1), 2 * ptx.thread_index()
-    logs = advance(partial_logs, head * num_splits)
+def merge(
+    positions: Ints,
+    window: int,
+    even_splits: int,
+    max_splits: int,
+    partials: Floats,
+    partial_logs: Floats,
+    out: Halves,
+    num_heads: int,
+    head_dim: int,
+) -> None:
+    """Weigh the splits of `decode` by their denominators. A block is (a head, a token), and a thread two outputs."""
+    num_splits = _split(positions[ptx.block_y()], window, even_splits, max_splits)[2]
+    if num_splits == 1:
+        return
+    head = ptx.block_y() * num_heads + ptx.block_x()
+    lane, column = ptx.thread_index() & (WARP - 1), 2 * ptx.thread_index()
+    logs = advance(partial_logs, head * max_splits)
     peak = f32(-math.inf)
     for turn in range(MAX_SPLITS // WARP):
-        if turn * WARP + lane < num_splits:
-            peak = max(peak, logs[turn * WARP + lane])
+        peak = max(peak, logs[min(turn * WARP + lane, num_splits - 1)])
     peak = lanes_max(peak, WARP)
 
     total, low, high = f32(0), f32(0), f32(0)
-    for split in range(num_splits):
-        weight = ptx.exp2(logs[split] - peak)
-        partial = advance(partials, (head * num_splits + split) * head_dim + column)
-        total += weight
-        low += weight * partial[0]
-        high += weight * partial[1]
+    for turn in range(_count(num_splits, _MERGED_AT_ONCE)):
+        for i in range(_MERGED_AT_ONCE):
+            split = min(turn * _MERGED_AT_ONCE + i, num_splits - 1)
+            weight = ptx.exp2(logs[split] - peak) * f32(turn * _MERGED_AT_ONCE + i < num_splits)
+            partial = advance(partials, (head * max_splits + split) * head_dim + column)
+            total += weight
+            low += weight * partial[0]
+            high += weight * partial[1]
     ptx.store_pair(out, head * head_dim + column, low * ptx.reciprocal(total), high * ptx.reciprocal(total))
 
 

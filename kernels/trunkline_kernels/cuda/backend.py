@@ -17,12 +17,14 @@ from trunkline_kernels.reference import TorchKernels
 
 _NO_WINDOW = 1 << 30
 _RESERVED_SHARED_BYTES = 1024  # The driver's own, in every block.
+_DECODE_WAVES = 8  # A decode grid is at most this many times what the chip holds, which bounds what splits write.
 
 
 def refusal(dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, *widths: int) -> str | None:
     """Why the kernels cannot run a model with these hidden and MLP widths, if they cannot."""
     if dtype not in HALVES or kv_dtype is not dtype:
-        return f"the CUDA kernels need weights and KV both in bfloat16 or both in float16, not {dtype} and {kv_dtype}"
+        flags = "--dtype and --kv-cache-dtype"
+        return f"the CUDA kernels need {flags} both bfloat16 or both float16, not {dtype} and {kv_dtype}"
     if head_dim not in HEAD_DIMS:
         return f"the CUDA kernels need one of the head sizes {HEAD_DIMS}, not {head_dim}"
     if any(width % VECTOR for width in widths):
@@ -50,10 +52,10 @@ class CudaKernels(TorchKernels):
         compiler = Compiler(cache_dir)
         self._launches = {each: gpu.load(compiler.binary(each, card.architecture)) for each in self._variants.all()}
 
-        # Decode splits contexts until its blocks fill the chip once, which also bounds what the splits write.
         resident = card.shared_bytes // (self._variants.decode.shared_bytes + _RESERVED_SHARED_BYTES)
         self._decode_blocks = card.num_multiprocessors * resident
-        self._partial_logs = torch.empty(self._decode_blocks * flash.WARP_ROWS, dtype=torch.float32, device=self.device)
+        num_partials = _DECODE_WAVES * self._decode_blocks * flash.WARP_ROWS
+        self._partial_logs = torch.empty(num_partials, dtype=torch.float32, device=self.device)
         self._partials = self._partial_logs.new_empty(len(self._partial_logs), head_dim)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
@@ -78,7 +80,7 @@ class CudaKernels(TorchKernels):
         head_dim, variant = self._head_dim, self._variants.store_kv
         angles = self._floats(rotary.table, len(rotary.table), head_dim) if rotary else None
         norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
-        weights = [self._floats(norm and norm.weight, head_dim) for norm in norms]
+        weights = [self._floats(norm.weight if norm else None, head_dim) for norm in norms]
         epsilons = [float(norm.eps if norm else 0) for norm in norms]
         arguments = *self._paged(qkv, batch, cache), angles, *weights, *epsilons, head_dim
         self._launch(variant, (len(qkv), _count(qkv.shape[1] // (2 * VECTOR), variant.threads), 1), arguments)
@@ -91,17 +93,18 @@ class CudaKernels(TorchKernels):
             raise ValueError("attention on a GPU needs spans that cover the batch, and a positive scale")
         num_heads, num_decoding = num_kv_heads * group, spans.num_decoding
         out = self._vectors(out, len(qkv), num_heads * self._head_dim)
-        common = *self._paged(qkv, batch, cache), scale * math.log2(math.e), min(window or _NO_WINDOW, _NO_WINDOW), out
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        common: tuple[Argument, ...] = *self._paged(qkv, batch, cache), scale * math.log2(math.e), window, out
 
         if num_decoding:
             tiles = num_kv_heads * _count(group, flash.WARP_ROWS)
-            most = min(attention.MAX_SPLITS, batch.page_table.shape[1])
-            splits = max(1, min(most, self._decode_blocks // (tiles * num_decoding)))
-            partials = self._partials, self._partial_logs
-            self._launch(self._variants.decode, (tiles, splits, num_decoding), (*common, splits, *partials))
-            if splits > 1:
-                grid, arguments = (num_decoding * num_heads, 1, 1), (*partials, splits, out, self._head_dim)
-                self._launch(self._variants.merge, grid, arguments, threads=self._head_dim // 2)
+            num_pages = min(batch.page_table.shape[1], _count(window, PAGE_SIZE) + 1)
+            even_splits, max_splits = self._count_splits(tiles * num_decoding, num_pages)
+            splitting = even_splits, max_splits, self._partials, self._partial_logs
+            self._launch(self._variants.decode, (tiles, num_decoding, max_splits), (*common, *splitting))
+            if max_splits > 1:
+                arguments = batch.positions, window, *splitting, out, num_heads, self._head_dim
+                self._launch(self._variants.merge, (num_heads, num_decoding, 1), arguments, threads=self._head_dim // 2)
         if sizes := spans.sizes[num_decoding:]:
             variant = self._variants.prefill
             tiles = num_kv_heads * _count(max(sizes) * group, variant.threads // WARP * flash.WARP_ROWS)
@@ -115,8 +118,17 @@ class CudaKernels(TorchKernels):
         settings = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.noise_key, out
         kinds = torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int32
         columns = [self._checked(column, kind, count) for column, kind in zip(settings, kinds, strict=True)]
-        arguments = self._checked(logits, torch.float32, count, vocab_size), vocab_size, *columns
-        self._launch(self._variants.sample, (count, 1, 1), arguments, threads=_count(vocab_size, 4 * vocabulary.LOADS))
+        logits, threads = (
+            self._checked(logits, torch.float32, count, vocab_size),
+            _count(vocab_size, 2 * vocabulary.LOADS),
+        )
+        self._launch(self._variants.sample, (count, 1, 1), (logits, vocab_size, *columns), threads)
+
+    def _count_splits(self, num_blocks: int, num_pages: int) -> tuple[int, int]:
+        """Those that fill the chip once, and the most that a context of up to `num_pages` may take."""
+        even = max(1, min(self._decode_blocks // num_blocks, num_pages, attention.MAX_SPLITS))
+        affordable = min(_DECODE_WAVES * self._decode_blocks // num_blocks, attention.MAX_SPLITS)
+        return even, max(even, min(_count(num_pages, attention.LONG_SPLIT_PAGES), affordable))
 
     def _launch(self, variant: Variant, grid: Grid, arguments: tuple[Argument, ...], threads: int = 1024) -> None:
         """Blocks get `threads` rounded up to whole warps, or the most that the kernel takes."""

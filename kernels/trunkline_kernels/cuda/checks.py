@@ -74,7 +74,8 @@ def compare(kernels: Kernels, case: Case) -> float:
         if not torch.equal(found, expected):
             raise MismatchError(f"{case}: {int((found != expected).sum())} of {len(found)} tokens differ")
         return 0.0
-    allowed = _ROUNDINGS * torch.finfo(dtype).eps * expected.abs().amax(dim=-1, keepdim=True)
+    roundings = 2 * _ROUNDINGS if isinstance(case, ReplayCase) else _ROUNDINGS  # It chains five operations.
+    allowed = roundings * torch.finfo(dtype).eps * expected.abs().amax(dim=-1, keepdim=True)
     error = float(((found - expected).abs() / allowed).max())
     if not error <= 1:
         raise MismatchError(f"{case}: the error is {error:.3g} times what is allowed")

@@ -167,9 +167,9 @@ def attend_rows(
 ) -> None:
     """Attend to keys begin..end with a block of one sequence's `num_rows` rows, whose row 0 is at `first_position`.
 
-    queries, keys and values point at the KV head's first. `begin` starts a page; `end` ends one, or follows the
-    block's last token. `scale` is positive and includes log2(e). Leaves the outputs in `sums` and log2 of the
-    softmax's denominators in `log_totals`: zeros and -inf if there were no keys.
+    queries, keys and values point at the KV head's first. `begin` starts a page; `end` ends that or a later one, or
+    follows the block's last token. `scale` is positive and includes log2(e). Leaves the outputs in `sums` and log2 of
+    the softmax's denominators in `log_totals`: zeros and -inf for a row that saw no key.
     """
     scores, peaks, totals = ptx.registers(_MAX_SCORES), ptx.registers(2), ptx.registers(2)
     for i in range(head_dim // 2):
@@ -185,9 +185,8 @@ def attend_rows(
     stage = i32(ptx.shared_memory() + warps * WARP_ROWS * _pitch(head_dim))
     other = i32(stage + 2 * tile_keys * _pitch(head_dim))
 
-    if begin < end:
-        _fetch_queries(queries, (group + 2) * slot_stride, group, first_row, num_rows, head_dim, warps)
-        _fetch_tile(stage, keys, values, pages, slot_stride, begin, end, head_dim, warps, tile_keys)
+    _fetch_queries(queries, (group + 2) * slot_stride, group, first_row, num_rows, head_dim, warps)
+    _fetch_tile(stage, keys, values, pages, slot_stride, begin, end, head_dim, warps, tile_keys)
     start = begin
     while start < end:
         following = i32(start + tile_keys)

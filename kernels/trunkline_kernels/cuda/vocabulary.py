@@ -11,7 +11,7 @@ from trunkline_kernels.cuda.reductions import block_max, block_sum
 from trunkline_kernels.operations import INVALID_TOKEN, NOISE_MULTIPLIERS, NOISE_STRIDE
 
 MAX_VOCAB_SIZE = 1 << 24  # Token ids and counts are reduced as float32.
-LOADS = 4  # In flight for each thread.
+LOADS = 8  # In flight for each thread.
 _STRIDE = np.uint64(NOISE_STRIDE)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(np.uint64, NOISE_MULTIPLIERS)
 _LOG2_E = math.log2(math.e)
@@ -80,6 +80,8 @@ def _highest_cutoff(logits: Floats, vocab_size: int, peak: float, scale: float, 
             _load(logits, vocab_size, turn, values)
             for i in range(LOADS):
                 weight = ptx.exp2((values[i] - peak) * scale)
+                if weight < ptx.float_from_bits(bits + (1 << shift)):  # As nearly all are, after the first pass.
+                    continue
                 worth = f32(1) if by_count else weight
                 for digit in range(1, _DIGITS):
                     kept[digit] += worth if weight >= ptx.float_from_bits(bits + (digit << shift)) else f32(0)

@@ -654,6 +654,7 @@ class WorkerInfo(google.protobuf.message.Message):
     KV_CACHE_TOKENS_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
+    KERNEL_FALLBACK_FIELD_NUMBER: builtins.int
     address: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -663,6 +664,8 @@ class WorkerInfo(google.protobuf.message.Message):
     kv_cache_tokens: builtins.int
     threads: builtins.int
     pool: global___Pool.ValueType
+    kernel_fallback: builtins.str
+    """Why a GPU serves on the slower torch path although the CUDA kernels were wanted. Empty otherwise."""
     def __init__(
         self,
         *,
@@ -674,7 +677,8 @@ class WorkerInfo(google.protobuf.message.Message):
         kv_cache_tokens: builtins.int = ...,
         threads: builtins.int = ...,
         pool: global___Pool.ValueType = ...,
+        kernel_fallback: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pool", b"pool", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pool", b"pool", "threads", b"threads"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo

@@ -5,20 +5,33 @@ from dataclasses import dataclass
 
 import torch
 
-from trunkline_kernels.operations import KVLayer
+from trunkline_kernels.gpu import Gpu
+from trunkline_kernels.operations import Kernels, KVLayer
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.core.step import Runner
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.decoder import Decoder
-from trunkline_worker.runtime.device import Placement
 from trunkline_worker.runtime.gpu_memory import measure_spare_bytes
 from trunkline_worker.runtime.gpu_runner import GpuRunner, bucket_sizes
 from trunkline_worker.runtime.memory import PoolSize, asked_context, size_pool
 from trunkline_worker.runtime.runner import ModelRunner
 
 _HOST_POOL_SHARE = 0.5  # Of the memory that the weights leave.
+
+
+@dataclass(frozen=True)
+class Placement:
+    kernels: Kernels
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    threads: int
+    memory_bytes: int  # For weights and KV together.
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    gpu: Gpu | None = None
+    kernel_fallback: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,9 @@ class Assembly:
     @property
     def page_bytes(self) -> int:
         shape, placement = self.shape, self.placement
-        return shape.num_layers * placement.kernels.kv_page_bytes(shape.num_kv_heads, shape.head_dim, placement.kv_dtype)
+        return shape.num_layers * placement.kernels.kv_page_bytes(
+            shape.num_kv_heads, shape.head_dim, placement.kv_dtype
+        )
 
     def on_cpu(self, weight_bytes: int) -> tuple[Runner, PoolSize]:
         pool = self._size_pool(self.placement.memory_bytes - weight_bytes, _HOST_POOL_SHARE)

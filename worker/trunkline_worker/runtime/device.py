@@ -1,16 +1,23 @@
 """Chooses the device, the kernels and the types, with the defaults that suit them."""
 
+import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from trunkline_kernels.gpu import Driver, Gpu
+from trunkline_kernels.gpu import Driver
 from trunkline_kernels.operations import Kernels
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.models.config import ModelConfig
+from trunkline_worker.runtime.assembly import Placement
 from trunkline_worker.runtime.gpu_kernels import choose_kernels
+
+logger = logging.getLogger(__name__)
+
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
 @dataclass(frozen=True)
@@ -19,30 +26,17 @@ class GpuShare:
     fraction: float  # Of its memory.
 
 
-@dataclass(frozen=True)
-class Placement:
-    kernels: Kernels
-    dtype: torch.dtype
-    kv_dtype: torch.dtype
-    threads: int
-    memory_bytes: int  # For weights and KV together.
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    gpu: Gpu | None = None
-    kernel_fallback: str = ""
-
-
 def find_gpu(config: EngineConfig, driver: Driver) -> GpuShare | None:
     """Workers take the GPUs in turn, unless one is named. Those on the same GPU divide its memory equally."""
     if config.device == "cpu":
         return None
     count, named = driver.count(), config.device.partition(":")[2]
     if config.device == "auto" and count == 0:
+        if _NVIDIA_DEVICE.exists():
+            logger.warning("Serving on the CPU: there is an NVIDIA driver, but torch %s sees no GPU", torch.__version__)
         return None
     if int(named or 0) >= count:
         raise StartupError(f"--device {config.device}: torch {torch.__version__} sees {count} GPUs")
-    if not 0 < config.gpu_memory_utilization <= 1:
-        raise StartupError(f"--gpu-memory-utilization {config.gpu_memory_utilization} is not above 0 and at most 1")
     index = int(named) if named else config.worker_index % count
     sharers = config.num_workers if named else len(range(index, config.num_workers, count))
     return GpuShare(index, config.gpu_memory_utilization / sharers)

@@ -35,6 +35,7 @@ class _Launched:
     plan: StepPlan
     prompt_scores: list[list[_Scoring]]  # For each chunk.
     read_samples: Callable[[], list[tuple[int, Logprob | None]]]  # For each chunk that samples.
+    read_spoilt: Callable[[], set[int]]  # The rows whose chunk left a state that is not finite.
     wait: Callable[[], None]
 
 
@@ -57,7 +58,7 @@ class GpuRunner:
         self._launched: deque[_Launched] = deque()
 
     def capture(self, buckets: Sequence[int]) -> None:
-        """Record a decode pass of each size, on the padding row. The largest is first, so that the rest fit its pool."""
+        """Record a decode pass of each size, on the padding row. The largest goes first, so the rest fit its pool."""
         for size in sorted(buckets, reverse=True):
             self._staging.begin_step()
             batch = self._inputs.load([PADDING] * size)
@@ -72,19 +73,22 @@ class GpuRunner:
             self._rows[admission.row] = admission
             self._inputs.admit(admission)
         ends = self._run_forward(plan.chunks)
+        read_spoilt = self._check_states(plan.chunks, ends)
         prompt_scores = [self._score_prompt(chunk, ends[chunk.row]) for chunk in plan.chunks]
         read_samples = self._sample([chunk for chunk in plan.chunks if chunk.samples], ends)
-        self._launched.append(_Launched(plan, prompt_scores, read_samples, self._gpu.mark()))
+        self._launched.append(_Launched(plan, prompt_scores, read_samples, read_spoilt, self._gpu.mark()))
 
     def wait(self) -> StepResult:
         step = self._launched.popleft()
         step.wait()
-        samples, results = iter(step.read_samples()), []
+        samples, spoilt, results = iter(step.read_samples()), step.read_spoilt(), []
         for chunk, slices in zip(step.plan.chunks, step.prompt_scores, strict=True):
             scored = tuple(entry for read in slices for entry in read())
             token, logprob = next(samples) if chunk.samples else (None, None)
-            invalid = token == INVALID_TOKEN or any(math.isnan(entry.logprob) for entry in scored)
-            results.append(ChunkResult(() if token is None else (token,), (logprob,) if logprob else (), scored, invalid))
+            invalid = chunk.row in spoilt or token == INVALID_TOKEN or any(math.isnan(e.logprob) for e in scored)
+            results.append(
+                ChunkResult(() if token is None else (token,), (logprob,) if logprob else (), scored, invalid)
+            )
         return StepResult(tuple(results))
 
     def _run_forward(self, planned: Sequence[Chunk]) -> dict[int, int]:
@@ -100,6 +104,16 @@ class GpuRunner:
             self._graphs[bucket]()
         ends = accumulate(chunk.end - chunk.start for chunk in chunks)
         return {chunk.row: end for chunk, end in zip(chunks, ends, strict=True)}
+
+    def _check_states(self, chunks: Sequence[Chunk], ends: dict[int, int]) -> Callable[[], set[int]]:
+        """Zero times NaN reaches earlier positions of a chunk, so none of such a chunk's pages may be shared."""
+        sizes = {
+            chunk.row: chunk.end - chunk.start for chunk in chunks if chunk.end - chunk.start > 1 or not chunk.samples
+        }
+        if not sizes:  # The sampler sees every state.
+            return set
+        sums = self._staging.download(self._space.hidden[: max(ends.values())].sum(dim=1, dtype=torch.float32))
+        return lambda: {row for row, size in sizes.items() if not sums[ends[row] - size : ends[row]].isfinite().all()}
 
     def _sample(self, chunks: list[Chunk], ends: dict[int, int]) -> Callable[[], list[tuple[int, Logprob | None]]]:
         if not chunks:

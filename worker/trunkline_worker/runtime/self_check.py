@@ -44,7 +44,9 @@ def find_fault(
             mismatch = call_isolated(partial(_compare, driver, gpu.device.index or 0, subject, cache_dir), seconds)
         except IsolatedError as error:
             return f"the kernels' self-check {error}"
-        write_atomically(path, json.dumps({"version": _FORMAT_VERSION, "mismatch": mismatch, **key}, default=str).encode())
+        write_atomically(
+            path, json.dumps({"version": _FORMAT_VERSION, "mismatch": mismatch, **key}, default=str).encode()
+        )
     else:
         mismatch = verdict
     if not mismatch:
