@@ -91,8 +91,8 @@ def test_a_vocabulary_that_takes_the_largest_block():
     [
         ("decode", r"cp\.async\.wait_all;", "", PAGED, PtxError, "before its copy was waited for"),
         ("decode", r"bar\.sync\s+0;", "", PAGED, PtxError, "race"),
-        ("prefill", r"bar\.sync\s+0;", "", PAGED, PtxError, "race"),
-        ("norm", r"bar\.sync\s+0;", "", NORM, PtxError, "race"),
+        ("prefill", r"bar\.sync\s+0;", "", PAGED, PtxError, "before it was written"),
+        ("norm", r"bar\.sync\s+0;", "", NORM, PtxError, "before it was written"),
         ("prefill", r", 16, %r\d+;", ", 16, 16;", PAGED, MismatchError, "nan"),
         ("decode", r", 16, %r\d+;", ", 16, 16;", PAGED, MismatchError, "nan"),
         ("prefill", r"\.x4\.trans", ".x4", PAGED, MismatchError, "times what is allowed"),
@@ -103,7 +103,8 @@ def test_a_vocabulary_that_takes_the_largest_block():
         ("store_kv", r"\+0\]", "+4]", PAGED, PtxError, "misaligned"),
         ("norm", r"(st\.global\.v4\.b32 \[%rd\d+)", r"\1+16", NORM, PtxError, "out of bounds"),
         ("activate", r"rcp\.approx", "rsqrt.approx", ActivateCase(8, Activation.SILU, 2, 1), MismatchError, "times"),
-        ("sample", r"setp\.ge\.f32", "setp.gt.f32", SampleCase(53), MismatchError, "tokens differ"),
+        ("sample", r"(shr\.u64.*), 27;", r"\1, 26;", SampleCase(53), MismatchError, "tokens differ"),
+        ("sample", r"0f3F800000", "0f3F000000", SampleCase(53), MismatchError, "tokens differ"),
     ],
 )
 def test_a_planted_fault_is_caught(entry, pattern, replacement, case, error, message):

@@ -61,7 +61,7 @@ def test_every_section_runs(tmp_path):
 
 
 def test_the_command_says_when_there_is_no_gpu(tmp_path):
-    result = run_bare(tmp_path, "make", "gpu-check", f"GPU_PYTHON={sys.executable}")
+    result = run_bare(tmp_path, "make", "gpu-check", "ARGS=", f"GPU_PYTHON={sys.executable}")
     assert result.returncode != 0
     assert "needs a GPU" in result.stderr
 

@@ -17,12 +17,12 @@ def load_on(gpu, model, cache_dir=CACHE_DIR, **options):
 
 def requests():
     """Three, so that decode is padded to four: a shared prefix, chunked prompts, page edges, and every sampler path."""
-    shared = random_tokens(20)
+    shared = random_tokens(20)  # With these seeds no greedy choice is a near tie, which float16 could turn.
     edits = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": ((9, 2.0),)}
     return [
-        sequence(shared + random_tokens(25, 1), 9, logprobs=2),
+        sequence(shared + random_tokens(25, 18), 9, logprobs=2),
         sequence(shared + random_tokens(8, 2), 9, temperature=0.8, top_k=30, top_p=0.9, seed=5, **edits),
-        sequence(random_tokens(11, 3), 12, logprobs=0, prompt_logprobs=1),
+        sequence(random_tokens(11, 9), 12, logprobs=0, prompt_logprobs=1),
     ]
 
 
