@@ -1,10 +1,12 @@
 """The operations in plain torch, on any device: the definition that other implementations are tested against."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trunkline_kernels.operations import (
     INVALID_TOKEN,
@@ -23,6 +25,8 @@ from trunkline_kernels.operations import (
 )
 
 _GATHERED_ELEMENTS = 1 << 27  # Of the keys that one attention call copies out of their pages.
+# Not cuDNN, which builds a plan for each new shape. Contexts grow at every step.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TorchKernels:
@@ -91,7 +95,7 @@ class TorchKernels:
             visible = _visible(batch.positions[tokens], length, window)[:, None, None]
             hidden = ~visible.transpose(2, 3)  # A shorter sequence's padding may hold NaN, which a mask lets through.
             keys, values = (part.to(qkv.dtype).masked_fill_(hidden, 0) for part in (keys, values))
-            heads[tokens] = functional.scaled_dot_product_attention(queries[tokens], keys, values, visible, scale=scale)
+            heads[tokens] = _attention(queries[tokens], keys, values, visible, scale)
 
         start = spans.num_decoding
         for size, length in zip(spans.sizes[start:], spans.lengths[start:], strict=True):
@@ -103,9 +107,9 @@ class TorchKernels:
                 for part in _gather(cache, pages, length)
             )
             visible = _visible(batch.positions[tokens], length, window)
-            heads[tokens] = functional.scaled_dot_product_attention(
-                queries[tokens].permute(1, 2, 0, 3), keys, values, visible, scale=scale
-            ).permute(2, 0, 1, 3)
+            heads[tokens] = _attention(queries[tokens].permute(1, 2, 0, 3), keys, values, visible, scale).permute(
+                2, 0, 1, 3
+            )
             start += size
 
     def sample(self, logits: Tensor, sampling: SamplingBatch, out: Tensor) -> None:
@@ -124,6 +128,11 @@ class TorchKernels:
         top = logprobs.topk(out.top_ids.shape[1], dim=1)
         out.top_ids.copy_(top.indices)
         out.top_logprobs.copy_(top.values)
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+    with sdpa_kernel(_ATTENTION_BACKENDS) if queries.device.type == "cuda" else nullcontext():
+        return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
