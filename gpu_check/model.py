@@ -140,6 +140,7 @@ def _busy_share(server: _Server, device: torch.device) -> float:
 def check(plan: Plan) -> list[Finding]:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # Or transformers would wait for a new plan at every length.
     sizes, gpu = plan.sizes, plan.driver.open(0)
     bandwidth = measure_bandwidth(gpu, sizes)
     reference = _make_reference(sizes, gpu.device)
