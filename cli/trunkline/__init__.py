@@ -1,6 +1,6 @@
 """The Python client for Trunkline."""
 
-from trunkline.client import AsyncClient, Client, Message, Options, Prompt, Sampling
+from trunkline.client import AsyncClient, Client, Message, Options, Prompt, Sampling, Tool
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.v1.inference_pb2 import FinishReason, GenerateResponse, Model
 
@@ -14,5 +14,6 @@ __all__ = [
     "Options",
     "Prompt",
     "Sampling",
+    "Tool",
     "TrunklineError",
 ]

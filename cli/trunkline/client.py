@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal, NotRequired, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 
@@ -22,6 +22,12 @@ _RETRY = {
     "backoffMultiplier": 4,
     "retryableStatusCodes": ["CANCELLED"],
 }
+_FORMATS: Mapping[str, Callable[[Any], Any]] = {
+    "json_schema": lambda schema: schema if isinstance(schema, str) else json.dumps(schema),
+    "regex": str,
+    "choice": lambda values: {"values": [values] if isinstance(values, str) else values},
+    "grammar": str,
+}
 _OPTIONS = (
     ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY}]})),
     ("grpc.per_rpc_retry_buffer_size", MAX_REQUEST_BYTES),
@@ -29,8 +35,21 @@ _OPTIONS = (
 
 
 class Message(TypedDict):
+    """The fields of ChatMessage."""
+
     role: str
-    content: str
+    content: NotRequired[str]
+    name: NotRequired[str]
+    tool_calls: NotRequired[Sequence[pb.ToolCall]]
+    tool_call_id: NotRequired[str]
+    reasoning: NotRequired[str]
+
+
+class Tool(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[Mapping[str, Any]]
+    strict: NotRequired[bool]
 
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -55,11 +74,22 @@ class Sampling(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    min_tokens: int | None
+    skip_special_tokens: bool | None
+    include_stop: bool | None
 
 
 class Options(Sampling, total=False):
-    """Sampling, and how the request is queued."""
+    """Sampling, the answer's form, and how the request is queued."""
 
+    json_schema: Mapping[str, Any]
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+    tools: Sequence[Tool]
+    tool_choice: Literal["auto", "none", "required"] | pb.ToolChoice
+    template_variables: Mapping[str, Any]
+    cache_salt: str
     priority: int
     pool: Literal["interactive", "batch"]
     tenant: str
@@ -86,10 +116,28 @@ def _build(kind: type[_Message], fields: Mapping[str, Any]) -> _Message:
     return message
 
 
+def _form_fields(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the options that it knows out of `options`."""
+    fields: dict[str, Any] = {"tools": [dict(tool) for tool in options.pop("tools", ())]}
+    for tool in fields["tools"]:
+        tool["parameters_json"] = json.dumps(tool.pop("parameters")) if "parameters" in tool else ""
+    if mode := options.pop("tool_choice", None):
+        fields["tool_choice"] = {"mode": f"TOOL_MODE_{mode}".upper()} if isinstance(mode, str) else mode
+    if variables := options.pop("template_variables", None):
+        fields["template"] = {"variables_json": json.dumps(variables)}
+    for kind, spell in _FORMATS.items():
+        if (value := options.pop(kind, None)) is not None:
+            if "output_format" in fields:
+                raise errors.invalid(kind, "give only one format")
+            fields["output_format"] = {kind: spell(value)}
+    return fields
+
+
 def _call(prompt: Prompt, model: str, timeout: float | None, options: Options) -> dict[str, Any]:
     sampling: dict[str, Any] = dict(options)
     tenant, pool = sampling.pop("tenant", None), sampling.pop("pool", "interactive")
     fields = {"model": model, "priority": sampling.pop("priority", 0), "pool": f"POOL_{pool}".upper()}
+    fields |= _form_fields(sampling) | {"cache_salt": sampling.pop("cache_salt", "")}
     if isinstance(stop := sampling.get("stop"), str):
         sampling["stop"] = [stop]  # Or each of its characters would be a stop string.
     request = _build(

@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from trunkline_protos.wire import join_address
+from trunkline_protos.wire import MAX_REQUEST_BYTES, join_address
 
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),
@@ -61,12 +61,14 @@ class Endpoint:
 
     def __init__(self, service: str, registry: CollectorRegistry, options: Sequence[tuple[str, int]]) -> None:
         self.server = grpc.aio.server(options=(*_SERVER_OPTIONS, *options))
-        self.app = web.Application()
+        self.app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         self.grpc_address = ""
         self.http_address = ""
         self._service = service
         self._ready: bool | None = None
-        self._runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=_STOP_GRACE_SECONDS)
+        self._runner = web.AppRunner(
+            self.app, access_log=None, handler_cancellation=True, shutdown_timeout=_STOP_GRACE_SECONDS
+        )
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         pool: Any = _MethodAwarePool()

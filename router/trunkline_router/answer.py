@@ -3,7 +3,14 @@
 from collections.abc import Iterable
 
 from trunkline_protos.v1 import worker_pb2
-from trunkline_protos.v1.inference_pb2 import FINISH_REASON_STOP, Choice, GenerateResponse, TokenLogprob
+from trunkline_protos.v1.inference_pb2 import (
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    Choice,
+    GenerateResponse,
+    TokenLogprob,
+)
+from trunkline_router.chat.parser import ReplyParser
 from trunkline_router.request import ValidRequest
 from trunkline_router.text.detokenizer import Detokenizer
 
@@ -16,7 +23,8 @@ class Answer:
         self.num_unread_tokens = 0
         self.num_tokens = 0
         pieces = request.model.tokenizer.pieces
-        self.open_choices = {index: Detokenizer(pieces, request.prompt, request.stops) for index in range(request.n)}
+        self.open_choices = {index: Detokenizer(pieces, request.prompt, request.text) for index in range(request.n)}
+        self._parsers = {index: ReplyParser(request.reading) for index in range(request.n)} if request.reading else {}
         self._num_cached = len(request.prompt)
         self.has_prompt_logprobs = False
         self.token_ids: list[list[int]] = [[] for _ in range(request.n)]
@@ -40,11 +48,12 @@ class Answer:
             first = TokenLogprob(token_id=self.request.prompt[0])
             self._response.prompt_logprobs.extend(self._spell([first, *output.prompt_logprobs]))
 
-        count = 0
+        count, stopped, parser = 0, False, self._parsers.get(output.choice)
         for count, token_id in enumerate(token_ids, start=1):
             is_marker = output.finish_reason == FINISH_REASON_STOP and count == len(token_ids)
-            texts.append("" if is_marker else detokenizer.push(token_id))
-            if detokenizer.stopped:
+            text = "" if is_marker and not self.request.text.include_stop else detokenizer.push(token_id)
+            texts.append(text if parser is None else parser.push(text))
+            if stopped := detokenizer.stopped or (parser is not None and parser.stopped):
                 break
         kept = token_ids[:count]
         choice.token_ids.extend(kept)
@@ -53,9 +62,12 @@ class Answer:
             choice.logprobs.extend(self._spell(output.logprobs[:count]))
         self.num_tokens += count
         self.num_unread_tokens += count
-        if output.finish_reason or detokenizer.stopped:
-            texts.append(detokenizer.flush())
-            choice.finish_reason = FINISH_REASON_STOP if detokenizer.stopped else output.finish_reason
+        if output.finish_reason or stopped:
+            text = detokenizer.flush()
+            texts.append(text if parser is None else parser.push(text) + parser.flush())
+            choice.finish_reason = FINISH_REASON_STOP if stopped or detokenizer.stopped else output.finish_reason
+            if parser is not None and parser.has_whole_calls and choice.finish_reason == FINISH_REASON_STOP:
+                choice.finish_reason = FINISH_REASON_TOOL_CALLS
             del self.open_choices[output.choice]
 
     def take(self) -> GenerateResponse:
@@ -64,6 +76,8 @@ class Answer:
         for index in sorted(self._unread):
             choice, texts = self._unread.pop(index)
             choice.text = "".join(texts)
+            if self._parsers:
+                self._parsers[index].take_into(choice)
             response.choices.append(choice)
         self.num_unread_tokens = 0
         if not self.open_choices:

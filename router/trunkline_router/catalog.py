@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from trunkline_router.balancer import Balancer
+from trunkline_router.chat.dialect import Dialect
 from trunkline_router.link import Link
 from trunkline_router.text.tokenizer import Tokenizer
 from trunkline_router.view import WorkerView
@@ -17,6 +18,7 @@ class ServedModel:
     page_size: int
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer
+    dialect: Dialect
     balancer: Balancer
     max_model_len: int = 0  # The least among its workers, so that any of them can take any request.
     links: dict[WorkerView, Link] = field(default_factory=dict)  # Draining ones included.

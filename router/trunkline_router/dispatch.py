@@ -15,11 +15,13 @@ from trunkline_protos.wire import TENANT_KEY
 from trunkline_router.admission import refusal
 from trunkline_router.catalog import ServedModel
 from trunkline_router.config import ANY_TENANT, RouterConfig
+from trunkline_router.grammar.checker import GrammarChecker
 from trunkline_router.job import Caller, Job
 from trunkline_router.metrics import RouterMetrics
 from trunkline_router.pool import Pool
+from trunkline_router.prompt import tokenize
 from trunkline_router.rate_limit import RateLimiter
-from trunkline_router.request import tokenize, validate
+from trunkline_router.request import validate
 
 MAX_TENANT_CHARS = 128
 MAX_TOKENISING_BYTES = 64 << 20
@@ -38,6 +40,7 @@ class Dispatcher:
         self.pool = Pool(config, on_change)
         self.jobs: set[Job] = set()
         self.draining = asyncio.Event()
+        self.grammars = GrammarChecker()
         self._config = config
         self._metrics = metrics
         self._limiter = RateLimiter(config.tenant_tokens_per_minute, time.monotonic)
@@ -68,8 +71,9 @@ class Dispatcher:
             self._metrics.count(name, code)
 
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
+        model = self.pool.find(request.model)
         with self._tokenising(request.ByteSize()) as threads:
-            return await tokenize(request, self.pool.find(request.model), threads)
+            return await asyncio.get_running_loop().run_in_executor(threads, tokenize, request, model)
 
     def fail_all(self, error: TrunklineError) -> None:
         for job in self.jobs:
@@ -82,7 +86,7 @@ class Dispatcher:
             raise invalid("priority", "this router runs with --scheduling-policy fcfs")
         self._limiter.check(caller.tenant)
         with self._tokenising(request.ByteSize()) as threads:
-            return Job(await validate(request, model, threads), caller, streaming, arrived, self._config)
+            return Job(await validate(request, model, threads, self.grammars), caller, streaming, arrived, self._config)
 
     @contextlib.contextmanager
     def _tokenising(self, size: int) -> Iterator[Executor]:

@@ -11,7 +11,7 @@ from trunkline_router.config import ANY_TENANT
 from trunkline_router.ticket import Ticket
 
 _MAX_OVERTAKES = 8
-_RESERVE = 0.4  # Of what the other tenants hold.
+_RESERVE = 0.3  # Of what the other tenants hold.
 _MEMORY = 200  # Requests over which a tenant's recent use fades.
 
 _by_arrival = attrgetter("order")

@@ -40,11 +40,11 @@ class Job:
         reusable = [] if sampling.HasField("prompt_logprobs") else request.prompt[:-1]
         self.ticket = Ticket(
             holder=self,
-            hashes=page_hashes(root_hash(model.name, ""), reusable, model.page_size),
+            hashes=page_hashes(root_hash(model.name, request.cache_namespace), reusable, model.page_size),
             prompt_tokens=len(request.prompt),
             max_tokens=sampling.max_tokens,
             sequences=request.n,
-            may_stop_early=bool(request.stops or sampling.stop_token_ids),
+            may_stop_early=bool(request.text.stops or sampling.stop_token_ids),
             tenant=caller.tenant,
             priority=request.priority,
             background=request.background,
@@ -62,6 +62,11 @@ class Job:
         self._stall_timer: asyncio.TimerHandle | None = None  # Set while paused.
         self._error: errors.TrunklineError | None = None
         self._wake = asyncio.Event()
+
+    @property
+    def is_read(self) -> bool:
+        """Its last response has been taken."""
+        return not (self.answer.open_choices or self.answer.has_news)
 
     async def next(self) -> GenerateResponse:
         """All that is new. The last response is the one with usage. Tokens from before an error are delivered."""
@@ -95,6 +100,8 @@ class Job:
             priority=ticket.priority,
             background=ticket.background,
             suspect=ticket.is_suspect,
+            cache_namespace=request.cache_namespace,
+            grammar=request.grammar,
         )
         for index in self.answer.open_choices:
             submit.choices.add(index=index, token_ids=self.answer.token_ids[index])
@@ -159,7 +166,7 @@ class Job:
     def _end_choice(self, output: worker_pb2.Output) -> None:
         length = len(self.answer.token_ids[output.choice])
         self._balancer.forecast.observe(self.ticket, length, stopped=output.finish_reason != FINISH_REASON_LENGTH)
-        if not output.finish_reason:  # A stop string, which the worker knows nothing of.
+        if not output.finish_reason:  # A stop string or a last tool call, which the worker knows nothing of.
             self._send(cancel=worker_pb2.Cancel(choice=output.choice))
         if not self.answer.open_choices:
             self.close()

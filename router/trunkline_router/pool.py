@@ -13,6 +13,7 @@ from trunkline_protos.errors import TrunklineError
 from trunkline_protos.wire import channel_options, join_address
 from trunkline_router.balancer import Balancer
 from trunkline_router.catalog import ServedModel
+from trunkline_router.chat.dialect import find_dialect
 from trunkline_router.config import DNS_SCHEME, RouterConfig
 from trunkline_router.link import Link, LinkError
 from trunkline_router.policy import POLICIES
@@ -130,9 +131,12 @@ class Pool:
                 tokenizer = await asyncio.to_thread(Tokenizer, await link.fetch_tokenizer())
                 self._tokenizers[hello.tokenizer_digest] = tokenizer
         if (model := self._revisions.get(key)) is None:
-            eos = frozenset(token for token in (*hello.eos_token_ids, tokenizer.eos_token_id) if token is not None)
+            listed = *hello.eos_token_ids, tokenizer.eos_token_id
+            eos = frozenset(token for token in listed if token is not None and token < hello.vocab_size)
             balancer = Balancer(self._config.admission, POLICIES[self._config.routing_policy](), time.monotonic)
-            model = ServedModel(hello.name, hello.vocab_size, hello.page_size, eos, tokenizer, balancer)
+            model = ServedModel(
+                hello.name, hello.vocab_size, hello.page_size, eos, tokenizer, find_dialect(tokenizer), balancer
+            )
         if self.models.get(hello.name, model) is not model:
             raise LinkError(f"its weights or tokenizer for {hello.name} are not those of the workers in use")
         for other in model.links.values():

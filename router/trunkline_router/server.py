@@ -9,9 +9,9 @@ import grpc
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.errors import TrunklineError
-from trunkline_protos.v1 import inference_pb2, inference_pb2_grpc
 from trunkline_protos.wire import MAX_REQUEST_BYTES
-from trunkline_router.api.grpc import InferenceService
+from trunkline_router.api.grpc import SERVICE, InferenceService
+from trunkline_router.api.openai.front import OpenAIFront
 from trunkline_router.config import RouterConfig
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.metrics import RouterMetrics
@@ -23,15 +23,14 @@ class Router:
         self._tasks: set[asyncio.Task[None]] = set()
         metrics = RouterMetrics(self._read_gauges)
         self.dispatcher = Dispatcher(config, metrics, self._changed.set)
-        name = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
         options = (
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
             # Clients then reconnect, and so spread over new routers. Calls in flight finish on the old connection.
             ("grpc.max_connection_age_ms", round(config.max_connection_age_seconds * 1000)),
         )
-        self.endpoint = Endpoint(name, metrics.registry, options)
-        service = InferenceService(self.dispatcher)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(service, self.endpoint.server)
+        self.endpoint = Endpoint(SERVICE.full_name, metrics.registry, options)
+        self._http = OpenAIFront(self.dispatcher, self.endpoint.app)
+        InferenceService(self.dispatcher).add_to(self.endpoint.server)
 
     @contextlib.asynccontextmanager
     async def running(self, listen: ListenConfig) -> AsyncIterator[None]:
@@ -49,6 +48,7 @@ class Router:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.endpoint.stop()
+            await self.dispatcher.grammars.close()
 
     def add_worker(self, address: str) -> asyncio.Task[None]:
         """Cancel the task to forget the address."""
@@ -59,7 +59,8 @@ class Router:
         self.dispatcher.draining.set()
         await self.endpoint.set_ready(False)
         # gRPC's own grace is longer, so that calls still open at the end get an error that says why.
-        await asyncio.wait([self._spawn(self.endpoint.server.stop(grace_seconds + 10))], timeout=grace_seconds)
+        fronts = self.endpoint.server.stop(grace_seconds + 10), self._http.wait_idle()
+        await asyncio.wait(list(map(self._spawn, fronts)), timeout=grace_seconds)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -8,9 +8,9 @@ import grpc
 
 from trunkline_protos import errors
 from trunkline_protos.v1.inference_pb2 import GenerateRequest, SessionRequest, SessionResponse
+from trunkline_router.checks import decode, refuse_unknown_fields
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.job import Caller
-from trunkline_router.request import refuse_unknown_fields
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Session:
         # request waits here and its job pauses.
         self._outbox: asyncio.Queue[SessionResponse | None] = asyncio.Queue(1)
 
-    async def serve(self, messages: AsyncIterator[SessionRequest]) -> None:
+    async def serve(self, messages: AsyncIterator[bytes]) -> None:
         """Ends after a half-close, or with an error when the router drains, once no request is running."""
         reader, drainer = asyncio.create_task(self._read(messages)), asyncio.create_task(self._drain())
         try:
@@ -58,11 +58,12 @@ class Session:
             await asyncio.wait(self._running.values())
         await self._outbox.put(None)
 
-    async def _read(self, messages: AsyncIterator[SessionRequest]) -> None:
+    async def _read(self, messages: AsyncIterator[bytes]) -> None:
         try:
-            async for message in messages:
+            async for data in messages:
+                message = SessionRequest()
                 try:
-                    self._handle(message)
+                    self._handle(message := decode(SessionRequest, data))
                 except errors.TrunklineError as error:
                     await self._fail(message.request_id, error, done=message.request_id not in self._running)
         except Exception:

@@ -14,7 +14,7 @@ from tests.stand_in.gpu import StandInGpu, driver_of
 from tests.stand_in.serving import load_on, logprobs_of, requests
 from tests.support import CACHE_DIR
 from tests.support.checkpoints import make_checkpoint
-from tests.support.engines import load, run
+from tests.support.engines import load, run, sequence
 from trunkline_kernels.cuda.compiler import Compiler
 from trunkline_kernels.cuda.variants import Variants
 from trunkline_worker.config import StartupError
@@ -90,6 +90,30 @@ def test_a_model_gives_the_references_tokens_with_graphs_and_overlap(qwen, check
     assert gpu.most_marks_ahead == 2
     assert gpu.counts["replays"] >= 10
     assert all(gpu.counts[variant.kernel.__name__] for variant in Variants.of(torch.float16, 64).all())
+
+
+class EvenAfterOdd:
+    """A stale mask would break the alternation."""
+
+    failed = False
+
+    def mask(self, token_ids):
+        return bytes([0b01010101 if token_ids[-1] % 2 else 0b10101010]) * 40
+
+
+def test_masks_apply_in_a_mixed_batch_with_overlap_and_no_further_wait(qwen, checked_cache):
+    gpu, steps = StandInGpu(DEVICE), []
+    guided, free = sequence([5, 6, 7], 5, min_tokens=2, held_back=(2,)), sequence([9, 8], 5)
+    guided.guide = EvenAfterOdd()
+    with PretendDevice() as device:
+        engine = load_on(gpu, qwen, checked_cache).engine
+        alone = run(engine, sequence([9, 8], 5))
+        gpu.counts.clear()
+        gpu.most_marks_ahead = 0
+        device.waits.clear()
+        found = run(engine, guided, free, before_step=steps.append)
+    assert [token % 2 for token in found[0].token_ids] == [0, 1, 0, 1, 0]
+    assert (found[1:], device.waits, gpu.counts["waits"]) == (alone, [], len(steps) - 1)
 
 
 def test_gpt2_with_its_layer_norms_and_biases(tmp_path, checked_cache, monkeypatch):

@@ -7,6 +7,7 @@ import time
 
 import aiohttp
 import grpc
+import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import vocabularies
@@ -50,10 +51,10 @@ class GatedRunner(FakeRunner):
 
 
 def fake_model(
-    runner, name="fake", tokenizer=None, max_model_len=2048, eos=(vocabularies.EOS,), revision="1", **limits
+    runner, name="fake", tokenizer=None, max_model_len=2048, eos=(vocabularies.EOS,), config=(), revision="1", **limits
 ):
     limits = {"num_pages": 1024, "max_num_seqs": 16, **limits}
-    files = vocabularies.files_of(tokenizer or vocabularies.byte_level())
+    files = vocabularies.files_of(tokenizer or vocabularies.byte_level(), **dict(config))
     sizes = max_model_len, limits["max_num_seqs"], vocabularies.VOCAB_SIZE
     return LoadedModel(
         fake_engine(runner, **limits), name, *sizes, list(eos), files, "cpu", "fake", "int", "int", 1, revision
@@ -131,6 +132,18 @@ class Cluster:
         for _ in range(workers):
             self.worker = await self.add_worker(choose, **model)
         return (await self.add_router(**dict(router))).client
+
+    def sdk(self):
+        client = openai.AsyncOpenAI(
+            base_url=f"http://{self.router.endpoint.http_address}/v1", api_key="-", max_retries=0
+        )
+        self.stack.push_async_callback(client.close)
+        return client
+
+    async def post(self, path, body=None, **options):
+        url = f"http://{self.router.endpoint.http_address}{path}"
+        async with aiohttp.ClientSession() as session, session.post(url, json=body, **options) as response:
+            return response.status, await (response.json() if "json" in response.content_type else response.text())
 
     def channel(self, *options):
         channel = grpc.aio.insecure_channel(self.router.endpoint.grpc_address, options)

@@ -26,6 +26,13 @@ def instant(context, admission):
     return 5
 
 
+def nearest_allowed(token, mask):
+    """The token, or else the next one that the mask allows."""
+    bits = int.from_bytes(mask, "little")
+    order = [*range(token, 8 * len(mask)), *range(token)]
+    return next((each for each in order if bits >> each & 1), None)
+
+
 class FakeRunner:
     """Stores token ids in its pages, and reads each context back through the page table."""
 
@@ -34,10 +41,11 @@ class FakeRunner:
         self.num_computed = 0
         self.plans = deque(maxlen=1000)
         self._slots, self._tables, self._tokens, self._admissions = {}, {}, {}, {}
-        self._results = deque()
+        self._results, self._guided = deque(), None
 
     def launch(self, plan):
         assert len(self._results) < self.depth
+        assert self._guided is None
         self.plans.append(plan)
         for admission in plan.admissions:
             self._admissions[admission.row], self._tokens[admission.row] = admission, list(admission.token_ids)
@@ -51,7 +59,13 @@ class FakeRunner:
                 written.add(slot)
                 self._slots[slot] = self._tokens[chunk.row][position]
         self.num_computed += len(written)
-        self._results.append(StepResult(tuple(map(self._finish, plan.chunks))))
+        self._guided = plan
+        if not plan.guided:
+            self.constrain({})
+
+    def constrain(self, masks):
+        plan, self._guided = self._guided, None
+        self._results.append(StepResult(tuple(self._finish(chunk, masks.get(chunk.row)) for chunk in plan.chunks)))
 
     def wait(self):
         return self._results.popleft()
@@ -62,7 +76,7 @@ class FakeRunner:
         assert page > 0
         return page, position % self.page_size
 
-    def _finish(self, chunk):
+    def _finish(self, chunk, mask):
         admission, tokens = self._admissions[chunk.row], self._tokens[chunk.row]
         scored = range(chunk.start + 1, chunk.start + 1 + chunk.num_scored)
         prompt_logprobs = tuple(Logprob(tokens[position], -float(position)) for position in scored)
@@ -70,6 +84,7 @@ class FakeRunner:
             return ChunkResult(prompt_logprobs=prompt_logprobs)
         positions = range(0 if self.choose is instant else chunk.end)
         token = self.choose([self._slots[self._slot(chunk.row, i)] for i in positions], admission)
+        token = token if mask is None else nearest_allowed(token, mask)
         tokens[chunk.end :] = [token or 0]
         if token is None:
             return ChunkResult(invalid_logits=True)
@@ -87,6 +102,8 @@ def solo_tokens(sequence, choose=hashed_token):
     tokens = sequence.token_ids[: sequence.num_prompt_tokens]
     while len(tokens) < sequence.max_length:
         tokens.append(choose(tokens, sequence))
+        if sequence.guide is not None:
+            tokens[-1] = nearest_allowed(tokens[-1], sequence.guide.mask(tokens[:-1]))
         if tokens[-1] in sequence.stop_token_ids:
             break
     return tokens[sequence.num_prompt_tokens :]

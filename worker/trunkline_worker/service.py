@@ -17,7 +17,9 @@ from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_worker import translate
 from trunkline_worker.core.engine import Report
 from trunkline_worker.core.scheduler import Totals
+from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.engine_thread import Command, EngineThread
+from trunkline_worker.guides import GuideCompiler, GuideError
 from trunkline_worker.loaded import LoadedModel
 
 MAX_SEQUENCES = 16384  # Over all routers, which do not see each other's queues.
@@ -50,6 +52,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self._routers: set[_Router] = set()
         self._owners: dict[int, tuple[_Router, int, int]] = {}  # Sequence id to router, request id and choice.
         self._sequence_ids = itertools.count()
+        self._guides = GuideCompiler()
+        self._compiling: set[asyncio.Task[None]] = set()
         self._cached_hashes: set[bytes] = set()  # As of the last report, so a snapshot joins the steps exactly.
 
     @property
@@ -168,15 +172,39 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                 raise errors.invalid("request_id", "the request, or one of its choices, is running already")
             sequences = translate.sequences(submit, model, self._sequence_ids)
         except errors.TrunklineError as error:
-            output = worker_pb2.Output(request_id=request_id, error=errors.to_proto(error))
-            self._send_step(router, worker_pb2.Step(outputs=[output]))
+            self._refuse(router, request_id, error)
             return []
         if submit.suspect:
             self._suspect = router, request_id
         router.requests[request_id] = {sequence.sampling.choice: sequence.id for sequence in sequences}
         router.unacknowledged.append((sequences[-1].id, request_id))
         self._owners.update((sequence.id, (router, request_id, sequence.sampling.choice)) for sequence in sequences)
-        return [methodcaller("add", sequence) for sequence in sequences]
+        if not submit.HasField("grammar"):
+            return [methodcaller("add", sequence) for sequence in sequences]
+        task = asyncio.create_task(self._add_guided(router, request_id, sequences, submit.grammar, model))
+        self._compiling.add(task)
+        task.add_done_callback(self._compiling.discard)
+        return []
+
+    async def _add_guided(
+        self,
+        router: _Router,
+        request_id: int,
+        sequences: list[Sequence],
+        grammar: worker_pb2.Grammar,
+        model: LoadedModel,
+    ) -> None:
+        try:
+            await self._guides.attach(sequences, grammar.definition, tuple(grammar.eos_token_ids), model)
+        except GuideError as error:
+            self._cancel(router, request_id)
+            self._refuse(router, request_id, errors.invalid("output_format", str(error)))
+        # Some may have been cancelled meanwhile.
+        self.engine.send([methodcaller("add", sequence) for sequence in sequences if sequence.id in self._owners])
+
+    def _refuse(self, router: _Router, request_id: int, error: errors.TrunklineError) -> None:
+        output = worker_pb2.Output(request_id=request_id, error=errors.to_proto(error))
+        self._send_step(router, worker_pb2.Step(outputs=[output]))
 
     def _cancel(self, router: _Router, request_id: int, choice: int | None = None) -> list[Command]:
         ids = [each for index, each in router.requests.get(request_id, {}).items() if choice in (None, index)]

@@ -14,6 +14,13 @@ from trunkline_worker.core.step import Logprob, Sampling
 from trunkline_worker.loaded import LoadedModel
 
 _FINISH_REASONS = {Finish.STOP: inference_pb2.FINISH_REASON_STOP, Finish.LENGTH: inference_pb2.FINISH_REASON_LENGTH}
+_FAILURES = {
+    Finish.INVALID_LOGITS: errors.TrunklineError(
+        grpc.StatusCode.INTERNAL,
+        "the model produced NaN or infinite logits; if float16 overflowed, use bfloat16 weights and KV",
+    ),
+    Finish.GUIDE_FAILED: errors.invalid("output_format", "its grammar is too complex to follow any further"),
+}
 
 
 def hello(model: LoadedModel, boot_id: str, batch_pool: bool, speeds: Speeds) -> worker_pb2.Hello:
@@ -58,7 +65,10 @@ def sequences(submit: worker_pb2.Submit, model: LoadedModel, ids: Iterator[int])
     generated = [list(choice.token_ids) for choice in submit.choices]
     if any(len(tokens) >= max(params.max_tokens, 1) for tokens in generated):
         raise errors.invalid("sampling.max_tokens", "a resumed choice has reached it already")
-    if max(max(tokens, default=0) for tokens in (prompt, params.logit_bias, *generated)) >= model.vocab_size:
+    if (
+        max(max(tokens, default=0) for tokens in (prompt, params.logit_bias, params.stop_token_ids, *generated))
+        >= model.vocab_size
+    ):
         raise errors.invalid("token_ids", f"a token id is outside the vocabulary of {model.vocab_size}")
 
     def sampling(choice: int) -> Sampling:
@@ -75,6 +85,8 @@ def sequences(submit: worker_pb2.Submit, model: LoadedModel, ids: Iterator[int])
             choice=choice,
             logprobs=params.logprobs if params.HasField("logprobs") else None,
             prompt_logprobs=params.prompt_logprobs if params.HasField("prompt_logprobs") and choice == 0 else None,
+            min_tokens=params.min_tokens,
+            held_back=tuple(stops) if params.min_tokens else (),
         )
 
     logit_bias, stops = tuple(params.logit_bias.items()), frozenset(params.stop_token_ids)
@@ -89,10 +101,8 @@ def add_output(step: worker_pb2.Step, request_id: int, choice: int, output: Outp
     message = step.outputs.add(
         request_id=request_id, choice=choice, token_ids=output.token_ids, cached_tokens=output.num_cached_tokens
     )
-    if output.finish is Finish.INVALID_LOGITS:
-        problem = "the model produced NaN or infinite logits; if float16 overflowed, use bfloat16 weights and KV"
-        error = errors.TrunklineError(grpc.StatusCode.INTERNAL, problem)
-        message.error.CopyFrom(errors.to_proto(error))
+    if output.finish in _FAILURES:
+        message.error.CopyFrom(errors.to_proto(_FAILURES[output.finish]))
         return
     if output.finish is not None:
         message.finish_reason = _FINISH_REASONS[output.finish]

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -53,6 +53,9 @@ class _ModelledRunner:
             work.tokens, sampled, work.context_tokens, work.attention_pairs
         )
         self._result = StepResult(results)
+
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        raise TypeError("simulated requests have no grammar")
 
     def wait(self) -> StepResult:
         return self._result

@@ -78,6 +78,7 @@ class Submit(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     BACKGROUND_FIELD_NUMBER: builtins.int
     SUSPECT_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
     cache_namespace: builtins.str
     """Requests share cached pages only within one namespace."""
     priority: builtins.int
@@ -90,14 +91,16 @@ class Submit(google.protobuf.message.Message):
     def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def sampling(self) -> trunkline_protos.v1.inference_pb2.SamplingParams:
-        """Every default is filled in, and end-of-sequence tokens are among stop_token_ids. n, stop and ignore_eos are the
-        router's business and are not sent.
+        """Every default is filled in, and end-of-sequence tokens are among stop_token_ids. n, ignore_eos and what concerns
+        text are the router's business and are not sent.
         """
 
     @property
     def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChoiceState]:
         """The choices to run."""
 
+    @property
+    def grammar(self) -> global___Grammar: ...
     def __init__(
         self,
         *,
@@ -108,11 +111,34 @@ class Submit(google.protobuf.message.Message):
         priority: builtins.int = ...,
         background: builtins.bool = ...,
         suspect: builtins.bool = ...,
+        grammar: global___Grammar | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["background", b"background", "cache_namespace", b"cache_namespace", "choices", b"choices", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["grammar", b"grammar", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["background", b"background", "cache_namespace", b"cache_namespace", "choices", b"choices", "grammar", b"grammar", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect"]) -> None: ...
 
 global___Submit = Submit
+
+@typing.final
+class Grammar(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEFINITION_FIELD_NUMBER: builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    definition: builtins.str
+    """In llguidance's JSON form. The router has checked it."""
+    @property
+    def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The tokens that may end a complete answer."""
+
+    def __init__(
+        self,
+        *,
+        definition: builtins.str = ...,
+        eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "eos_token_ids", b"eos_token_ids"]) -> None: ...
+
+global___Grammar = Grammar
 
 @typing.final
 class ChoiceState(google.protobuf.message.Message):

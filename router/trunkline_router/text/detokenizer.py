@@ -3,19 +3,30 @@
 import codecs
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from trunkline_router.text.pieces import Pieces
 
 _MAX_INCOMPLETE_BYTES = 3
 
 
+@dataclass(frozen=True)
+class TextRules:
+    hidden: frozenset[int] | set[int]  # Tokens that add nothing to the text.
+    stops: Sequence[str] = ()
+    include_stop: bool = False
+    min_tokens: int = 0  # A stop string counts only if a later token completes it.
+
+
 class Detokenizer:
     """Holds back the bytes of an incomplete character, and text that may turn out to begin a stop string."""
 
-    def __init__(self, pieces: Pieces, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(self, pieces: Pieces, prompt: Sequence[int], rules: TextRules) -> None:
         self.stopped = False
         self._pieces = pieces
-        self._stops = sorted(stops)
+        self._stops = sorted(rules.stops)
+        self._rules = rules
+        self._num_tokens = 0
         self._held = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         tail = b""
@@ -27,7 +38,8 @@ class Detokenizer:
         self._strip_space = pieces.strips_first_space and not tail
 
     def push(self, token_id: int) -> str:
-        piece = self._pieces.shown(token_id)
+        self._num_tokens += 1
+        piece = b"" if token_id in self._rules.hidden else self._pieces.raw(token_id)
         if self._strip_space and piece:
             piece, self._strip_space = piece.removeprefix(b" "), False
         return self._release(self._decoder.decode(piece))
@@ -46,11 +58,13 @@ class Detokenizer:
         if not self._stops:
             return new
         text, num_held = self._held + new, len(self._held)
-        starts = ((text.find(stop, max(0, num_held - len(stop))), len(stop)) for stop in self._stops)
+        starts = ((text.find(stop, max(0, num_held - len(stop) + 1)), len(stop)) for stop in self._stops)
         # The stop that is completed first wins, so that the cut does not depend on where tokens begin.
-        if matches := [(start + length, start) for start, length in starts if start >= 0]:
+        matches = [(start + length, start) for start, length in starts if start >= 0]
+        if matches and self._num_tokens > self._rules.min_tokens:
             self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            return text[: end if self._rules.include_stop else start]
         # Each turn of this loop releases a character, so the work does not grow with what is held.
         cut = 0
         while not self._begins_a_stop(text[cut:]):

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -40,9 +41,12 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: now().strftime(pattern)}
         self._template = environment.from_string(source, {**functions, **special_tokens})
+        self.source = source
+        self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render({**defaults, **(variables or {}), "messages": messages})
         except Exception as error:  # A template is a program, and can raise anything at messages it does not expect.
             raise invalid("messages", f"the chat template refused them: {error}") from error

@@ -8,7 +8,6 @@ from typing import Any
 
 import tokenizers
 
-from trunkline_protos.errors import invalid
 from trunkline_router.text.pieces import Pieces
 from trunkline_router.text.template import ChatTemplate
 
@@ -54,28 +53,35 @@ class Tokenizer:
             self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
             self.pieces = Pieces(self._tokenizer, spec.get("decoder"))
 
+            tool_source = read("additional_chat_templates/tool_use.jinja")
+            tool_template = ChatTemplate(tool_source, named, now) if tool_source else None
             if (source := read("chat_template.jinja")) is None:
                 name, source = "tokenizer_config.json", config.get("chat_template")
                 source = source or read_json("chat_template.json").get("chat_template")
-            if isinstance(source, list):
-                source = {entry["name"]: entry["template"] for entry in source}.get("default")
-            self.template = ChatTemplate(source, named, now) if source else None
+            sources = (
+                {each["name"]: each["template"] for each in source} if isinstance(source, list) else {"default": source}
+            )
+            templates = {
+                key: ChatTemplate(text, named, now) for key in ("default", "tool_use") if (text := sources.get(key))
+            }
+            self.template = templates.get("default")
+            self.tool_template = tool_template or templates.get("tool_use", self.template)
         except Exception as error:  # tokenizers raises a bare Exception.
             raise TokenizerError(f"{name} cannot be used: {error}") from error
 
         vocabulary = self._tokenizer.get_vocab()
         self.longest_token = max(map(len, vocabulary))
         self.eos_token_id: int | None = vocabulary.get(named.get("eos_token", ""))
+        self.added_ids = {token.content: key for key, token in self._tokenizer.get_added_tokens_decoder().items()}
         self.special_ids = {self.pieces.raw(token).decode(errors="replace"): token for token in self.pieces.special}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if self.template is None:
-            raise invalid("messages", "this model has no chat template; send a prompt instead")
-        return self.template.render(messages)
+    def decode(self, token_ids: Sequence[int], skip_special: bool) -> str:
+        data = b"".join(map(self.pieces.shown if skip_special else self.pieces.raw, token_ids))
+        return (data.removeprefix(b" ") if self.pieces.strips_first_space else data).decode(errors="replace")
 
 
 def _special_tokens(config: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:

@@ -28,9 +28,11 @@ def assert_same_ids(ours, theirs):
     for text in TEXTS:
         assert ours.encode(text, add_special_tokens=True) == theirs(text).input_ids
     if theirs.chat_template:
-        assert ours.render(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
+        assert ours.template.render(CHAT) == theirs.apply_chat_template(
+            CHAT, add_generation_prompt=True, tokenize=False
+        )
         expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
-        assert ours.encode(ours.render(CHAT), add_special_tokens=False) == expected
+        assert ours.encode(ours.template.render(CHAT), add_special_tokens=False) == expected
 
 
 def compare(folder, files):
@@ -114,7 +116,7 @@ def test_templates(tmp_path, monkeypatch, template, place):
 
 def test_a_byte_order_mark_changes_nothing():
     files = vocabularies.files_of(vocabularies.byte_level()) | {"chat_template.jinja": b"{{ messages[0].role }}"}
-    assert Tokenizer({name: b"\xef\xbb\xbf" + data for name, data in files.items()}).render(CHAT) == "system"
+    assert Tokenizer({name: b"\xef\xbb\xbf" + data for name, data in files.items()}).template.render(CHAT) == "system"
 
 
 @pytest.mark.parametrize(
@@ -122,13 +124,12 @@ def test_a_byte_order_mark_changes_nothing():
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.append(1) }}", "unsafe"),
-        (None, "no chat template"),
     ],
 )
 def test_a_templates_refusal_is_the_clients_error(template, message):
     tokenizer = Tokenizer(vocabularies.files_of(vocabularies.byte_level(), chat_template=template))
     with pytest.raises(TrunklineError, match=f"INVALID_ARGUMENT: messages: .*{message}"):
-        tokenizer.render(CHAT)
+        tokenizer.template.render(CHAT)
 
 
 def test_unusable_files_are_named():

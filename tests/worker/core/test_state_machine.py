@@ -18,6 +18,15 @@ def few_tokens(context, admission):
     return 3 + hashed_token(context, admission) % 3
 
 
+class NoRepeats:
+    """A guide whose mask depends on the very last token, so that a stale one changes the output."""
+
+    failed = False
+
+    def mask(self, token_ids):
+        return bytes([0b111000 & ~(1 << token_ids[-1])])
+
+
 class EngineMachine(RuleBasedStateMachine):
     @initialize(pages=st.integers(6, 16), rows=st.integers(1, 5), budget=st.integers(1, 14), depth=st.integers(1, 3))
     def start(self, pages, rows, budget, depth):
@@ -37,6 +46,7 @@ class EngineMachine(RuleBasedStateMachine):
             )
             new.root_hash = data.draw(st.sampled_from([b"", b"", b"tenant"]))
             new.priority, new.background = data.draw(st.integers(0, 2)), data.draw(st.booleans())
+            new.guide = data.draw(st.sampled_from([None, None, NoRepeats()]))
             self.live[new.id] = new, Outcome(), solo_tokens(new, few_tokens)
             self.history.append(new.token_ids)
             self.scheduler.add(new)

@@ -38,6 +38,7 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self._in_flight: deque[Work] = deque()
+        self._owes_masks = False  # To the newest plan.
 
     @property
     def has_work(self) -> bool:
@@ -46,10 +47,19 @@ class Engine:
     def step(self) -> Report:
         """Fill the runner's queue and take its oldest result. With nothing to run, only report."""
         scheduler = self.scheduler
-        while len(self._in_flight) < self.runner.depth and (plan := scheduler.schedule()):
+        self._constrain()
+        while not self._owes_masks and len(self._in_flight) < self.runner.depth and (plan := scheduler.schedule()):
             self.runner.launch(plan)
             self._in_flight.append(work_of(plan))
+            self._owes_masks = plan.guided
+            self._constrain()
         work = self._in_flight.popleft() if self._in_flight else None
         outputs = scheduler.update(self.runner.wait()) if work else []
         changes = scheduler.cache.tree.take_changes()
         return Report(work, outputs, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id)
+
+    def _constrain(self) -> None:
+        """A mask depends on the token before it, so it is made once its plan is the oldest, while that forward runs."""
+        if self._owes_masks and len(self._in_flight) == 1:
+            self.runner.constrain(self.scheduler.masks())
+            self._owes_masks = False

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from trunkline_protos.load import Load
 from trunkline_worker.core.kv_cache import KVCache, PageTable
-from trunkline_worker.core.sequence import Output, Sequence
+from trunkline_worker.core.sequence import Finish, Output, Sequence
 from trunkline_worker.core.step import Admission, Chunk, ChunkResult, StepPlan, StepResult
 from trunkline_worker.core.waiting import WaitingQueue, arrival_order
 
@@ -47,6 +47,7 @@ class _Seat:
 @dataclass(slots=True)
 class _Draft:
     budget: int
+    guided: bool = False
     admissions: list[Admission] = field(default_factory=list)
     chunks: list[tuple[_Seat, Chunk]] = field(default_factory=list)
 
@@ -90,7 +91,7 @@ class Scheduler:
         if sequence.max_length > capacity:
             raise ValueError(f"a sequence of {sequence.max_length} tokens can never fit a pool of {capacity}")
         sequence.arrival_step = self._step
-        self.last_added_id = sequence.id
+        self.last_added_id = max(self.last_added_id, sequence.id)
         self._queues[sequence.background].add(sequence)
 
     def cancel(self, sequence_id: int) -> None:
@@ -118,7 +119,15 @@ class Scheduler:
         if not draft.chunks:
             return None
         self._in_flight.append(draft.chunks)
-        return StepPlan(tuple(draft.admissions), tuple(chunk for _, chunk in draft.chunks))
+        return StepPlan(tuple(draft.admissions), tuple(chunk for _, chunk in draft.chunks), draft.guided)
+
+    def masks(self) -> dict[int, bytes]:
+        """For the oldest plan's guided rows. Their sequences have all earlier tokens by now."""
+        return {
+            chunk.row: seat.sequence.guide.mask(seat.sequence.token_ids)
+            for seat, chunk in self._in_flight[0]
+            if seat.sequence.guide is not None and chunk.samples and self._is_seated(seat)
+        }
 
     def update(self, result: StepResult) -> list[Output]:
         """Apply the result of the oldest plan."""
@@ -191,6 +200,7 @@ class Scheduler:
         pages = tuple(table.pages) if table.changed else None
         draft.chunks.append((seat, Chunk(seat.row, start, end, pages, samples, num_scored)))
         draft.budget -= end - start
+        draft.guided |= samples and sequence.guide is not None
         table.changed = False
         seat.num_scheduled = end
         seat.num_tokens += samples
@@ -227,8 +237,9 @@ class Scheduler:
         sequence = seat.sequence
         sequence.num_ever_computed = max(sequence.num_ever_computed, chunk.end)
         if result.invalid_logits:
-            self.totals.invalid_logits += 1
-            return sequence.accept(result)
+            output = sequence.accept(result)
+            self.totals.invalid_logits += output.finish is Finish.INVALID_LOGITS
+            return output
         if (num_full := chunk.end // self.cache.page_size) > seat.table.num_shared:
             self.cache.publish(seat.table, sequence.hashes(self.cache.page_size), num_full)
         if sequence.prompt_logprobs is not None:

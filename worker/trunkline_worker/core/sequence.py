@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from trunkline_protos.hashes import page_hashes
 from trunkline_worker.core.step import ChunkResult, Logprob, Sampling
@@ -12,6 +12,16 @@ class Finish(Enum):
     STOP = auto()
     LENGTH = auto()
     INVALID_LOGITS = auto()
+    GUIDE_FAILED = auto()
+
+
+class Guide(Protocol):
+    """Holds one sequence to a grammar. It stays with the sequence, so preemption does not concern it."""
+
+    failed: bool
+
+    def mask(self, token_ids: list[int]) -> bytes:
+        """The tokens that may follow, given all of the sequence's so far. None may, once it has failed."""
 
 
 class Output(NamedTuple):
@@ -36,6 +46,7 @@ class Sequence:
     root_hash: bytes = b""
     priority: int = 0
     background: bool = False
+    guide: Guide | None = None
 
     max_length: int = field(init=False)
     arrival_step: int = field(default=0, init=False)
@@ -60,7 +71,9 @@ class Sequence:
     def accept(self, result: ChunkResult) -> Output:
         """Take the result of a chunk that reached the last token."""
         count = 0
-        finish = Finish.INVALID_LOGITS if result.invalid_logits else None
+        finish = None
+        if result.invalid_logits:
+            finish = Finish.GUIDE_FAILED if self.guide is not None and self.guide.failed else Finish.INVALID_LOGITS
         while finish is None and count < len(result.token_ids) and len(self.token_ids) < self.max_length:
             self.token_ids.append(result.token_ids[count])
             count += 1

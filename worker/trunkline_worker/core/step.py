@@ -1,5 +1,6 @@
 """What the scheduler and a runner say to each other. All of it is frozen and picklable."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -20,6 +21,8 @@ class Sampling:
     choice: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    min_tokens: int = 0
+    held_back: tuple[int, ...] = ()  # Tokens that are not drawn until the output has `min_tokens`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,7 @@ class Chunk(NamedTuple):
 class StepPlan:
     admissions: tuple[Admission, ...]
     chunks: tuple[Chunk, ...]
+    guided: bool = False  # It samples only once it is given masks.
 
 
 class ChunkResult(NamedTuple):
@@ -77,6 +81,12 @@ class Runner(Protocol):
         """How many plans may be launched and not yet waited for."""
 
     def launch(self, plan: StepPlan) -> None: ...
+
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        """Sample the newest plan, which is guided, before any other is launched.
+
+        A row's mask has a bit for each token, lowest first, that is set where the token may be drawn.
+        """
 
     def wait(self) -> StepResult:
         """The result of the oldest such plan."""

@@ -17,6 +17,7 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
 
 
@@ -48,7 +49,7 @@ class ModelSource:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         try:
-            files = {path.name: path.read_bytes() for path in self._present(*_TOKENIZER_FILES)}
+            files = {str(path.relative_to(self.folder)): path.read_bytes() for path in self._present(*_TOKENIZER_FILES)}
         except OSError as error:
             raise StartupError(f"{error.filename} cannot be read: {error.strerror}") from error
         if "tokenizer.json" not in files:

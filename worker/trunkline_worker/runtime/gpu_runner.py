@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -55,6 +55,7 @@ class GpuRunner:
         self._sampler = Sampler(model.kernels, self._inputs.token_table, self._staging.upload)
         self._graphs: dict[int, Callable[[], None]] = {}
         self._rows: dict[int, Admission] = {}
+        self._newest: tuple[StepPlan, dict[int, int]] = StepPlan((), ()), {}
         self._launched: deque[_Launched] = deque()
 
     def capture(self, buckets: Sequence[int]) -> None:
@@ -72,10 +73,15 @@ class GpuRunner:
         for admission in plan.admissions:
             self._rows[admission.row] = admission
             self._inputs.admit(admission)
-        ends = self._run_forward(plan.chunks)
+        self._newest = plan, self._run_forward(plan.chunks)
+        if not plan.guided:
+            self.constrain({})
+
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        plan, ends = self._newest
         read_spoilt = self._check_states(plan.chunks, ends)
         prompt_scores = [self._score_prompt(chunk, ends[chunk.row]) for chunk in plan.chunks]
-        read_samples = self._sample([chunk for chunk in plan.chunks if chunk.samples], ends)
+        read_samples = self._sample([chunk for chunk in plan.chunks if chunk.samples], ends, masks)
         self._launched.append(_Launched(plan, prompt_scores, read_samples, read_spoilt, self._gpu.mark()))
 
     def wait(self) -> StepResult:
@@ -115,11 +121,13 @@ class GpuRunner:
         sums = self._staging.download(self._space.hidden[: max(ends.values())].sum(dim=1, dtype=torch.float32))
         return lambda: {row for row, size in sizes.items() if not sums[ends[row] - size : ends[row]].isfinite().all()}
 
-    def _sample(self, chunks: list[Chunk], ends: dict[int, int]) -> Callable[[], list[tuple[int, Logprob | None]]]:
+    def _sample(
+        self, chunks: list[Chunk], ends: dict[int, int], masks: Mapping[int, bytes]
+    ) -> Callable[[], list[tuple[int, Logprob | None]]]:
         if not chunks:
             return list
         logits = self._compute_logits([ends[chunk.row] - 1 for chunk in chunks])
-        tokens = self._sampler.sample(logits, [(self._rows[chunk.row], chunk.end) for chunk in chunks])
+        tokens = self._sampler.sample(logits, [(self._rows[chunk.row], chunk.end) for chunk in chunks], masks)
         wanted = [self._rows[chunk.row].sampling.logprobs for chunk in chunks]
         if wanted.count(None) == len(wanted):
             downloaded = self._staging.download(tokens)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 import torch
@@ -33,6 +33,7 @@ class ModelRunner:
         self._indices = torch.zeros(max_logits, dtype=torch.int32, device=kernels.device)
         self._logits = self._space.hidden.new_empty(max_logits, model.config.vocab_size)
         self._rows: dict[int, Admission] = {}
+        self._newest = StepPlan((), ())
         self._results: deque[StepResult] = deque()
         self._forward = lru_cache(_MAX_RECORDINGS)(self._record_forward)
         self._head = lru_cache(_MAX_RECORDINGS)(self._record_head)
@@ -40,8 +41,12 @@ class ModelRunner:
     def launch(self, plan: StepPlan) -> None:
         self._rows.update((admission.row, admission) for admission in plan.admissions)
         self._forward(self._inputs.load(plan))()
+        self._newest = plan
+        if not plan.guided:
+            self.constrain({})
 
-        offset = 0
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        plan, offset = self._newest, 0
         prompt_logprobs, last_tokens, spoilt = [], [], set()
         for chunk in plan.chunks:
             prompt_logprobs.append(self._score_prompt(chunk, offset) if chunk.num_scored else ())
@@ -51,7 +56,7 @@ class ModelRunner:
             elif not self._space.hidden[offset - 1].isfinite().all():
                 # Zero times NaN reaches earlier positions of the chunk, so none of its pages may be shared.
                 spoilt.add(chunk.row)
-        sampled = iter(self._sample([chunk for chunk in plan.chunks if chunk.samples], last_tokens))
+        sampled = iter(self._sample([chunk for chunk in plan.chunks if chunk.samples], last_tokens, masks))
 
         results = []
         for chunk, scored in zip(plan.chunks, prompt_logprobs, strict=True):
@@ -65,12 +70,14 @@ class ModelRunner:
     def wait(self) -> StepResult:
         return self._results.popleft()
 
-    def _sample(self, chunks: list[Chunk], indices: list[int]) -> list[tuple[tuple[int, ...], tuple[Logprob, ...]]]:
+    def _sample(
+        self, chunks: list[Chunk], indices: list[int], masks: Mapping[int, bytes]
+    ) -> list[tuple[tuple[int, ...], tuple[Logprob, ...]]]:
         if not chunks:
             return []
         logits = self._compute_logits(indices)
         targets = [(self._rows[chunk.row], chunk.end) for chunk in chunks]
-        tokens = self._sampler.sample(logits, targets)
+        tokens = self._sampler.sample(logits, targets, masks)
         wanted = [admission.sampling.logprobs for admission, _ in targets]
         if all(count is None for count in wanted):
             return [((token,), ()) for token in tokens.tolist()]

@@ -1,9 +1,12 @@
 """From logits to tokens and log-probabilities."""
 
+import math
 import struct
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import blake2b
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +16,8 @@ from trunkline_worker.core.step import Admission, Logprob, Sampling
 Upload = Callable[[Sequence[float], torch.dtype], Tensor]
 
 _GREEDY_TEMPERATURE = 1e-4
+# For each value of a mask's byte, what is added to the logits of its eight tokens.
+_BYTE_BIASES = array("f", [0 if byte >> bit & 1 else -math.inf for byte in range(256) for bit in range(8)])
 
 
 def noise_key(sampling: Sampling, position: int) -> int:
@@ -23,11 +28,12 @@ def noise_key(sampling: Sampling, position: int) -> int:
 
 def _edits_logits(sampling: Sampling) -> bool:
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    return bool(sampling.logit_bias) or penalties != (1, 0, 0)
+    return bool(sampling.logit_bias or sampling.held_back) or penalties != (1, 0, 0)
 
 
 def _on_host(values: Sequence[float], dtype: torch.dtype) -> Tensor:
-    return torch.tensor(values, dtype=dtype)
+    # torch reads a buffer's elements one by one, and NumPy all at once.
+    return torch.tensor(np.asarray(values) if isinstance(values, array | memoryview) else values, dtype=dtype)
 
 
 def read_scores(token_ids: Tensor, scores: Scores, num_top: Sequence[int]) -> list[Logprob]:
@@ -47,11 +53,17 @@ class Sampler:
         self._token_table = token_table
         self._upload = upload
 
-    def sample(self, logits: Tensor, targets: Sequence[tuple[Admission, int]]) -> Tensor:
+    def sample(
+        self, logits: Tensor, targets: Sequence[tuple[Admission, int]], masks: Mapping[int, bytes] | None = None
+    ) -> Tensor:
         """Sample each target's token at its position, and append it to the target's row."""
         settings = [admission.sampling for admission, _ in targets]
-        if any(map(_edits_logits, settings)):
+        has_edits = any(map(_edits_logits, settings))
+        if has_edits or masks:
             logits = logits.clone()  # Logprobs are read from the model's own.
+        if masks:
+            self._mask(logits, {index: masks[each.row] for index, (each, _) in enumerate(targets) if each.row in masks})
+        if has_edits:
             for row_logits, (admission, position) in zip(logits, targets, strict=True):
                 history = self._token_table[admission.row, :position]
                 self._edit(row_logits, admission.sampling, history, admission.num_prompt_tokens)
@@ -84,11 +96,18 @@ class Sampler:
         self._kernels.score(logits, token_ids.clamp(min=0), scores)
         return scores
 
+    def _mask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        packed = self._upload(memoryview(b"".join(masks.values())), torch.uint8).int()
+        biases = torch.embedding(self._upload(_BYTE_BIASES, torch.float32).view(256, 8), packed).view(len(masks), -1)
+        logits.index_add_(0, self._upload(list(masks), torch.int64), biases[:, : logits.shape[1]])
+
     def _edit(self, logits: Tensor, sampling: Sampling, history: Tensor, num_prompt_tokens: int) -> None:
         """Apply bias and penalties to one row. Each operation is elementwise, so batching cannot change a bit."""
         if sampling.logit_bias:
             token_ids, biases = zip(*sampling.logit_bias, strict=True)
             logits[self._upload(token_ids, torch.int64)] += self._upload(biases, torch.float32)
+        if sampling.held_back and len(history) - num_prompt_tokens < sampling.min_tokens:
+            logits.index_fill_(0, self._upload(sampling.held_back, torch.int64), -math.inf)
         if (penalty := sampling.repetition_penalty) != 1:
             seen = logits[history]
             logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)

@@ -1,0 +1,1 @@
+"""The OpenAI API, as an adapter over the same requests and replies as gRPC."""

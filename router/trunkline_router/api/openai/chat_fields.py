@@ -1,0 +1,108 @@
+"""The parts of a body that only a chat has: messages, tools and the template's options."""
+
+import json
+from typing import Any
+
+from trunkline_protos.v1 import inference_pb2 as pb
+from trunkline_router.api.openai.fields import Fields, convert
+from trunkline_router.chat.conversation import MAX_MESSAGES, MAX_TOOLS
+
+MAX_PARTS = 10_000
+_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+_MODES["any"] = pb.TOOL_MODE_REQUIRED  # Mistral's word for it.
+
+
+def read_conversation(body: Fields, request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
+    request.messages.extend(map(_message, body.children("messages", MAX_MESSAGES)))
+    if not request.messages:
+        raise body.refuse("messages", "give at least one")
+    request.tools.extend(map(_tool, body.children("tools", MAX_TOOLS)))
+    variables = body.get("chat_template_kwargs", dict) or {}
+    match body.get("reasoning_effort", str):
+        case "none":
+            variables = {"enable_thinking": False} | variables
+        case str():
+            raise body.refuse("reasoning_effort", "only none is supported")
+    options = pb.TemplateOptions(
+        variables_json=json.dumps(variables) if variables else "",
+        add_generation_prompt=body.get("add_generation_prompt", bool),
+        continue_final_message=body.flag("continue_final_message"),
+    )
+    request.template.CopyFrom(options)
+    if body.get("add_special_tokens", bool):
+        request.add_special_tokens = True
+
+
+def read_tool_choice(body: Fields, request: pb.GenerateRequest) -> None:
+    choice, mode, names = request.tool_choice, body.raw("tool_choice") or "auto", []
+    parallel = body.get("parallel_tool_calls", bool)
+    if isinstance(mode, dict):
+        given = body.child("tool_choice")
+        if given.get("type", str) == "allowed_tools":
+            allowed = given.child("allowed_tools")
+            names = [_function(tool).need("name", str) for tool in allowed.children("tools", MAX_TOOLS)]
+            mode = allowed.need("mode", str)
+            if not names:
+                raise allowed.refuse("tools", "give at least one")
+        else:
+            mode, names, parallel = "required", [_function(given).need("name", str)], False
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise body.refuse("tool_choice", "expected auto, none, required or a function")
+    choice.MergeFrom(pb.ToolChoice(mode=_MODES[mode], names=names, parallel=parallel))
+
+
+def _function(holder: Fields) -> Fields:
+    if holder.get("type", str) not in (None, "function"):
+        raise holder.refuse("type", "only functions are supported")
+    return holder.child("function")
+
+
+def _tool(tool: Fields) -> pb.Tool:
+    function = _function(tool)
+    parameters = function.get("parameters", dict)
+    return pb.Tool(
+        name=function.need("name", str),
+        description=function.text("description"),
+        parameters_json=json.dumps(parameters) if parameters else "",
+        strict=function.flag("strict"),
+    )
+
+
+def _message(message: Fields) -> pb.ChatMessage:
+    message.skip("annotations", "parsed")  # In the replies that SDKs hand back as history.
+    message.refuse_unless({"audio": (), "function_call": ()})
+    if (role := message.need("role", str)) == "function":
+        raise message.refuse("role", "function is not supported; use tools")
+    refusal, *reasonings = (message.text(key) for key in ("refusal", "reasoning", "reasoning_content"))
+    return pb.ChatMessage(
+        role=role,
+        content=_content(message) or refusal,
+        name=message.text("name"),
+        tool_calls=map(_tool_call, message.children("tool_calls", MAX_PARTS)),
+        tool_call_id=message.text("tool_call_id"),
+        reasoning=reasonings[0] or reasonings[1],
+    )
+
+
+def _content(message: Fields) -> str:
+    content: Any = message.raw("content")
+    if not isinstance(content, list):
+        return message.text("content")
+    if all(isinstance(part, str) for part in content):
+        return convert(message.name("content"), "\n".join(content), str)
+    texts = []
+    for part in message.children("content", MAX_PARTS):
+        if (kind := part.need("type", str)) not in ("text", "input_text", "output_text", "refusal"):
+            raise part.refuse("type", f"{kind[:40]!r} is not supported; only text is")
+        part.skip("cache_control", "prompt_cache_breakpoint")
+        texts.append(part.need("refusal" if kind == "refusal" else "text", str))
+    return "\n".join(texts)
+
+
+def _tool_call(call: Fields) -> pb.ToolCall:
+    function = _function(call)
+    call.skip("index")
+    function.skip("parsed_arguments")
+    given = function.raw("arguments")
+    arguments = json.dumps(given) if isinstance(given, dict) else function.text("arguments")
+    return pb.ToolCall(id=call.text("id"), name=function.need("name", str), arguments=arguments)

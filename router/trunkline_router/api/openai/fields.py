@@ -1,0 +1,101 @@
+"""Typed reading of a JSON body. Null counts as absent, and each refusal names its field."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from trunkline_protos.errors import TrunklineError, invalid
+
+_T = TypeVar("_T", bool, int, float, str, list[Any], dict[str, Any])
+_KINDS = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    list: "an array",
+    dict: "an object",
+}
+
+
+def convert(field: str, value: Any, kind: type[_T]) -> _T:
+    # JSON has one kind of number, and some clients write 16.0 or 1.
+    is_number = (kind, type(value)) == (float, int) and abs(value) < 1e300
+    is_whole = (kind, type(value)) == (int, float) and value.is_integer()
+    if type(value) is not kind and not is_number and not is_whole:
+        raise invalid(field, f"expected {_KINDS[kind]}")
+    if isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise invalid(field, "it has half of a surrogate pair") from None
+    return value if type(value) is kind else kind(value)
+
+
+def bounded(field: str, value: Any, low: int = 0, high: int = 2**32 - 1) -> int:
+    if not low <= (number := convert(field, value, int)) <= high:
+        raise invalid(field, f"expected an integer from {low} to {high}")
+    return number
+
+
+class Fields:
+    """One JSON object. It notes the keys that nothing has read, its children's too."""
+
+    def __init__(self, values: dict[str, Any], path: str = "", family: "list[Fields] | None" = None) -> None:
+        self._unread = {key: value for key, value in values.items() if value is not None}
+        self._values = values
+        self._path = path
+        self._family = family or []
+        self._family.append(self)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def name(self, key: str) -> str:
+        return f"{self._path}.{key}" if self._path else key
+
+    def refuse(self, key: str, problem: str) -> TrunklineError:
+        return invalid(self.name(key), problem)
+
+    def raw(self, key: str) -> Any:
+        self._unread.pop(key, None)
+        return self._values.get(key)
+
+    def get(self, key: str, kind: type[_T]) -> _T | None:
+        return None if (value := self.raw(key)) is None else convert(self.name(key), value, kind)
+
+    def text(self, key: str) -> str:
+        return self.get(key, str) or ""
+
+    def flag(self, key: str) -> bool:
+        return self.get(key, bool) or False
+
+    def need(self, key: str, kind: type[_T]) -> _T:
+        if (value := self.get(key, kind)) is None:
+            raise self.refuse(key, "it is missing")
+        return value
+
+    def integer(self, key: str, low: int = 0, high: int = 2**32 - 1) -> int | None:
+        return None if (value := self.raw(key)) is None else bounded(self.name(key), value, low, high)
+
+    def child(self, key: str) -> "Fields":
+        return Fields(self.get(key, dict) or {}, self.name(key), self._family)
+
+    def children(self, key: str, limit: int) -> "list[Fields]":
+        if len(items := self.get(key, list) or []) > limit:
+            raise self.refuse(key, f"{len(items)} exceed the limit of {limit}")
+        names = [f"{self.name(key)}[{index}]" for index in range(len(items))]
+        return [Fields(convert(name, item, dict), name, self._family) for name, item in zip(names, items, strict=True)]
+
+    def skip(self, *keys: str) -> None:
+        """These are known, and change no answer."""
+        for key in keys:
+            self.raw(key)
+
+    def refuse_unless(self, harmless: Mapping[str, tuple[Any, ...]]) -> None:
+        """These are known and cannot be honoured, unless they are empty or have a value that asks for nothing."""
+        for key, values in harmless.items():
+            if (value := self.raw(key)) not in (None, "", [], {}) and value not in values:
+                raise self.refuse(key, "it is not supported")
+
+    def unknown(self) -> set[tuple[str, str]]:
+        """Each key that was not read, after the name of the top-level field that it is in."""
+        return {(each._path.split("[")[0].split(".")[0], key) for each in self._family for key in each._unread}

@@ -1,0 +1,212 @@
+"""The routes. aiohttp cancels a handler when its client leaves, and that closes its jobs."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from grpc import StatusCode
+
+from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.v1.inference_pb2 import GenerateResponse
+from trunkline_protos.wire import MAX_REQUEST_BYTES, TENANT_KEY
+from trunkline_router.api.openai import failures
+from trunkline_router.api.openai.fields import Fields
+from trunkline_router.api.openai.replies import Json, Reply
+from trunkline_router.api.openai.requests import Call, read_chat, read_completion, read_token_ids, read_tokenize
+from trunkline_router.catalog import ServedModel
+from trunkline_router.checks import parse_object
+from trunkline_router.dispatch import Dispatcher, identify
+from trunkline_router.job import Job
+from trunkline_router.sampling import check_vocabulary
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_INLINE_BYTES = 64 << 10  # A larger body is read on a thread.
+_MAX_NOTED_FIELDS = 256
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class OpenAIFront:
+    def __init__(self, dispatcher: Dispatcher, app: web.Application) -> None:
+        self._dispatcher = dispatcher
+        self._started = int(time.time())
+        self._noted: set[tuple[str, str]] = set()
+        self._num_open = 0
+        app.middlewares.append(self._answer_errors)
+        app.router.add_post("/v1/chat/completions", self._route(read_chat))
+        app.router.add_post("/v1/completions", self._route(read_completion))
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/v1/models/{name:.+}", self._get_model)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
+
+    async def wait_idle(self) -> None:
+        while self._num_open:
+            await asyncio.sleep(0.05)
+
+    @web.middleware
+    async def _answer_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._num_open += 1
+        try:
+            response = await handler(request)
+        except web.HTTPException as error:
+            message = f"{error.reason}: {request.method} {request.path[:200]}"
+            if error.status == web.HTTPRequestEntityTooLarge.status_code:
+                message = f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB"
+            body = failures.error_body(message, "invalid_request_error", error.reason.lower().replace(" ", "_"))
+            allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+            response = web.json_response(body, status=error.status, headers=allowed)
+        except Exception as error:
+            response = failures.error_response(_explain(error))
+        finally:
+            self._num_open -= 1
+        if self._dispatcher.draining.is_set():
+            response.force_close()  # So that the client's next request finds another router.
+        return response
+
+    async def _read(self, request: web.Request, read: Callable[[Fields], _T]) -> _T:
+        def work(data: bytes) -> tuple[_T, set[tuple[str, str]]]:
+            body = Fields(parse_object("body", data))
+            return read(body), body.unknown()
+
+        try:
+            data = await request.read()
+        except web.RequestPayloadError as error:
+            raise invalid("body", f"it cannot be decoded: {error}") from None
+        result, unknown = await asyncio.to_thread(work, data) if len(data) > _INLINE_BYTES else work(data)
+        for parent, key in unknown:
+            if len(self._noted) < _MAX_NOTED_FIELDS and (parent, key[:64]) not in self._noted:
+                self._noted.add((parent, key[:64]))
+                logger.warning(
+                    "Requests have the unknown field %a in %s; it has no effect", key[:64], parent or "the body"
+                )
+        return result
+
+    def _route(self, read: Callable[[Fields], Call]) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            if self._dispatcher.draining.is_set():
+                raise TrunklineError(StatusCode.UNAVAILABLE, "the router is draining", retry_delay=0.1)
+            return await self._generate(request, await self._read(request, read))
+
+        return handle
+
+    async def _generate(self, request: web.Request, call: Call) -> web.StreamResponse:
+        """A stream's status waits for its first token, so that it is true. Several prompts stand or fall together."""
+        caller, stream = (
+            identify(request.headers.getall(TENANT_KEY, []), None),
+            web.StreamResponse(headers=_STREAM_HEADERS),
+        )
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                start = partial(self._dispatcher.generate, caller=caller, streaming=call.stream)
+                jobs = [await stack.enter_async_context(start(each)) for each in call.requests]
+                reply = Reply(call, [job.request for job in jobs])
+                responses = await stack.enter_async_context(contextlib.aclosing(_merge(jobs)))
+                if not call.stream:
+                    ended = {index: response async for index, response in responses}
+                    return await _respond(
+                        partial(reply.whole, [ended[index] for index in sorted(ended)]), ended.values()
+                    )
+                async for index, response in responses:
+                    await _send(request, stream, reply.chunks(index, response))
+                await _send(request, stream, reply.last_chunks(), b"data: [DONE]\n\n")
+        except Exception as error:
+            if not stream.prepared:
+                raise
+            await _send(request, stream, [failures.describe(_explain(error))[1]])
+        return stream
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        cards = [self._card(model) for _, model in sorted(self._dispatcher.pool.models.items())]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        return web.json_response(self._card(self._dispatcher.pool.find(request.match_info["name"])))
+
+    def _card(self, model: ServedModel) -> Json:
+        card = {"id": model.name, "object": "model", "created": self._started, "owned_by": "trunkline"}
+        return card | {"root": model.name, "max_model_len": model.max_model_len}
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        given, spell = await self._read(request, lambda body: (read_tokenize(body), body.flag("return_token_strs")))
+        model, tokens = self._dispatcher.pool.find(given.model), await self._dispatcher.tokenize(given)
+        texts = [model.tokenizer.pieces.raw(token).decode(errors="replace") for token in tokens] if spell else None
+        body = {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": texts}
+        return web.json_response(body)
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        def read(body: Fields) -> tuple[str, list[int]]:
+            return body.text("model"), read_token_ids("tokens", body.need("tokens", list))
+
+        name, tokens = await self._read(request, read)
+        model = self._dispatcher.pool.find(name)
+        if len(tokens) > model.max_model_len:
+            raise invalid("tokens", f"{len(tokens)} exceed the context limit of {model.max_model_len}")
+        check_vocabulary("tokens", tokens, model.vocab_size)
+        return web.json_response({"prompt": await asyncio.to_thread(model.tokenizer.decode, tokens, False)})
+
+
+def _explain(error: Exception) -> TrunklineError:
+    if isinstance(error, TrunklineError):
+        return error
+    logger.error("A request failed", exc_info=error)
+    return TrunklineError(StatusCode.INTERNAL, "the router failed")
+
+
+async def _merge(jobs: Sequence[Job]) -> AsyncGenerator[tuple[int, GenerateResponse]]:
+    """Each job's responses as they come, with the job's index."""
+    if len(jobs) == 1:  # The usual case needs no task for each token.
+        while not jobs[0].is_read:
+            yield 0, await jobs[0].next()
+        return
+    ready: asyncio.Queue[tuple[int, GenerateResponse | Exception]] = asyncio.Queue(1)
+
+    async def follow(index: int) -> None:
+        try:
+            while not jobs[index].is_read:
+                await ready.put((index, await jobs[index].next()))
+        except Exception as error:
+            await ready.put((index, error))
+
+    tasks, num_open = [asyncio.create_task(follow(index)) for index in range(len(jobs))], len(jobs)
+    try:
+        while num_open:
+            index, response = await ready.get()
+            if isinstance(response, Exception):
+                raise response
+            num_open -= response.HasField("usage")
+            yield index, response
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _respond(build: Callable[[], Json], responses: Iterable[GenerateResponse]) -> web.Response:
+    is_large = sum(response.ByteSize() for response in responses) > _INLINE_BYTES
+    return web.json_response(await asyncio.to_thread(build) if is_large else build(), dumps=_dumps)
+
+
+async def _send(request: web.Request, stream: web.StreamResponse, events: Iterable[Any], end: bytes = b"") -> None:
+    data = "".join(f"data: {_dumps(event)}\n\n" for event in events)
+    # Some clients split a stream with str.splitlines, which ends a line at these too.
+    for separator in "\x85\u2028\u2029":
+        data = data.replace(separator, f"\\u{ord(separator):04x}")
+    try:
+        if not stream.prepared:
+            await stream.prepare(request)
+        await stream.write(data.encode() + end)
+    except ConnectionError:
+        raise asyncio.CancelledError from None  # The client has left, and aiohttp is about to say so.

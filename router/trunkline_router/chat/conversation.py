@@ -1,0 +1,151 @@
+"""Renders messages and tools with a model's chat template."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.v1.inference_pb2 import ChatMessage, GenerateRequest, TokenizeRequest, Tool, ToolCall
+from trunkline_router.chat import dialect as formats
+from trunkline_router.chat.dialect import Dialect, ToolFormat
+from trunkline_router.checks import parse_object, refuse_unknown_fields
+from trunkline_router.text.tokenizer import Tokenizer
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,256}"
+
+_Json = dict[str, Any]
+_NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+_END = "\ue000end of the message\ue001"
+_TOOL_PROMPT = """You can call these functions:
+{tools}
+
+To call one, write:
+<tool_call>
+{{"name": "the function's name", "arguments": {{...}}}}
+</tool_call>"""
+
+
+def render(request: GenerateRequest | TokenizeRequest, tokenizer: Tokenizer, dialect: Dialect) -> str:
+    template = tokenizer.tool_template if request.tools else tokenizer.template
+    if template is None:
+        raise invalid("messages", "this model has no chat template; send a prompt instead")
+    if len(request.messages) > MAX_MESSAGES:
+        raise invalid("messages", f"{len(request.messages)} exceed the limit of {MAX_MESSAGES}")
+    messages = [_message(index, message, dialect.tools) for index, message in enumerate(request.messages)]
+    for message in messages:
+        if message["role"] == "developer" and "developer" not in template.source:
+            message["role"] = "system"
+    variables, tools = _variables(request), _describe(request.tools)
+    if dialect.tools is formats.PROMPTED:
+        messages = _spell_out(messages, tools)
+    elif tools:
+        variables["tools"] = tools
+    if dialect.tools is formats.LLAMA:
+        messages = list(_one_call_each(messages))
+    if not request.template.continue_final_message:
+        return template.render(messages, variables)
+
+    # Cutting at a sentinel drops whatever the template closes a message with.
+    messages[-1]["content"] += _END
+    text, found, _ = template.render(messages, variables).rpartition(_END)
+    if not found:
+        raise invalid("template.continue_final_message", "the chat template leaves that message's text out")
+    return text
+
+
+def parameters_of(index: int, tool: Tool) -> _Json:
+    return parse_object(f"tools[{index}].parameters_json", tool.parameters_json or _NO_ARGUMENTS)
+
+
+def _variables(request: GenerateRequest | TokenizeRequest) -> _Json:
+    options, field = request.template, "template.variables_json"
+    refuse_unknown_fields("template", options)
+    variables = parse_object(field, options.variables_json) if options.variables_json else {}
+    for name in _RESERVED:
+        if name in variables:
+            raise invalid(field, f"{name} has a field of its own")
+    if options.continue_final_message and options.add_generation_prompt:
+        raise invalid("template.continue_final_message", "it cannot be combined with add_generation_prompt")
+    is_given = options.HasField("add_generation_prompt")
+    wanted = options.add_generation_prompt if is_given else not options.continue_final_message
+    return variables | {"add_generation_prompt": wanted}
+
+
+def _describe(tools: Sequence[Tool]) -> list[_Json]:
+    if len(tools) > MAX_TOOLS:
+        raise invalid("tools", f"{len(tools)} exceed the limit of {MAX_TOOLS}")
+    described: dict[str, _Json] = {}
+    for index, tool in enumerate(tools):
+        refuse_unknown_fields(f"tools[{index}]", tool)
+        if not re.fullmatch(TOOL_NAME, tool.name) or tool.name in described:
+            raise invalid(f"tools[{index}].name", "give each tool its own, of 1 to 256 letters, digits and _ - . : /")
+        function = {"name": tool.name, "description": tool.description, "parameters": parameters_of(index, tool)}
+        described[tool.name] = {"type": "function", "function": function}
+    return list(described.values())
+
+
+def _message(index: int, message: ChatMessage, tools: ToolFormat) -> _Json:
+    """Templates test whether a key is there, so empty ones are left out."""
+    for part in (message, *message.tool_calls):
+        refuse_unknown_fields(f"messages[{index}]", part)
+    if not message.role:
+        raise invalid(f"messages[{index}].role", "it is empty")
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_calls": [_call(call, tools) for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id and _call_id(message.tool_call_id, tools),
+    }
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: ToolCall, tools: ToolFormat) -> _Json:
+    arguments: _Json | str
+    try:
+        arguments = parse_object("arguments", call.arguments.strip() or "{}")
+    except TrunklineError:
+        arguments = call.arguments  # As from an answer that was cut short.
+    return {"id": _call_id(call.id, tools), "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _call_id(given: str, tools: ToolFormat) -> str:
+    """Mistral's templates take only nine letters and digits."""
+    if tools.opener != formats.MISTRAL.opener or re.fullmatch("[A-Za-z0-9]{9}", given):
+        return given
+    return hashlib.sha256(given.encode()).hexdigest()[:9]
+
+
+def _one_call_each(messages: Iterable[_Json]) -> Iterator[_Json]:
+    """Llama's template refuses a turn with several calls, though the model writes them."""
+    for message in messages:
+        calls = message.get("tool_calls")
+        yield from ([message | {"tool_calls": [call]} for call in calls] if calls else [message])
+
+
+def _spell_out(messages: Iterable[_Json], tools: list[_Json]) -> list[_Json]:
+    """For a template that knows no tools: the tools, calls and results become text, in Hermes's format."""
+
+    def dumps(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    plain: list[_Json] = []
+    follows_result = False
+    for message in messages:
+        calls = [f"<tool_call>\n{dumps(call['function'])}\n</tool_call>" for call in message.pop("tool_calls", ())]
+        message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        if is_result := message["role"] == "tool":
+            earlier = f"{plain.pop()['content']}\n" if follows_result else ""
+            message = {"role": "user", "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"}
+        plain.append(message)
+        follows_result = is_result
+    if tools:
+        # In the first message whatever its role, as some templates refuse a system message.
+        prompt = _TOOL_PROMPT.format(tools="\n".join(dumps(tool["function"]) for tool in tools))
+        parts = plain[0]["content"], prompt
+        plain[0]["content"] = "\n\n".join(parts if plain[0]["role"] == "system" else reversed(parts))
+    return plain

@@ -1,0 +1,231 @@
+"""Splits an answer into reasoning, text and tool calls as it streams.
+
+It reads a character at a time, so the result cannot depend on where tokens or messages begin. What looks like a call
+and turns out not to be one is given back as text.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Callable
+
+from trunkline_protos.errors import TrunklineError
+from trunkline_protos.v1.inference_pb2 import Choice, ToolCall
+from trunkline_router.chat.conversation import TOOL_NAME
+from trunkline_router.chat.dialect import END_THINK, THINK
+from trunkline_router.chat.reading import Reading, Thinking
+from trunkline_router.checks import parse_object
+
+_MAX_HEAD_CHARS = 512
+_MAX_HELD_SPACE = 256
+_OBJECT_HEAD = re.compile(
+    rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{'
+)
+_NAME_HEAD = re.compile(rf"\s*({TOOL_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
+_PUNCTUATION = "[],;"  # Around and between calls, in one format or another.
+
+
+class _Scanner:
+    """Follows the nesting of JSON."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._in_string = self._escaped = False
+
+    def push(self, char: str) -> None:
+        if self._in_string:
+            self._in_string, self._escaped = self._escaped or char != '"', char == "\\" and not self._escaped
+        else:
+            self._in_string = char == '"'
+            self.depth += (char in "{[") - (char in "}]")
+
+
+class ReplyParser:
+    def __init__(self, reading: Reading) -> None:
+        self.stopped = False  # Its one allowed call is complete.
+        self._reading = reading
+        self._state: Callable[[str], None] = self._in_thought if reading.thinking is Thinking.BEGUN else self._at_start
+        self._may_think = reading.thinking is Thinking.MAYBE
+        self._trims = reading.thinking is Thinking.BEGUN  # Drop the space that follows a marker.
+        self._held = ""  # May still turn out to be a marker, or part of a call.
+        self._scanner = _Scanner()
+        self._outer_depth = 0  # Of what the arguments are in.
+        self._object: list[str] = []
+        self._arguments: list[str] = []
+        self._num_calls = self._num_whole = 0
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: dict[int, tuple[ToolCall, list[str]]] = {}
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return 0 < self._num_calls == self._num_whole
+
+    def push(self, text: str) -> str:
+        """Returns what is now known to be the answer's text."""
+        for char in text:
+            if not self.stopped:
+                self._state(char)
+        text, self._text = "".join(self._text), []
+        return text
+
+    def flush(self) -> str:
+        if self._state == self._in_thought:
+            self._reasoning.append(self._held.rstrip())
+            return ""
+        rest = self._held + "".join(self._object)
+        return "" if self._state == self._after_call and self._is_glue(rest) else rest
+
+    def take_into(self, choice: Choice) -> None:
+        """Move the reasoning and the parts of calls that are new."""
+        choice.reasoning, self._reasoning = "".join(self._reasoning), []
+        for call, parts in self._calls.values():
+            call.arguments = "".join(parts)
+            choice.tool_calls.append(call)
+        self._calls = {}
+
+    def _at_start(self, char: str) -> None:
+        if self._trims and char.isspace() and not self._held:
+            return
+        self._held += char
+        word, reading = self._held.lstrip(), self._reading
+        if self._may_think and word == THINK:
+            self._state, self._held, self._may_think, self._trims = self._in_thought, "", False, True
+        elif word == "{" and reading.names and reading.tools.opener_is_optional:
+            self._begin_object()
+        elif (word and not (self._may_think and THINK.startswith(word))) or len(self._held) > _MAX_HELD_SPACE:
+            self._replay(self._in_text)
+
+    def _in_thought(self, char: str) -> None:
+        if self._trims and char.isspace():
+            return
+        self._trims = False
+        if self._seek(char, END_THINK, self._reasoning):
+            self._state, self._held, self._trims = self._at_start, "", True
+
+    def _in_text(self, char: str) -> None:
+        if not self._reading.names:
+            self._text.append(char)
+        elif self._seek(char, self._reading.tools.opener, self._text):
+            self._state = self._before_call
+
+    def _seek(self, char: str, marker: str, out: list[str]) -> bool:
+        """Hold what may be the marker with the space before it, and pass the rest on."""
+        held = self._held + char
+        while not marker.startswith(held.lstrip()) or len(held) > _MAX_HELD_SPACE:
+            out.append(held[0])
+            held = held[1:]
+        self._held = held
+        return held.endswith(marker)
+
+    def _before_call(self, char: str) -> None:
+        tools = self._reading.tools
+        head = self._held.rpartition(tools.opener)[2]
+        self._held += char
+        if char != "{":
+            is_in_format = tools.arguments_key is None or char.isspace() or char == "["
+            if not is_in_format or len(head) > _MAX_HEAD_CHARS:
+                self._give_back()
+        elif (match := _NAME_HEAD.fullmatch(head)) and match[1] in self._reading.names:
+            self._scanner = _Scanner()
+            self._scanner.push(char)
+            self._begin_call(match[1])
+        elif self._is_glue(head):
+            self._begin_object()
+        else:
+            self._give_back()
+
+    def _begin_object(self) -> None:
+        self._state, self._held, self._scanner = self._in_object, self._held[:-1], _Scanner()
+        self._in_object("{")
+
+    def _in_object(self, char: str) -> None:
+        """Arguments stream when the name comes first, as models write it. Other objects are read whole."""
+        self._object.append(char)
+        self._scanner.push(char)
+        if char == "{" and len(self._object) <= _MAX_HEAD_CHARS:
+            match = _OBJECT_HEAD.fullmatch("".join(self._object))
+            if match and match[1] in self._reading.names:
+                self._begin_call(match[1])
+        elif self._scanner.depth == 0:
+            call = _parse("".join(self._object)) or {}
+            name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+            arguments = _parse(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(name, str) and name in self._reading.names and isinstance(arguments, dict):
+                self._begin_call(name, json.dumps(arguments))
+                self._end_call()
+            else:
+                self._give_back()
+
+    def _begin_call(self, name: str, arguments: str = "{") -> None:
+        call = ToolCall(index=self._num_calls, id=f"call_{secrets.token_hex(12)}", name=name)
+        self._calls[self._num_calls] = call, [arguments]
+        self._num_calls += 1
+        self._state, self._held, self._object, self._arguments = self._in_arguments, "", [], [arguments]
+        self._outer_depth = self._scanner.depth - 1
+
+    def _in_arguments(self, char: str) -> None:
+        index = self._num_calls - 1
+        if index not in self._calls:
+            self._calls[index] = ToolCall(index=index), []
+        self._calls[index][1].append(char)
+        self._arguments.append(char)
+        self._scanner.push(char)
+        if self._scanner.depth == self._outer_depth:
+            self._end_call()
+
+    def _end_call(self) -> None:
+        self._num_whole += _parse("".join(self._arguments)) is not None
+        self.stopped = not self._reading.parallel
+        self._state = self._after_arguments if self._scanner.depth else self._after_call
+
+    def _after_arguments(self, char: str) -> None:
+        """The rest of the call's object, such as the id that Mistral adds."""
+        self._scanner.push(char)
+        # A model may forget the last brace, and that must not swallow its next call.
+        self._held = (self._held + char)[-len(self._reading.tools.opener) :]
+        if self._held == self._reading.tools.opener:
+            self._state = self._before_call
+        elif self._scanner.depth == 0:
+            self._state, self._held = self._after_call, ""
+
+    def _after_call(self, char: str) -> None:
+        self._held += char
+        tools = self._reading.tools
+        if self._held.endswith(tools.opener):
+            self._state, self._held = self._before_call, tools.opener
+        elif char == "{" and self._is_glue(self._held[:-1]):
+            self._begin_object()
+        elif not self._is_glue(self._held) or len(self._held) > _MAX_HEAD_CHARS:
+            for marker in tools.after:
+                self._held = self._held.removeprefix(marker) if marker.isspace() else self._held.replace(marker, "", 1)
+            self._held = self._held.lstrip(f"{_PUNCTUATION} \n")
+            self._replay(self._in_text)
+
+    def _is_glue(self, text: str) -> bool:
+        """Only punctuation and markers, of which the last may be incomplete."""
+        tools = self._reading.tools
+        markers = [marker for marker in (tools.opener, *tools.after) if not marker.isspace()]
+        for marker in markers:
+            text = text.replace(marker, "")
+        while text and not any(marker.startswith(text) for marker in markers):
+            if not (text[0].isspace() or text[0] in _PUNCTUATION):
+                return False
+            text = text[1:]
+        return True
+
+    def _give_back(self) -> None:
+        self._text += self._held, *self._object
+        self._state, self._held, self._object = self._in_text, "", []
+
+    def _replay(self, state: Callable[[str], None]) -> None:
+        held, self._held, self._state = self._held, "", state
+        for char in held:
+            self._state(char)
+
+
+def _parse(text: str) -> dict[str, object] | None:
+    try:
+        return parse_object("arguments", text)
+    except TrunklineError:
+        return None

@@ -1,0 +1,60 @@
+"""Checks that every part of a request shares."""
+
+import json
+from typing import Any, NoReturn, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from trunkline_protos.errors import invalid
+
+MAX_JSON_DEPTH = 100
+
+_Message = TypeVar("_Message", bound=Message)
+
+
+def decode(kind: type[_Message], data: bytes) -> _Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise invalid("request", f"it is not a valid {kind.__name__}") from None
+
+
+def refuse_unknown_fields(field: str, message: Message) -> None:
+    """A newer client's option must not be dropped without a word."""
+    if unknown := UnknownFieldSet(message):
+        raise invalid(field, f"field number {unknown[0].field_number} is unknown to this release of Trunkline")
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON value")
+
+
+def _finite(text: str) -> float:
+    if abs(value := float(text)) == float("inf"):
+        raise ValueError("a number is out of range")
+    return value
+
+
+def parse_json(field: str, text: str | bytes) -> Any:
+    """Strict JSON, of a depth that templates and compilers can recurse into."""
+    too_deep = invalid(field, f"its JSON is nested more than {MAX_JSON_DEPTH} deep")
+    try:
+        value = json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise invalid(field, f"it is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return value
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise too_deep
+
+
+def parse_object(field: str, text: str | bytes) -> dict[str, Any]:
+    if not isinstance(value := parse_json(field, text), dict):
+        raise invalid(field, "it must be a JSON object")
+    return value

@@ -1,0 +1,1 @@
+"""From output formats and tools to one checked llguidance grammar."""

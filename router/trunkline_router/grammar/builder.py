@@ -1,0 +1,136 @@
+"""Writes the grammar of a whole answer: its reasoning, then its tool calls or its output format."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline_protos.errors import invalid
+from trunkline_protos.v1.inference_pb2 import GenerateRequest, OutputFormat
+from trunkline_router.chat.conversation import parameters_of
+from trunkline_router.chat.dialect import ARGUMENTS, END_THINK, THINK
+from trunkline_router.chat.reading import Reading, Thinking
+from trunkline_router.checks import parse_json, refuse_unknown_fields
+from trunkline_router.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_BYTES = 1 << 20
+
+# A model that prefers whitespace must still get on: one space, or one line break with its indent.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+@dataclass(frozen=True)
+class Part:
+    field: str  # The one to blame if it does not compile.
+    name: str
+    kind: str  # json_schema, regex, or grammar for Lark and GBNF.
+    source: Any
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The first part is the whole, and may refer to the others."""
+
+    parts: list[Part]
+
+    @property
+    def field(self) -> str:
+        return self.parts[0].field
+
+
+def build_grammar(request: GenerateRequest, reading: Reading | None, tokenizer: Tokenizer) -> Draft:
+    field = "output_format" if request.HasField("output_format") else "tools"
+    size = request.output_format.ByteSize() + sum(len(tool.parameters_json) for tool in request.tools)
+    if size > MAX_GRAMMAR_BYTES:
+        raise invalid(field, f"formats and tool schemas have {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
+    parts = [_format_part(request.output_format)] if request.HasField("output_format") else []
+    if reading is None:
+        return Draft(parts)
+
+    lark = _Lark(tokenizer)
+    answer = "@format"
+    if reading.names:
+        tools = {tool.name: (index, tool) for index, tool in enumerate(request.tools) if tool.name in reading.names}
+        other = None if reading.requires_call else "@format" if parts else _ANY_TEXT
+        answer = lark.answer(reading, {name: f"@tool{index}" for name, (index, _) in tools.items()}, other)
+        for index, tool in tools.values():
+            schema = {"type": "object"} | parameters_of(index, tool)
+            if schema["type"] != "object":
+                raise invalid(f"tools[{index}].parameters_json", "its type must be object")
+            parts.append(_schema_part(f"tools[{index}].parameters_json", f"tool{index}", schema))
+    return Draft([Part(field, "answer", "grammar", lark.whole(reading.thinking, answer)), *parts])
+
+
+def _schema_part(field: str, name: str, schema: Any) -> Part:
+    if not isinstance(schema, dict | bool):
+        raise invalid(field, "a schema is a JSON object")
+    schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+    if "x-guidance" in schema:
+        raise invalid(field, "x-guidance is not supported: it can switch constraints off")
+    return Part(field, name, "json_schema", schema | {"x-guidance": _JSON_OPTIONS})
+
+
+def _format_part(given: OutputFormat) -> Part:
+    for message in (given, given.choice, given.json_object):
+        refuse_unknown_fields("output_format", message)
+    kind = given.WhichOneof("kind")
+    field = f"output_format.{kind}"
+    match kind:
+        case "json_object":
+            return _schema_part(field, "format", {"type": "object"})
+        case "json_schema":
+            return _schema_part(field, "format", parse_json(field, given.json_schema))
+        case "choice" if given.choice.values:
+            values = (json.dumps(value, ensure_ascii=False) for value in given.choice.values)
+            return Part(field, "format", "grammar", f"start: CHOICE\nCHOICE: {' | '.join(values)}")
+        case "regex" | "grammar":
+            return Part(field, "format", kind, getattr(given, kind))
+    raise invalid(field if kind else "output_format", "it is empty")
+
+
+class _Lark:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._added = tokenizer.added_ids
+        self._rules: list[str] = []
+
+    def whole(self, thinking: Thinking, answer: str) -> str:
+        thought = f"{_ANY_TEXT} {self._spell(END_THINK)} /\\n{{1,2}}/?"
+        before = {Thinking.NEVER: "", Thinking.MAYBE: f"({self._spell(THINK)} {thought})?", Thinking.BEGUN: thought}
+        return "\n".join([f"start: {before[thinking]} ({answer})", *self._rules])
+
+    def answer(self, reading: Reading, arguments: dict[str, str], other: str | None) -> str:
+        """Calls, or else `other`. Free text may also come before calls."""
+        tools, spell = reading.tools, self._spell
+        if tools.arguments_key is None:
+            calls = [f"{spell(name, ARGUMENTS)} {grammar}" for name, grammar in arguments.items()]
+        else:
+            # In parts: the lexer commits to the longest string, which would shut out a format that is JSON too.
+            heads = {name: ("{", '"name"', ":", f' "{name}", "{tools.arguments_key}": ') for name in arguments}
+            calls = [f"{spell(*heads[name])} {grammar} {spell('}')}" for name, grammar in arguments.items()]
+        before = tools.before.removeprefix(" ")
+        gap = '" "?' if before != tools.before else ""  # Only SentencePiece models write it.
+        more = f"({spell(*tools.between)} call)*" if reading.parallel else ""
+        self._rules += [
+            f"call: ({' | '.join(calls)}) {spell(*tools.after)}",
+            f"calls: {gap} {spell(before)} call {more} {spell(tools.closer)}",
+        ]
+        opener = spell(tools.opener)
+        if tools.opener_is_optional:
+            opened = f"{opener}? calls" if tools.opener in self._added else "calls"
+            return self._either([opened, r"/\s*[^{\s](?s:.*)/" if other == _ANY_TEXT else other])
+        if other == _ANY_TEXT and tools.opener not in self._added:
+            self._rules.append(f"opened[lazy]: {_ANY_TEXT} {opener}")  # Text ends where it first spells the opener.
+            return f"opened calls | {other}"
+        return f"{other} ({opener} calls)?" if other == _ANY_TEXT else self._either([f"{opener} calls", other])
+
+    def _either(self, alternatives: Iterable[str | None]) -> str:
+        return " | ".join(filter(None, alternatives))
+
+    def _spell(self, *texts: str) -> str:
+        """A marker that is a token of its own must be that token: text never matches one."""
+        return " ".join(
+            f"<[{self._added[text]}]>" if text in self._added and len(text.strip()) > 2 else json.dumps(text)
+            for text in texts
+            if text
+        )

@@ -1,0 +1,148 @@
+"""Whatever arrives at either front is served or refused as the client's fault, and harms no stream beside it."""
+
+import asyncio
+import copy
+import io
+import json
+import random
+
+import grpc
+import pytest
+
+from tests.support.cluster import collect, joined
+from tests.support.dialects import ChatModel
+from trunkline_protos.v1 import inference_pb2 as pb
+from trunkline_protos.wire import MAX_REQUEST_BYTES
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "minimum": 1}}, "required": ["a"]}
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+SHARED = {
+    "model": "fake",
+    "max_tokens": 2,
+    "n": 1,
+    "seed": 1,
+    "temperature": 1,
+    "top_k": 3,
+    "stop": ["x"],
+    "priority": 0,
+}
+SHARED |= {"logit_bias": {"5": 1}, "stream": False, "stream_options": {"include_usage": True}, "cache_salt": "s"}
+CHAT = {
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "a"}], "name": "n"},
+        {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning": "r"},
+        {"role": "tool", "content": "b", "tool_call_id": "c"},
+    ],
+    "tools": [
+        {"type": "function", "function": {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}}
+    ],
+    "chat_template_kwargs": {"enable_thinking": False},
+}
+BODIES = [
+    ("/v1/chat/completions", SHARED | CHAT | {"tool_choice": {"type": "function", "function": {"name": "f"}}}),
+    (
+        "/v1/chat/completions",
+        SHARED | CHAT | {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    ),
+    (
+        "/v1/completions",
+        SHARED | {"prompt": [[4], "a"], "echo": True, "logprobs": 1, "stop_token_ids": [9], "min_tokens": 1},
+    ),
+    ("/v1/completions", {"prompt": "a", "max_tokens": 2, "structured_outputs": {"choice": ["a"]}}),
+    ("/v1/completions", {"prompt": "a", "max_tokens": 2, "guided_grammar": 'root ::= "a"'}),
+    ("/tokenize", CHAT | {"continue_final_message": True}),
+    ("/detokenize", {"tokens": [4], "model": "fake"}),
+]
+ODD = [None, True, False, 0, -1, 1.5, 2**31, 2**64, 10**400, 1e308, "", "a", "\ud800", "\0", "{", "x" * 5000]
+ODD += [[], [[]], [None], ["\ud800"], [-1], [{}], {}, {"": None}, {"type": []}, {"\ud800": "\ud800"}]
+
+
+def places(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.fixture
+async def bystander(cluster):
+    """Streams over and over during the test, and must always get the same tokens."""
+    model = await ChatModel("hermes").start(cluster)
+    model.says, done = "<think>a</think>bcd", asyncio.Event()
+
+    async def repeat():
+        while not done.is_set():
+            assert joined(await collect(cluster.client.stream([4]))) == model.token_ids
+            await asyncio.sleep(0.02)
+
+    task = asyncio.create_task(repeat())
+    yield
+    done.set()
+    await task
+
+
+@pytest.mark.parametrize(("path", "body"), BODIES)
+async def test_odd_values_over_http(cluster, bystander, path, body):
+    assert (await cluster.post(path, body))[0] == 200
+    rng, statuses = random.Random(0), set()
+    for _ in range(250):
+        changed = copy.deepcopy(body)
+        holder, key = rng.choice(list(places(changed)))
+        holder[key] = rng.choice(ODD)
+        status, reply = await cluster.post(path, changed)
+        assert status in (200, 400, 404), (key, holder[key], reply)
+        assert status == 200 or reply["error"]["message"]
+        statuses.add(status)
+    assert 400 in statuses
+
+
+async def test_damaged_bytes_at_both_fronts(cluster, bystander):
+    rng, codes = random.Random(0), set()
+    request = pb.GenerateRequest(
+        messages=[{"role": "assistant", "content": "a", "tool_calls": [{"id": "c", "name": "f", "arguments": "{}"}]}],
+        sampling={"max_tokens": 2, "temperature": 1, "logit_bias": {5: 1}, "stop": ["x"], "logprobs": 1},
+        tools=[{"name": "f", "parameters_json": json.dumps(SCHEMA)}],
+        tool_choice={"mode": pb.TOOL_MODE_REQUIRED, "names": ["f"]},
+        template={"variables_json": '{"a": "\\u00e9"}'},
+    )
+    call = cluster.channel().unary_unary("/trunkline.v1.InferenceService/Generate")
+
+    def damage(data):
+        start = rng.randrange(len(data))
+        return data[:start] + rng.randbytes(1) + data[start + rng.choice([1, 1, 1, 1, 0, 9]) :]
+
+    for _ in range(400):
+        status, reply = await cluster.post(BODIES[0][0], data=damage(json.dumps(BODIES[0][1]).encode()))
+        assert status in (200, 400, 404), reply
+        codes.add(await call(damage(request.SerializeToString())).code())
+    assert codes - {grpc.StatusCode.NOT_FOUND} == {grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT}
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "message"),
+    [
+        (b"", 400, "not valid JSON"),
+        (b"[]", 400, "must be a JSON object"),
+        (b'{"temperature": NaN}', 400, "NaN"),
+        (b'{"a": 1e999}', 400, "out of range"),
+        (b'{"a":' + b"[" * 100 + b"]" * 100 + b"}", 400, "nested more than 100"),
+        (b"[" * 100_000, 400, "nested more than 100"),
+        (b" " * (MAX_REQUEST_BYTES + 1), 413, "16 MiB"),
+        (b'{"prompt": "a", "suffix": "b"}', 400, "suffix: it is not supported"),
+        (b'{"prompt": "a", "best_of": 3}', 400, "best_of"),
+        (b'{"prompt": "a", "top_p": 2}', 400, "top_p: 2.0 is not between"),
+        (b'{"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}', 400, "cannot be combined"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+async def test_limits_and_unsupported_parameters_are_named(cluster, data, status, message):
+    await cluster.start()
+    found, reply = await cluster.post("/v1/completions", data=io.BytesIO(data))
+    assert (found, message in reply["error"]["message"]) == (status, True), reply
+
+
+async def test_wrong_routes_and_encodings(cluster):
+    await cluster.start()
+    assert (await cluster.post("/v1/responses", {}))[1]["error"]["code"] == "not_found"
+    assert (await cluster.post("/v1/models", {}))[0] == 405
+    assert (await cluster.post("/v1/completions", data=b"{}", headers={"Content-Encoding": "gzip"}))[0] == 400
+    assert (await cluster.post("/v1/completions", data=b'\xef\xbb\xbf{"prompt": "a"}\r\n\r\n'))[0] == 200

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.dialects import spell_calls
+from trunkline_protos.v1.inference_pb2 import Choice
+from trunkline_router.chat.dialect import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from trunkline_router.chat.parser import ReplyParser
+from trunkline_router.chat.reading import Reading, Thinking
+
+FORMATS = st.sampled_from([HERMES, LLAMA, MISTRAL, MISTRAL_ARGS])
+TRICKY = st.lists(st.sampled_from([*'{}[]",;: \n\\aé', "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "</think>", "<"]))
+ARGUMENTS = st.dictionaries(st.text(max_size=3), st.recursive(TRICKY.map("".join), st.lists, max_leaves=3), max_size=3)
+
+
+def parse(text, tools=HERMES, thinking=Thinking.MAYBE, step=1000, parallel=True):
+    parser, content, reasoning, calls = ReplyParser(Reading(thinking, tools, frozenset("fg"), parallel)), "", "", {}
+    for start in [*range(0, len(text), step), None]:
+        content += parser.flush() if start is None else parser.push(text[start : start + step])
+        parser.take_into(choice := Choice())
+        reasoning += choice.reasoning
+        for call in choice.tool_calls:
+            assert bool(call.id) == bool(call.name) == (call.index not in calls)
+            calls.setdefault(call.index, [call.name, ""])[1] += call.arguments
+    return content, reasoning, list(map(tuple, calls.values())), parser.has_whole_calls
+
+
+@pytest.mark.parametrize(
+    ("tools", "text", "content", "calls"),
+    [
+        (HERMES, 'Sure.\n<tool_call>{"name":"f","arguments":{}}</tool_call>\nDone.', "Sure.Done.", [("f", "{}")]),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", [("f", '{"a": 1}')]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "", [("f", '{"a": 1}')]),
+        (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
+        (
+            HERMES,
+            '<tool_call>{"name": "f", "arguments": {}\n</tool_call><tool_call>{"name": "g"}',
+            "",
+            [("f", "{}"), ("g", "{}")],
+        ),
+        (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
+        (HERMES, "Use the <tool_call> tag, or <tool_c  ", None, []),
+        (HERMES, '{"name": "f", "arguments": {}}', None, []),
+        (LLAMA, '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "", [("f", "{}")]),
+        (LLAMA, '{"name": "Ada", "parameters": {}} is JSON', None, []),
+        (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "a}c"}]', "", [("f", "{}")]),
+        (MISTRAL_ARGS, "Hm[TOOL_CALLS]f[CALL_ID]abc123def[ARGS]{}", "Hm", [("f", "{}")]),
+    ],
+)
+def test_what_models_write(tools, text, content, calls):
+    assert parse(text, tools) == (text if content is None else content, "", calls, bool(calls))
+
+
+def test_arguments_that_do_not_parse_are_no_whole_call():
+    assert parse('<tool_call>{"name": "f", "arguments": {a: 1}}')[2:] == ([("f", "{a: 1}")], False)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "content", "reasoning"),
+    [
+        (Thinking.MAYBE, "\n<think>\na <tool_call>\n\nb\n</think>\n\nHi </think>", "Hi </think>", "a <tool_call>\n\nb"),
+        (Thinking.MAYBE, "<think>cut </th", "", "cut </th"),
+        (Thinking.MAYBE, " <thin", " <thin", ""),
+        (Thinking.BEGUN, "a</think>b", "b", "a"),
+        (Thinking.NEVER, "<think>a</think>", "<think>a</think>", ""),
+    ],
+)
+def test_reasoning(thinking, text, content, reasoning):
+    assert parse(text, thinking=thinking)[:2] == (content, reasoning)
+
+
+@given(FORMATS, st.lists(st.tuples(st.sampled_from("fg"), ARGUMENTS), min_size=1, max_size=3), st.integers(1, 9))
+def test_calls_come_back_as_written(tools, calls, step):
+    text = spell_calls(tools.name, *calls)
+    content, _, found, whole = parse(f"<think>x</think>\n\n{text}", tools, step=step)
+    assert (content, [(name, json.loads(each)) for name, each in found], whole) == ("", calls, True)
+    assert parse(text, tools, parallel=False)[2] == found[:1]
+
+
+@given(FORMATS, TRICKY.map("".join), st.integers(1, 9))
+def test_text_with_no_call_is_kept_whole(tools, text, step):
+    assert parse(text, tools, Thinking.NEVER, step) == (text, "", [], False)

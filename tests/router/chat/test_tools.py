@@ -1,0 +1,164 @@
+"""Tool calls and reasoning through both fronts, in every format."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from tests.support import dialects
+from tests.support.dialects import ChatModel, spell_calls
+from trunkline import FinishReason, TrunklineError
+
+ASK = [{"role": "user", "content": "Book it"}]
+FLOOR = {
+    "type": "object",
+    "properties": {"floor": {"enum": [12, 13]}},
+    "required": ["floor"],
+    "additionalProperties": False,
+}
+FUNCTIONS = [{"name": "book_room", "description": "Books", "parameters": FLOOR}, {"name": "leave"}]
+TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
+BOOK, LEAVE = ("book_room", {"floor": 12}), ("leave", {})
+
+
+@pytest.fixture(params=dialects.NAMES)
+async def model(request, cluster):
+    return await ChatModel(request.param).start(cluster)
+
+
+async def ask(sdk, messages=ASK, tools=TOOLS, **options):
+    """The reply, which must be the same whether streamed or not."""
+    options = {"model": "fake", "messages": messages, "tools": tools, "max_tokens": 300, **options}
+    choice = (await sdk.chat.completions.create(**options)).choices[0]
+    content, reasoning, calls = "", "", {}
+    async for chunk in await sdk.chat.completions.create(**options, stream=True):
+        delta = chunk.choices[0].delta
+        content, reasoning = content + (delta.content or ""), reasoning + getattr(delta, "reasoning", "")
+        for call in delta.tool_calls or ():
+            calls.setdefault(call.index, [call.function.name, ""])[1] += call.function.arguments
+    message = choice.message
+    assert (content, reasoning) == (message.content or "", getattr(message, "reasoning", ""))
+    assert list(calls.values()) == [[call.function.name, call.function.arguments] for call in message.tool_calls or ()]
+    assert chunk.choices[0].finish_reason == choice.finish_reason
+    return choice
+
+
+def calls_of(choice):
+    assert choice.finish_reason == "tool_calls"
+    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+async def test_parallel_calls_and_their_return_as_history(cluster, model, mode):
+    model.says, sdk = spell_calls(model.dialect, BOOK, LEAVE), cluster.sdk()
+    choice = await ask(sdk, tool_choice=mode)
+    assert (calls_of(choice), choice.message.content) == ([BOOK, LEAVE], None)
+    assert "book_room" in model.prompt
+    assert calls_of(await ask(sdk, tool_choice=mode, parallel_tool_calls=False)) == [BOOK]
+
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "booked"} for call in choice.message.tool_calls]
+    await ask(sdk, [*ASK, choice.message, *results], max_tokens=1)
+    assert '{"floor": 12}' in model.prompt  # An object, and not a string with escaped quotes.
+    assert model.prompt.count("booked") == 2
+
+    reply = await cluster.client.generate(ASK, tools=FUNCTIONS, tool_choice=mode)
+    assert [(call.name, json.loads(call.arguments)) for call in reply.choices[0].tool_calls] == [BOOK, LEAVE]
+    assert reply.choices[0].finish_reason == FinishReason.FINISH_REASON_TOOL_CALLS
+    assert (await cluster.client.list_models())[0].tool_format == model.dialect
+
+
+async def test_every_cut_ends_with_length_and_can_be_sent_back(cluster, model):
+    model.says, sdk = spell_calls(model.dialect, BOOK), cluster.sdk()
+    for limit in range(1, len(model.token_ids)):
+        choice = await ask(sdk, max_tokens=limit)
+        assert choice.finish_reason == "length"
+        await sdk.chat.completions.create(
+            model="fake", messages=[*ASK, choice.message, *ASK], tools=TOOLS, max_tokens=0
+        )
+    assert calls_of(await ask(sdk, max_tokens=len(model.token_ids))) == [BOOK]
+
+
+async def test_history_as_clients_send_it(cluster, model):
+    call = {"id": "x", "type": "function", "function": {"name": "leave", "arguments": ""}}
+    turns = [{"content": None, "tool_calls": [call]}, {"content": "a", "tool_calls": []}, {"content": None}]
+    await ask(cluster.sdk(), [*ASK, *({"role": "assistant", **turn} for turn in turns), *ASK], max_tokens=1)
+    assert '""' not in model.prompt.partition("Book it")[2]
+    assert "None" not in model.prompt
+
+
+async def test_a_grammar_makes_an_unwilling_model_call(cluster, model):
+    model.says, sdk = "No, thank you.", cluster.sdk()
+    assert (await ask(sdk)).message.content == model.says
+    named = {"type": "function", "function": {"name": "book_room"}}
+    ((name, arguments),) = calls_of(await ask(sdk, tool_choice=named))
+    assert name == "book_room"
+    jsonschema.validate(arguments, FLOOR)
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    assert calls_of(await ask(sdk, tool_choice=allowed, parallel_tool_calls=False)) == [LEAVE]
+
+
+async def test_strict_tools_hold_in_auto_and_leave_text_free(cluster, model):
+    sdk, strict = cluster.sdk(), [{"type": "function", "function": {**FUNCTIONS[0], "strict": True}}]
+    model.says = spell_calls(model.dialect, ("book_room", {"floor": 10}))
+    assert calls_of(await ask(sdk)) == [("book_room", {"floor": 10})]
+    assert calls_of(await ask(sdk, tools=strict)) == [BOOK]
+    model.says = "No <b>call</b>."
+    assert (await ask(sdk, tools=strict)).message.content == model.says
+
+
+async def test_tools_beside_a_format(cluster, model):
+    sdk, options = cluster.sdk(), {"response_format": {"type": "json_object"}}
+    model.says = spell_calls(model.dialect, BOOK)
+    assert calls_of(await ask(sdk, **options)) == [BOOK]
+    model.says = '{"a": 1}'
+    assert (await ask(sdk, **options)).message.content == model.says
+
+
+async def test_none_reads_no_calls(cluster):
+    model = await ChatModel("hermes").start(cluster)
+    model.says = spell_calls("hermes", BOOK)
+    choice = await ask(cluster.sdk(), tool_choice="none")
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (model.says, None, "stop")
+
+
+async def test_reasoning_comes_apart_also_under_a_grammar(cluster):
+    model, sdk = await ChatModel("hermes").start(cluster), cluster.sdk()
+    model.says = '<think>\nNot {JSON\n</think>\n\n{"floor": 12}'
+    schema = {"type": "json_schema", "json_schema": {"name": "floor", "schema": FLOOR}}
+    for options in ({}, {"response_format": schema}):
+        message = (await ask(sdk, tools=[], **options)).message
+        assert (message.reasoning, message.reasoning_content, message.content) == (
+            "Not {JSON",
+            "Not {JSON",
+            '{"floor": 12}',
+        )
+    await ask(sdk, [*ASK, message, *ASK], reasoning_effort="none", max_tokens=1)
+    assert model.prompt.endswith("<think>Not {JSON</think>user:Book itassistant:<think></think>")
+
+    model.says = f"Hm</think>{spell_calls('hermes', BOOK)}"
+    choice = await ask(sdk, tool_choice="required", extra_body={"chat_template_kwargs": {"open_thought": True}})
+    assert (choice.message.reasoning, calls_of(choice)) == ("Hm", [BOOK])
+    assert (await cluster.client.generate("raw")).choices[0].text == model.says
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
+        ({"tool_choice": "required", "tools": []}, "tool_choice"),
+        ({"tools": [TOOLS[0], TOOLS[0]]}, "tools[1].function.name"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
+        (
+            {"tool_choice": "required", "tools": [TOOLS[1], {"function": {"name": "a", "parameters": {"not": {}}}}]},
+            "tools[1].function.parameters",
+        ),
+    ],
+)
+async def test_refusals(cluster, options, param):
+    await ChatModel("hermes").start(cluster)
+    with pytest.raises(openai.BadRequestError) as caught:
+        await ask(cluster.sdk(), **options)
+    assert caught.value.param == param
+    with pytest.raises(TrunklineError, match="tools: it needs messages"):
+        await cluster.client.generate("a", tools=FUNCTIONS)

@@ -1,0 +1,73 @@
+"""Token masks from llguidance."""
+
+import asyncio
+import codecs
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from trunkline_worker.core.sequence import Sequence
+from trunkline_worker.loaded import LoadedModel
+
+_KEPT_GRAMMARS = 32
+
+
+class GuideError(Exception):
+    pass
+
+
+class _Guide:
+    def __init__(self, matcher: LLMatcher, sequence: Sequence) -> None:
+        self.failed = False
+        self._matcher = matcher
+        self._num_consumed = sequence.num_prompt_tokens
+        self.mask(sequence.token_ids)  # Catches up with what another worker generated, off the engine's thread.
+
+    def mask(self, token_ids: list[int]) -> bytes:
+        if new := token_ids[self._num_consumed :]:
+            self._matcher.consume_tokens(new)
+            self._num_consumed = len(token_ids)
+        mask = self._matcher.compute_bitmask()
+        # A matcher in error allows the end token, which would pass a broken answer off as a finished one.
+        self.failed = self._matcher.is_error()
+        return bytes(len(mask)) if self.failed else mask
+
+
+class GuideCompiler:
+    """Works on threads of its own, where llguidance releases the GIL. The vocabulary is indexed at the first use."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._indexing = threading.Lock()
+        self._vocabulary = lru_cache(2)(_index_vocabulary)
+        self._matcher = lru_cache(_KEPT_GRAMMARS)(_compile)
+
+    async def attach(
+        self, sequences: list[Sequence], definition: str, eos_token_ids: tuple[int, ...], model: LoadedModel
+    ) -> None:
+        def work() -> None:
+            with self._indexing:
+                vocabulary = self._vocabulary(model.tokenizer_files["tokenizer.json"], model.vocab_size, eos_token_ids)
+            matcher = self._matcher(vocabulary, definition)
+            for sequence in sequences:
+                sequence.guide = _Guide(matcher.deep_copy(), sequence)
+
+        await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+
+def _index_vocabulary(tokenizer_json: bytes, vocab_size: int, eos_token_ids: tuple[int, ...]) -> LLTokenizer:
+    try:
+        text = tokenizer_json.removeprefix(codecs.BOM_UTF8).decode()
+        return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(eos_token_ids))
+    except ValueError as error:
+        raise GuideError(f"this model's tokenizer cannot be used with grammars: {error}") from error
+
+
+def _compile(vocabulary: LLTokenizer, definition: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # Copies then start with the lexer states that this builds.
+    if matcher.is_error():
+        raise GuideError(matcher.get_error())
+    return matcher
