@@ -29,11 +29,11 @@ def _progress(line: str) -> None:
 
 def _servers(args: argparse.Namespace) -> report.Report:
     from trunkline_loadtest import bench
-    from trunkline_loadtest.workloads import WORKLOADS
+    from trunkline_loadtest.workloads import STANDARD, WORKLOADS
 
     config = bench.BenchConfig(
         targets=args.targets,
-        workloads=[WORKLOADS[name] for name in dict.fromkeys(args.workload or WORKLOADS)],
+        workloads=[WORKLOADS[name] for name in dict.fromkeys(args.workload or STANDARD)],
         model=args.model,
         checkpoint=args.checkpoint,
         repeat=args.repeat,

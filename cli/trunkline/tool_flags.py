@@ -4,7 +4,7 @@ import argparse
 
 from trunkline.client import DEFAULT_ADDRESS
 from trunkline.values import MODEL_HELP, integer, utf8
-from trunkline_loadtest.workloads import WORKLOADS
+from trunkline_loadtest.workloads import STANDARD, WORKLOADS
 
 BENCHES = {
     "fleet": "Simulate a fleet: the real routing, admission, scheduler and cache, with modelled step times.",
@@ -29,7 +29,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
         f"host:port for Trunkline's gRPC, or an OpenAI-style http(s) URL; several are compared ({DEFAULT_ADDRESS})"
     )
     add("targets", nargs="*", default=[DEFAULT_ADDRESS], metavar="TARGET", help=target_help)
-    add("--workload", action="append", choices=list(WORKLOADS), help="may be repeated (all)")
+    add("--workload", action="append", choices=list(WORKLOADS), help=f"may be repeated ({', '.join(STANDARD)})")
     add("--model", default="", help="needed when a server has several")
     add("--checkpoint", metavar="MODEL", help=f"{MODEL_HELP}, read for the model's shape (the served name)")
     add("--repeat", type=integer(1, 100), default=1, metavar="N", help="report the median of N runs (%(default)s)")

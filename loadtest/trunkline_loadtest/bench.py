@@ -60,8 +60,8 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
         for target, model in models.items():
             await drive(target, model, _WARM_UP, warm_up)
         runs: defaultdict[tuple[Workload, Target], list[Run]] = defaultdict(list)
-        for workload in config.workloads:
-            for turn in range(config.repeat):
+        for turn in range(config.repeat):  # In rounds, so that a machine's drift falls on all workloads alike.
+            for workload in config.workloads:
                 prompts = workload.prompts(shape.vocab_size, rng)  # New each time, so the cache starts cold.
                 for target, model in models.items():
                     runs[workload, target].append(result := await drive(target, model, workload, prompts))

@@ -37,7 +37,7 @@ async def drive(target: Target, model: str, workload: Workload, prompts: list[li
 
     async def client() -> None:
         for prompt in remaining:
-            trace = await target.complete(model, prompt, workload.output_tokens)
+            trace = await target.complete(model, prompt, workload.output_tokens, workload.json_schema)
             if trace.completion_tokens != workload.output_tokens or not trace.arrivals:
                 raise BenchError(
                     f"{target.name} reported {trace.completion_tokens} of {workload.output_tokens} tokens; "

@@ -38,7 +38,7 @@ class Target(Protocol):
 
     async def list_models(self) -> list[str]: ...
 
-    async def complete(self, model: str, prompt: list[int], max_tokens: int) -> Trace: ...
+    async def complete(self, model: str, prompt: list[int], max_tokens: int, json_schema: str = "") -> Trace: ...
 
     async def aclose(self) -> None: ...
 
@@ -64,10 +64,12 @@ class GrpcTarget:
             raise self._failure(error) from None
         return list(response.models)
 
-    async def complete(self, model: str, prompt: list[int], max_tokens: int) -> Trace:
-        sampling = pb.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    async def complete(self, model: str, prompt: list[int], max_tokens: int, json_schema: str = "") -> Trace:
+        sampling = pb.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=not json_schema)
         trace = Trace()
         request = pb.GenerateRequest(model=model, token_ids=prompt, sampling=sampling)
+        if json_schema:
+            request.output_format.json_schema = json_schema
         call = self._stub.GenerateStream(request, timeout=_REQUEST_SECONDS)
         try:
             async for delta in call:
@@ -115,16 +117,19 @@ class OpenAITarget:
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
             raise BenchError(f"{self._base}/models: {type(error).__name__}: {error}") from None
 
-    async def complete(self, model: str, prompt: list[int], max_tokens: int) -> Trace:
+    async def complete(self, model: str, prompt: list[int], max_tokens: int, json_schema: str = "") -> Trace:
         body = {
             "model": model,
             "prompt": prompt,
             "max_tokens": max_tokens,
             "temperature": 0,
-            "ignore_eos": True,
+            "ignore_eos": not json_schema,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if json_schema:
+            wrapper = {"name": "answer", "schema": json.loads(json_schema)}
+            body["response_format"] = {"type": "json_schema", "json_schema": wrapper}
         trace = Trace()
         try:
             async with self._session.post(f"{self._base}/completions", json=body) as response:

@@ -1,5 +1,6 @@
 """The standard workloads. Requests are streamed and greedy, ignore EOS, and have random token ids."""
 
+import json
 import random
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ class Workload:
     output_tokens: int
     num_prefixes: int = 1
     prefix_tokens: int = 0
+    json_schema: str = ""  # Must not be able to end within `output_tokens`.
 
     def prompts(self, vocab_size: int, rng: random.Random) -> list[list[int]]:
         # Special and raw-byte tokens sit at the two ends of a vocabulary, and some servers treat them apart.
@@ -25,6 +27,20 @@ class Workload:
         return prompts
 
 
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 24},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "role": {"enum": ["admin", "guest"]},
+        "notes": {"type": "string"},
+    },
+    "required": ["name", "age", "role", "notes"],
+    "additionalProperties": False,
+}
+_PEOPLE = json.dumps({"type": "array", "items": _PERSON, "minItems": 50})
+
+STANDARD = ("single", "batch", "rag")
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -33,5 +49,7 @@ WORKLOADS = {
         Workload(
             "rag", num_requests=32, concurrency=16, own_tokens=32, output_tokens=32, num_prefixes=4, prefix_tokens=1024
         ),
+        Workload("plain", num_requests=16, concurrency=16, own_tokens=16, output_tokens=128),
+        Workload("schema", num_requests=16, concurrency=16, own_tokens=16, output_tokens=128, json_schema=_PEOPLE),
     )
 }

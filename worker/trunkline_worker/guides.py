@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -36,13 +37,19 @@ class _Guide:
 
 
 class GuideCompiler:
-    """Works on threads of its own, where llguidance releases the GIL. The vocabulary is indexed at the first use."""
+    """Works on threads of its own, where llguidance releases the GIL."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(2, "grammar")
         self._indexing = threading.Lock()
         self._vocabulary = lru_cache(2)(_index_vocabulary)
         self._matcher = lru_cache(_KEPT_GRAMMARS)(_compile)
+
+    def prepare(self, model: LoadedModel) -> None:
+        """Index the vocabulary for the end tokens that routers will most likely name. That holds the GIL."""
+        if model.eos_token_ids:
+            with contextlib.suppress(GuideError):  # Only requests with a grammar should fail on it.
+                self._vocabulary(model.tokenizer_files["tokenizer.json"], model.vocab_size, tuple(model.eos_token_ids))
 
     async def attach(
         self, sequences: list[Sequence], definition: str, eos_token_ids: tuple[int, ...], model: LoadedModel

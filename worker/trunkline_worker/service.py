@@ -6,6 +6,7 @@ import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -42,7 +43,7 @@ class _Router:
 
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     def __init__(self, load: Callable[[], LoadedModel], batch_pool: bool) -> None:
-        self.engine = EngineThread(load, self._on_report)
+        self.engine = EngineThread(partial(self._load, load), self._on_report)
         self.load = Load()
         self.totals = Totals()
         self.draining = False
@@ -97,6 +98,10 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         for router in list(self._routers):
             self._detach(router)
         self.engine.stop()
+
+    def _load(self, load: Callable[[], LoadedModel]) -> LoadedModel:
+        self._guides.prepare(model := load())
+        return model
 
     def _attach(self, model: LoadedModel) -> _Router:
         router = _Router()

@@ -97,9 +97,13 @@ class Sampler:
         return scores
 
     def _mask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
-        packed = self._upload(memoryview(b"".join(masks.values())), torch.uint8).int()
+        width = logits.shape[1]
+        packed = self._upload(
+            memoryview(b"".join(mask[: -(-width // 8)] for mask in masks.values())), torch.uint8
+        ).int()
         biases = torch.embedding(self._upload(_BYTE_BIASES, torch.float32).view(256, 8), packed).view(len(masks), -1)
-        logits.index_add_(0, self._upload(list(masks), torch.int64), biases[:, : logits.shape[1]])
+        # With a strided source, index_add_ is fifteen times as slow on a CPU.
+        logits.index_add_(0, self._upload(list(masks), torch.int64), biases[:, :width].contiguous())
 
     def _edit(self, logits: Tensor, sampling: Sampling, history: Tensor, num_prompt_tokens: int) -> None:
         """Apply bias and penalties to one row. Each operation is elementwise, so batching cannot change a bit."""
