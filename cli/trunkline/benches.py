@@ -1,12 +1,12 @@
 """`trunkline bench` and its variants. Each imports only what it runs."""
 
 import argparse
-import os
 import sys
 
 import uvloop
 
 from trunkline.flags import cache_dir
+from trunkline.security import client_credentials
 from trunkline_loadtest import figures, report
 from trunkline_loadtest.targets import BenchError
 
@@ -40,7 +40,7 @@ def _servers(args: argparse.Namespace) -> report.Report:
         seed=args.seed,
         threads=args.threads,
         cache_dir=cache_dir(),
-        api_key=os.environ.get("TRUNKLINE_BENCH_API_KEY"),
+        credentials=client_credentials(args),
     )
     return bench.run(config, _progress)
 

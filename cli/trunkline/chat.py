@@ -18,38 +18,37 @@ _COMPLETION_TOKENS = 64  # A model without a template seldom stops by itself.
 _CONTROL_CHARACTERS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"} | {13: ""}
 
 
-def chat(address: str, model: str, system: str | None, sampling: Sampling) -> None:
+def chat(client: Client, model: str, system: str | None, sampling: Sampling) -> None:
     """Each line is a turn. With input from a pipe, the first error ends the chat."""
     interactive = sys.stdin.isatty()
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     history = list(opening)
-    with Client(address) as client:
-        client.tokenize("", model=model, timeout=_CONNECT_SECONDS)  # Fails now if the router or the model is missing.
-        served = next(each for each in client.list_models(timeout=_CONNECT_SECONDS) if model in ("", each.name))
-        if not served.has_chat_template:
-            if system:
-                raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, f"--system: {served.name} has no chat template")
-            print(f"{served.name} has no chat template, so it continues each line as plain text.", file=sys.stderr)
-            sampling = {**sampling, "max_tokens": sampling.get("max_tokens") or _COMPLETION_TOKENS}
-        if interactive:
-            print(f"Chatting with {served.name}. {_HELP}")
-        for line in _lines(interactive):
-            if line == "/clear":
-                history = list(opening)
-                continue
-            if line in ("/exit", "/quit"):
-                return
-            if interactive and re.fullmatch(r"/\w+", line):
-                print(_HELP)
-                continue
-            turn: list[Message] = [*history, {"role": "user", "content": line}]
-            try:
-                answer = _stream(client, turn if served.has_chat_template else line, served.name, sampling, interactive)
-                history = [*turn, {"role": "assistant", "content": answer}]
-            except TrunklineError as error:
-                if not interactive:
-                    raise
-                print(error, file=sys.stderr)
+    client.tokenize("", model=model, timeout=_CONNECT_SECONDS)  # Fails now if the router or the model is missing.
+    served = next(each for each in client.list_models(timeout=_CONNECT_SECONDS) if model in ("", each.name))
+    if not served.has_chat_template:
+        if system:
+            raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, f"--system: {served.name} has no chat template")
+        print(f"{served.name} has no chat template, so it continues each line as plain text.", file=sys.stderr)
+        sampling = {**sampling, "max_tokens": sampling.get("max_tokens") or _COMPLETION_TOKENS}
+    if interactive:
+        print(f"Chatting with {served.name}. {_HELP}")
+    for line in _lines(interactive):
+        if line == "/clear":
+            history = list(opening)
+            continue
+        if line in ("/exit", "/quit"):
+            return
+        if interactive and re.fullmatch(r"/\w+", line):
+            print(_HELP)
+            continue
+        turn: list[Message] = [*history, {"role": "user", "content": line}]
+        try:
+            answer = _stream(client, turn if served.has_chat_template else line, served.name, sampling, interactive)
+            history = [*turn, {"role": "assistant", "content": answer}]
+        except TrunklineError as error:
+            if not interactive:
+                raise
+            print(error, file=sys.stderr)
 
 
 def _lines(interactive: bool) -> Iterator[str]:

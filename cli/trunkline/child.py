@@ -1,6 +1,5 @@
 """A worker that `trunkline serve` started. Its config comes on standard input, and it ends when that closes."""
 
-import asyncio
 import os
 import pickle
 import signal
@@ -8,10 +7,9 @@ import sys
 import threading
 from functools import partial
 
-from trunkline.process import run_server
+from trunkline.process import Surroundings, run_server
 from trunkline.roles import ProcessConfig, run_worker
-from trunkline_protos.endpoint import ListenConfig
-from trunkline_worker.config import EngineConfig
+from trunkline_worker.config import EngineConfig, ServiceConfig
 
 
 def _end_with_parent() -> None:
@@ -20,22 +18,23 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGINT)
 
 
-async def _run(config: EngineConfig, drain_seconds: float, report: int, terminating: asyncio.Event) -> None:
+async def _run(
+    config: EngineConfig, process: ProcessConfig, service: ServiceConfig, report: int, around: Surroundings
+) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
     def report_address(address: str) -> None:
         os.write(report, f"{address}\n".encode())
 
-    process = ProcessConfig(ListenConfig("127.0.0.1", 0, 0), drain_seconds)
-    await run_worker(config, process, False, terminating, report_address)
+    await run_worker(config, process, service, around, report_address)
 
 
 def main() -> None:
     # Standard output is kept for the address, so whatever a library prints goes to the log.
     report = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    role, config, drain_seconds = pickle.load(sys.stdin.buffer)
-    run_server(role, partial(_run, config, drain_seconds, report))
+    role, config, process, service = pickle.load(sys.stdin.buffer)
+    run_server(role, process.log_format, partial(_run, config, process, service, report))
 
 
 if __name__ == "__main__":

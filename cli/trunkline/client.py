@@ -3,16 +3,20 @@
 import contextlib
 import json
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NotRequired, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 
 from trunkline_protos import errors
+from trunkline_protos.channels import Credentials
+from trunkline_protos.tls import Tls
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
-from trunkline_protos.wire import MAX_REQUEST_BYTES, TENANT_KEY, channel_options
+from trunkline_protos.wire import MAX_REQUEST_BYTES, TENANT_KEY
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_Metadata = tuple[tuple[str, str], ...]
 _Message = TypeVar("_Message", pb.GenerateRequest, pb.SamplingParams, pb.TokenizeRequest)
 # gRPC cancels a call that crosses a stopping router's GOAWAY on the wire. It never began, so it is sent again.
 _RETRY = {
@@ -133,7 +137,7 @@ def _form_fields(options: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _call(prompt: Prompt, model: str, timeout: float | None, options: Options) -> dict[str, Any]:
+def _call(prompt: Prompt, model: str, timeout: float | None, options: Options, metadata: _Metadata) -> dict[str, Any]:
     sampling: dict[str, Any] = dict(options)
     tenant, pool = sampling.pop("tenant", None), sampling.pop("pool", "interactive")
     fields = {"model": model, "priority": sampling.pop("priority", 0), "pool": f"POOL_{pool}".upper()}
@@ -145,7 +149,17 @@ def _call(prompt: Prompt, model: str, timeout: float | None, options: Options) -
     )
     if tenant and not (tenant.isascii() and tenant.isprintable()):
         raise errors.invalid("tenant", "gRPC metadata must be printable ASCII")
-    return {"request": request, "timeout": timeout, "metadata": ((TENANT_KEY, tenant),) if tenant else None}
+    return {
+        "request": request,
+        "timeout": timeout,
+        "metadata": (*metadata, (TENANT_KEY, tenant)) if tenant else metadata,
+    }
+
+
+def _credentials(api_key: str | None, tls: bool | str | Path) -> Credentials:
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise errors.invalid("api_key", "gRPC metadata must be printable ASCII")
+    return Credentials(api_key, Tls(ca=None if tls is True else Path(tls)) if tls else None)
 
 
 @contextlib.contextmanager
@@ -157,23 +171,30 @@ def _typed_errors() -> Iterator[None]:
 
 
 class Client:
-    """A prompt is text, chat messages or token ids. Calls raise TrunklineError. `timeout` is in seconds."""
+    """A prompt is text, chat messages or token ids. Calls raise TrunklineError. `timeout` is in seconds.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, (*channel_options(address), *_OPTIONS))
+    `tls` is True to trust the usual authorities, or the file of one to trust.
+    """
+
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | Path = False
+    ) -> None:
+        credentials = _credentials(api_key, tls)
+        self._metadata = credentials.metadata
+        self._channel = credentials.open(grpc, address, _OPTIONS)
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         with _typed_errors():
-            return self._stub.Generate(**_call(prompt, model, timeout, options))
+            return self._stub.Generate(**_call(prompt, model, timeout, options, self._metadata))
 
     def stream(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse]:
         """Yields deltas. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options))
+        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options, self._metadata))
         try:
             with _typed_errors():
                 yield from call
@@ -184,13 +205,15 @@ class Client:
         with _typed_errors():
             return list(
                 self._stub.Tokenize(
-                    _build(pb.TokenizeRequest, {"model": model, **_prompt_fields(prompt)}), timeout=timeout
+                    _build(pb.TokenizeRequest, {"model": model, **_prompt_fields(prompt)}),
+                    timeout=timeout,
+                    metadata=self._metadata,
                 ).token_ids
             )
 
     def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
         with _typed_errors():
-            return list(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout).models)
+            return list(self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._metadata).models)
 
     def close(self) -> None:
         self._channel.close()
@@ -205,22 +228,28 @@ class Client:
 class AsyncClient:
     """Client, for asyncio. Create it inside the event loop that uses it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, (*channel_options(address), *_OPTIONS))
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | Path = False
+    ) -> None:
+        credentials = _credentials(api_key, tls)
+        self._metadata = credentials.metadata
+        self._channel = credentials.open(grpc.aio, address, _OPTIONS)
         self._stub: Any = InferenceServiceStub(self._channel)
 
     async def generate(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         with _typed_errors():
-            response: pb.GenerateResponse = await self._stub.Generate(**_call(prompt, model, timeout, options))
+            response: pb.GenerateResponse = await self._stub.Generate(
+                **_call(prompt, model, timeout, options, self._metadata)
+            )
         return response
 
     async def stream(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse]:
         """Yields deltas. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options))
+        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options, self._metadata))
         try:
             with _typed_errors():
                 async for response in call:
@@ -233,11 +262,13 @@ class AsyncClient:
     ) -> list[int]:
         request = _build(pb.TokenizeRequest, {"model": model, **_prompt_fields(prompt)})
         with _typed_errors():
-            return list((await self._stub.Tokenize(request, timeout=timeout)).token_ids)
+            return list((await self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)).token_ids)
 
     async def list_models(self, *, timeout: float | None = None) -> list[pb.Model]:
         with _typed_errors():
-            return list((await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)).models)
+            return list(
+                (await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._metadata)).models
+            )
 
     async def close(self) -> None:
         await self._channel.close()

@@ -7,8 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from trunkline import security
 from trunkline.tool_flags import add_bench, add_chat
 from trunkline.values import MODEL_HELP, host, integer, matching, number, tenant_value, utf8, worker_address
+from trunkline_protos.channels import Credentials
 from trunkline_router.config import DNS_SCHEME, AdmissionConfig, RouterConfig
 from trunkline_router.policy import POLICIES
 from trunkline_worker.config import EngineConfig
@@ -28,9 +30,15 @@ def _add_listening(parser: argparse.ArgumentParser, grpc_port: int, http_port: i
         metavar="PORT",
         help="0 takes a free one (%(default)s)",
     )
-    add("--port", type=integer(0, 65535), default=http_port, help="for /health, /live and /metrics (%(default)s)")
+    add(
+        "--port",
+        type=integer(0, 65535),
+        default=http_port,
+        help="HTTP: probes, metrics and a router's OpenAI API (%(default)s)",
+    )
     drain_help = "after SIGTERM, how long to go on with the requests in hand (%(default)s)"
     add("--drain-seconds", type=number(0), default=25, metavar="S", help=drain_help)
+    add("--log-format", choices=("text", "json"), default="text", help="json also logs each request (%(default)s)")
 
 
 def _add_routing(parser: argparse.ArgumentParser) -> None:
@@ -108,6 +116,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_listening(serve, 50051, 8000)
     _add_routing(serve)
     _add_engine(serve)
+    security.add_server_flags(serve, "serve")
 
     router = command("router", "Run a router for workers that run elsewhere.")
     worker_help = f"host:port, or {DNS_SCHEME}name:port for every address of a name; may be repeated"
@@ -116,6 +125,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_listening(router, 50051, 8000)
     _add_routing(router)
+    security.add_server_flags(router, "router")
 
     worker = command("worker", "Run one worker.")
     worker.add_argument("model", type=utf8, metavar="MODEL", help=MODEL_HELP)
@@ -123,6 +133,7 @@ def build_parser() -> argparse.ArgumentParser:
     worker.add_argument("--pool", choices=("interactive", "batch"), default="interactive", help=pool_help)
     _add_listening(worker, 50061, 8100)
     _add_engine(worker)
+    security.add_server_flags(worker, "worker")
 
     add_chat(command("chat", "Chat with a served model in the terminal."))
     add_bench(command("bench", "Measure a server's speed."))
@@ -137,7 +148,7 @@ def cache_dir() -> Path:
 
 def engine_config(args: argparse.Namespace, model: str) -> EngineConfig:
     given = {field.name: getattr(args, field.name) for field in fields(EngineConfig) if field.name in args}
-    given.update(model=model, cache_dir=cache_dir())
+    given.update(model=model, cache_dir=cache_dir(), measures_peaks=True)
     return EngineConfig(**given)
 
 
@@ -148,4 +159,6 @@ def router_config(args: argparse.Namespace) -> RouterConfig:
         scheduling_policy=args.scheduling_policy,
         tenant_tokens_per_minute=dict(args.tenant_tokens_per_minute),
         max_connection_age_seconds=args.max_connection_age_seconds,
+        accounts=security.accounts(args),
+        worker_credentials=security.worker_credentials(args) if args.command == "router" else Credentials(),
     )

@@ -5,23 +5,26 @@ import contextlib
 import json
 import logging
 import pickle
+import secrets
 import shlex
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from trunkline.process import ReportedError, until_first
+from trunkline.process import ReportedError, Surroundings, until_first
 from trunkline.roles import ProcessConfig, drain_when_told, log_addresses
+from trunkline_protos.channels import Credentials
+from trunkline_protos.endpoint import ListenConfig
 from trunkline_router.config import RouterConfig
 from trunkline_router.server import Router
 from trunkline_router.text.tokenizer import TokenizerError
 from trunkline_worker import resources
-from trunkline_worker.config import EngineConfig, StartupError
+from trunkline_worker.config import EngineConfig, ServiceConfig, StartupError
 
 logger = logging.getLogger(__name__)
 
-_Task = tuple[str, EngineConfig, float]  # A child's name in the log, its engine, and its seconds to drain.
+_Task = tuple[str, EngineConfig, ProcessConfig, ServiceConfig]  # The first is the child's name in the log.
 _STOP_SECONDS = 5.0
 _LAST_WORDS_SECONDS = 0.4
 _MAX_RESTART_SECONDS = 30.0
@@ -50,22 +53,25 @@ async def serve(
     process: ProcessConfig,
     models: list[EngineConfig],
     workers_each: int,
-    terminating: asyncio.Event,
+    around: Surroundings,
 ) -> None:
     workers = divide_machine(models, workers_each)
-    router = Router(config)
+    # With a secret of their own, the workers' ports are no way round the router's keys.
+    service, terminating = ServiceConfig(secret=secrets.token_hex(16)), around.terminating
+    child = replace(process, listen=ListenConfig("127.0.0.1", 0, 0))
+    router = Router(replace(config, worker_credentials=Credentials(service.secret)), around.tracer)
     keepers: list[asyncio.Task[None]] = []
 
     async def announce_and_drain() -> None:
-        await until_first(_announce(router, len(workers)), terminating.wait())
+        await until_first(_announce(router, len(workers), config, process), terminating.wait())
         await drain_when_told(router, terminating, process.drain_seconds)
 
     try:
         async with router.running(process.listen):
-            log_addresses(router.endpoint)
+            log_addresses(router.endpoint, process.listen, is_guarded=bool(config.accounts))
             for index, worker in enumerate(workers):
                 role = "worker" if len(workers) == 1 else f"worker-{index + 1}"
-                keepers.append(asyncio.create_task(_keep(router, (role, worker, process.drain_seconds), terminating)))
+                keepers.append(asyncio.create_task(_keep(router, (role, worker, child, service), terminating)))
             await until_first(announce_and_drain(), *map(asyncio.shield, keepers))
     finally:
         # After the router, which would otherwise report its workers' going as a fault.
@@ -114,7 +120,7 @@ async def _child(task: _Task) -> AsyncIterator[Process]:
             await process.wait()
 
 
-async def _announce(router: Router, num_workers: int) -> None:
+async def _announce(router: Router, num_workers: int, config: RouterConfig, process: ProcessConfig) -> None:
     pool = router.dispatcher.pool
     while len(pool.links) < num_workers:
         for problem in pool.problems.values():
@@ -122,6 +128,9 @@ async def _announce(router: Router, num_workers: int) -> None:
                 raise StartupError(str(problem))
         await asyncio.sleep(_POLL_SECONDS)
 
+    if process.log_format == "json" or config.accounts or process.listen.grpc_tls:  # The examples would not fit.
+        logger.info("Serving %s on %s", ", ".join(sorted(pool.models)), router.endpoint.grpc_address)
+        return
     name, model = min(pool.models.items())
     address = router.endpoint.grpc_address.replace("0.0.0.0", "127.0.0.1")
     question = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}

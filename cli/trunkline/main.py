@@ -3,11 +3,11 @@
 import argparse
 import os
 import sys
-from functools import partial
 
-from trunkline import flags, tool_flags
+from trunkline import Client, Sampling, flags, security, tool_flags
 from trunkline_protos.errors import TrunklineError
-from trunkline_worker.config import StartupError
+from trunkline_protos.tls import TlsError
+from trunkline_worker.config import ServiceConfig, StartupError
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
             args = flags.build_parser().parse_args()
     try:
         {"chat": _chat, "bench": _bench}.get(args.command.split()[0], _server)(args)
-    except (TrunklineError, StartupError) as error:
+    except (TrunklineError, StartupError, TlsError) as error:
         sys.exit(f"trunkline: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -28,21 +28,28 @@ def main() -> None:
 
 def _server(args: argparse.Namespace) -> None:
     from trunkline import roles
-    from trunkline.process import run_server
+    from trunkline.process import Surroundings, run_server
     from trunkline_protos.endpoint import ListenConfig
 
-    process = roles.ProcessConfig(ListenConfig(args.host, args.grpc_port, args.port), args.drain_seconds)
-    if args.command == "worker":
-        run_server(
-            "worker", partial(roles.run_worker, flags.engine_config(args, args.model), process, args.pool == "batch")
-        )
-    elif args.command == "router":
-        run_server("router", partial(roles.run_router, flags.router_config(args), process, args.worker))
-    else:
-        from trunkline.launcher import serve
+    is_worker = args.command == "worker"
 
-        models = [flags.engine_config(args, model) for model in args.models]
-        run_server("router", partial(serve, flags.router_config(args), process, models, args.workers))
+    async def serve(around: Surroundings) -> None:
+        tls = security.listening_tls(args)
+        # A worker's HTTP port has only probes and metrics.
+        listen = ListenConfig(args.host, args.grpc_port, args.port, tls, None if is_worker else tls)
+        process = roles.ProcessConfig(listen, args.drain_seconds, args.log_format)
+        if is_worker:
+            service = ServiceConfig(args.pool == "batch", security.worker_secret(args))
+            await roles.run_worker(flags.engine_config(args, args.model), process, service, around)
+        elif args.command == "router":
+            await roles.run_router(flags.router_config(args), process, args.worker, around)
+        else:
+            from trunkline import launcher
+
+            models = [flags.engine_config(args, model) for model in args.models]
+            await launcher.serve(flags.router_config(args), process, models, args.workers, around)
+
+    run_server("worker" if is_worker else "router", args.log_format, serve)
 
 
 def _bench(args: argparse.Namespace) -> None:
@@ -54,9 +61,7 @@ def _bench(args: argparse.Namespace) -> None:
 def _chat(args: argparse.Namespace) -> None:
     from trunkline.chat import chat
 
-    chat(
-        args.address,
-        args.model,
-        args.system,
-        {"temperature": args.temperature, "max_tokens": args.max_tokens, "seed": args.seed},
-    )
+    sampling: Sampling = {"temperature": args.temperature, "max_tokens": args.max_tokens, "seed": args.seed}
+    key = security.client_credentials(args).secret
+    with Client(args.address, api_key=key, tls=args.tls_ca or args.tls) as client:
+        chat(client, args.model, args.system, sampling)

@@ -7,46 +7,58 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import uvloop
-from aiohttp.http_exceptions import HttpProcessingError
+from opentelemetry.trace import Tracer
 
+from trunkline.telemetry import set_up_logging, start_tracing
 from trunkline_protos.endpoint import ListenError
+from trunkline_protos.tls import TlsError
 from trunkline_worker.config import StartupError
 from trunkline_worker.resources import count_threads
 
 logger = logging.getLogger(__name__)
 
-Server = Callable[[asyncio.Event], Coroutine[Any, Any, None]]  # SIGTERM sets the event, and asks it to drain.
+_FLUSH_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    terminating: asyncio.Event  # SIGTERM sets it, and asks the server to drain.
+    tracer: Tracer | None
+
+
+Server = Callable[[Surroundings], Coroutine[Any, Any, None]]
 
 
 class ReportedError(Exception):
     """Another process has printed the reason already."""
 
 
-def run_server(role: str, server: Server) -> NoReturn:
+def run_server(role: str, log_format: str, server: Server) -> NoReturn:
     """Run until the server ends. SIGINT and SIGHUP cancel it at once."""
-    logging.basicConfig(
-        level=logging.WARNING, format=f"%(asctime)s {role} %(levelname)s %(message)s", datefmt="%H:%M:%S"
-    )
-    for package in ("trunkline", "trunkline_router", "trunkline_worker"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    # A gRPC client on the HTTP port, or a port scanner, is not worth a traceback.
-    logging.getLogger("aiohttp.server").addFilter(lambda record: not _is_bad_http(record))
+    set_up_logging(role, log_format)
     # The tokenizer's thread pool sizes itself from the host, not from the quota.
     os.environ.setdefault("RAYON_NUM_THREADS", str(count_threads()))
-    uvloop.run(_supervise(server))
+    uvloop.run(_supervise(role, log_format, server))
     raise AssertionError("unreachable")
 
 
-def _is_bad_http(record: logging.LogRecord) -> bool:
-    return isinstance(record.exc_info, tuple) and isinstance(record.exc_info[1], HttpProcessingError)
+async def _traced(role: str, server: Server, terminating: asyncio.Event) -> None:
+    provider = start_tracing(role)
+    try:
+        await server(Surroundings(terminating, provider.get_tracer("trunkline") if provider else None))
+    finally:
+        if provider is not None:  # A collector that is down must not hold up the exit.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(provider.shutdown), _FLUSH_SECONDS)
 
 
-async def _supervise(server: Server) -> NoReturn:
+async def _supervise(role: str, log_format: str, server: Server) -> NoReturn:
     terminating = asyncio.Event()
-    task = asyncio.create_task(server(terminating))
+    task = asyncio.create_task(_traced(role, server, terminating))
 
     def stop() -> None:
         if not task.cancelling():  # A second signal must not interrupt the clean-up.
@@ -62,8 +74,11 @@ async def _supervise(server: Server) -> NoReturn:
         with contextlib.suppress(asyncio.CancelledError):
             await task
         status = 0
-    except (ListenError, StartupError) as error:
-        print(f"trunkline: error: {error}", file=sys.stderr)
+    except (ListenError, StartupError, TlsError) as error:
+        if log_format == "json":
+            logger.error("%s", error)
+        else:
+            print(f"trunkline: error: {error}", file=sys.stderr)
     except ReportedError:
         pass
     except Exception:

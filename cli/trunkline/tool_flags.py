@@ -3,6 +3,7 @@
 import argparse
 
 from trunkline.client import DEFAULT_ADDRESS
+from trunkline.security import add_client_flags
 from trunkline.values import MODEL_HELP, integer, utf8
 from trunkline_loadtest.workloads import STANDARD, WORKLOADS
 
@@ -21,6 +22,7 @@ def add_chat(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0.7, help="(%(default)s)")
     add("--max-tokens", type=integer(1), metavar="N", help="for each answer (the rest of the context)")
     add("--seed", type=integer(-(2**63), 2**63 - 1))
+    add_client_flags(parser)
 
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +38,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=integer(0), help="for the prompts; a seed used before finds them cached (random)")
     add("--threads", type=integer(1, 1024), metavar="N", help="for measuring this machine's limit (all allowed)")
     add("--json", action="store_true", help="print the report as JSON")
+    add_client_flags(parser)
     parser.epilog = "See also `trunkline bench fleet --help` and `trunkline bench router --help`."
 
 

@@ -31,6 +31,7 @@ class Card:
     architecture: int | None  # 90 for sm_90. None when it is not NVIDIA's.
     num_multiprocessors: int
     shared_bytes: int  # Of one multiprocessor.
+    uuid: str = ""  # As NVML writes it.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class TorchGpu:
             self.card = Card(found.name, None, found.multi_processor_count, 0)
         else:
             sizes = found.multi_processor_count, found.shared_memory_per_multiprocessor
-            self.card = Card(found.name, 10 * found.major + found.minor, *sizes)
+            self.card = Card(found.name, 10 * found.major + found.minor, *sizes, f"GPU-{found.uuid}")
         # All are kept: they share a pool, and destroying one frees the cuBLAS workspace that the others still use.
         self._graphs: list[Any] = []
 

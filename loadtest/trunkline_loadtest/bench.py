@@ -5,7 +5,7 @@ import random
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -18,6 +18,7 @@ from trunkline_loadtest.report import Report, Result
 from trunkline_loadtest.roofline import ModelSize, Roofline
 from trunkline_loadtest.targets import BenchError, Target, open_target
 from trunkline_loadtest.workloads import Workload
+from trunkline_protos.channels import Credentials
 from trunkline_protos.wire import is_loopback
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.config import ModelConfig
@@ -38,7 +39,7 @@ class BenchConfig:
     repeat: int = 1
     seed: int | None = None
     threads: int | None = None
-    api_key: str | None = None
+    credentials: Credentials = field(default_factory=Credentials)
 
 
 def run(config: BenchConfig, progress: Callable[[str], None]) -> Report:
@@ -49,7 +50,7 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
     async with contextlib.AsyncExitStack() as stack:
         models: dict[Target, str] = {}
         for address in dict.fromkeys(config.targets):
-            target = await stack.enter_async_context(contextlib.aclosing(open_target(address, config.api_key)))
+            target = await stack.enter_async_context(contextlib.aclosing(open_target(address, config.credentials)))
             models[target] = await _choose_model(target, config.model)
         checkpoint = config.checkpoint or next(iter(models.values()))
         shape = read_shape(checkpoint)

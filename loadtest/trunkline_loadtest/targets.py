@@ -1,6 +1,7 @@
 """The servers that can be measured: Trunkline over gRPC, and anything with OpenAI's completions API."""
 
 import json
+import ssl
 import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,9 +10,9 @@ from urllib.parse import urlsplit
 import aiohttp
 import grpc
 
+from trunkline_protos.channels import Credentials
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
-from trunkline_protos.wire import channel_options
 
 _CONNECT_SECONDS = 10
 _REQUEST_SECONDS = 3600
@@ -43,15 +44,16 @@ class Target(Protocol):
     async def aclose(self) -> None: ...
 
 
-def open_target(address: str, api_key: str | None) -> Target:
-    return OpenAITarget(address, api_key) if address.startswith(("http://", "https://")) else GrpcTarget(address)
+def open_target(address: str, credentials: Credentials) -> Target:
+    return (OpenAITarget if address.startswith(("http://", "https://")) else GrpcTarget)(address, credentials)
 
 
 class GrpcTarget:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, credentials: Credentials) -> None:
         self.name = address
         self.host = address.rpartition(":")[0].strip("[]")
-        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
+        self._channel = credentials.open(grpc.aio, address)
+        self._metadata = credentials.metadata
         self._stub: Any = InferenceServiceStub(self._channel)
 
     async def list_models(self) -> list[str]:
@@ -59,7 +61,9 @@ class GrpcTarget:
 
     async def describe_models(self) -> list[pb.Model]:
         try:
-            response = await self._stub.ListModels(pb.ListModelsRequest(), timeout=_CONNECT_SECONDS)
+            response = await self._stub.ListModels(
+                pb.ListModelsRequest(), timeout=_CONNECT_SECONDS, metadata=self._metadata
+            )
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
         return list(response.models)
@@ -70,7 +74,7 @@ class GrpcTarget:
         request = pb.GenerateRequest(model=model, token_ids=prompt, sampling=sampling)
         if json_schema:
             request.output_format.json_schema = json_schema
-        call = self._stub.GenerateStream(request, timeout=_REQUEST_SECONDS)
+        call = self._stub.GenerateStream(request, timeout=_REQUEST_SECONDS, metadata=self._metadata)
         try:
             async for delta in call:
                 trace.arrivals.append((time.perf_counter(), len(delta.choices[0].token_ids)))
@@ -92,7 +96,7 @@ class GrpcTarget:
 class OpenAITarget:
     """The API does not say how many tokens an event holds, so each counts as one for inter-token time."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, credentials: Credentials) -> None:
         self.name = url
         try:
             self.host = urlsplit(url).hostname or ""
@@ -100,11 +104,14 @@ class OpenAITarget:
             raise BenchError(f"{url}: {error}") from None
         base = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self._base = base if urlsplit(base).path else f"{base}/v1"
+        ca = credentials.tls and credentials.tls.context() and credentials.tls.ca
         self._session = aiohttp.ClientSession(
             # Servers close idle connections at will, and a request on one of those would fail the run.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True, ssl=ssl.create_default_context(cafile=ca) if ca else True
+            ),
             timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS, connect=_CONNECT_SECONDS),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            headers=credentials.metadata,
         )
 
     async def list_models(self) -> list[str]:

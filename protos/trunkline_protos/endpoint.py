@@ -12,6 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
+from trunkline_protos.tls import Tls
 from trunkline_protos.wire import MAX_REQUEST_BYTES, join_address
 
 _SERVER_OPTIONS = (
@@ -38,6 +39,8 @@ class ListenConfig:
     host: str
     grpc_port: int
     http_port: int
+    grpc_tls: Tls | None = None
+    http_tls: Tls | None = None
 
 
 class _MethodAwarePool:
@@ -98,10 +101,15 @@ class Endpoint:
         # gRPC gives no reason for a failed bind, so an ordinary listener tries its port first.
         trial = await self._listen(config.host, config.grpc_port, "--grpc-port")
         await trial.stop()
-        port = self.server.add_insecure_port(join_address(config.host, config.grpc_port))
+        address, tls = join_address(config.host, config.grpc_port), config.grpc_tls
+        port = (
+            self.server.add_secure_port(address, tls.server_credentials())
+            if tls
+            else self.server.add_insecure_port(address)
+        )
         self.grpc_address = join_address(config.host, port)
         await self.server.start()
-        await self._listen(config.host, config.http_port, "--port")
+        await self._listen(config.host, config.http_port, "--port", config.http_tls)
         self.http_address = join_address(config.host, self._runner.addresses[0][1])
 
     async def set_ready(self, ready: bool) -> None:
@@ -117,8 +125,8 @@ class Endpoint:
         await self.server.stop(_STOP_GRACE_SECONDS)
         await self._runner.cleanup()
 
-    async def _listen(self, host: str, port: int, flag: str) -> web.TCPSite:
-        site = web.TCPSite(self._runner, host, port)
+    async def _listen(self, host: str, port: int, flag: str, tls: Tls | None = None) -> web.TCPSite:
+        site = web.TCPSite(self._runner, host, port, ssl_context=tls.context() if tls else None)
         try:
             await site.start()
         except OSError as error:

@@ -12,14 +12,17 @@ from trunkline_router.forecast import Forecast
 from trunkline_router.ticket import Ticket
 from trunkline_router.view import WorkerView
 
+REASONS = ("queue_full", "queue_wait", "deadline", "rate_limit", "tokenizer_backlog", "no_worker")
 _MIN_RETRY_SECONDS = 0.1
 _MAX_RETRY_SECONDS = 60.0
 _TINY = 1e-9
 
 
-def refusal(message: str, retry_delay: float) -> TrunklineError:
-    delay = min(max(retry_delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)
-    return TrunklineError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_delay=delay)
+class RefusalError(TrunklineError):
+    def __init__(self, reason: str, message: str, retry_delay: float) -> None:
+        code = grpc.StatusCode.UNAVAILABLE if reason == "no_worker" else grpc.StatusCode.RESOURCE_EXHAUSTED
+        super().__init__(code, message, retry_delay=min(max(retry_delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS))
+        self.reason = reason
 
 
 def admit(
@@ -47,16 +50,16 @@ def admit(
         is_owed = tokens_ahead + ticket.charge <= limit * queue.fair_share(ticket.tenant)
         if total > (2 * limit if is_owed else limit):
             problem = f"the queue holds {queue.tokens:.0f} tokens, and this request needs {ticket.charge:.0f} more"
-            raise refusal(f"{problem} (--max-queued-tokens {limit})", wait * (total - limit) / total)
+            raise RefusalError("queue_full", f"{problem} (--max-queued-tokens {limit})", wait * (total - limit) / total)
         if not ticket.background and queue and wait > config.max_queue_seconds:
             problem = f"the request would wait about {wait:.3g} s (--max-queue-seconds {config.max_queue_seconds:g})"
-            raise refusal(problem, wait - config.max_queue_seconds)
+            raise RefusalError("queue_wait", problem, wait - config.max_queue_seconds)
 
     if ticket.deadline < math.inf and (needed := wait + _least_seconds(ticket, views)) > ticket.deadline - now:
         problem = (
             f"the request needs about {needed:.3g} s, but its deadline is in {max(0, ticket.deadline - now):.3g} s"
         )
-        raise refusal(problem, wait)
+        raise RefusalError("deadline", problem, wait)
 
 
 def _fleet_seconds(ticket: Ticket, views: Sequence[WorkerView]) -> float:

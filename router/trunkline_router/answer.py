@@ -25,7 +25,7 @@ class Answer:
         pieces = request.model.tokenizer.pieces
         self.open_choices = {index: Detokenizer(pieces, request.prompt, request.text) for index in range(request.n)}
         self._parsers = {index: ReplyParser(request.reading) for index in range(request.n)} if request.reading else {}
-        self._num_cached = len(request.prompt)
+        self.num_cached = len(request.prompt)
         self.has_prompt_logprobs = False
         self.token_ids: list[list[int]] = [[] for _ in range(request.n)]
         self._unread: dict[int, tuple[Choice, list[str]]] = {}
@@ -35,14 +35,14 @@ class Answer:
     def has_news(self) -> bool:
         return bool(self._unread)
 
-    def add(self, output: worker_pb2.Output) -> None:
-        """Take an output of an open choice. Tokens that follow a stop string are dropped."""
+    def add(self, output: worker_pb2.Output) -> int:
+        """Take an output of an open choice, and count the tokens kept. Those after a stop string are dropped."""
         detokenizer, token_ids = self.open_choices[output.choice], output.token_ids
         if output.choice not in self._unread:
             self._unread[output.choice] = Choice(index=output.choice), []
         choice, texts = self._unread[output.choice]
         if not self.token_ids[output.choice]:  # Later outputs may come from another worker.
-            self._num_cached = min(self._num_cached, output.cached_tokens)
+            self.num_cached = min(self.num_cached, output.cached_tokens)
         if self.request.sampling.HasField("prompt_logprobs") and output.choice == 0 and not self.has_prompt_logprobs:
             self.has_prompt_logprobs = True
             first = TokenLogprob(token_id=self.request.prompt[0])
@@ -69,6 +69,7 @@ class Answer:
             if parser is not None and parser.has_whole_calls and choice.finish_reason == FINISH_REASON_STOP:
                 choice.finish_reason = FINISH_REASON_TOOL_CALLS
             del self.open_choices[output.choice]
+        return count
 
     def take(self) -> GenerateResponse:
         response, self._response = self._response, GenerateResponse()
@@ -82,7 +83,7 @@ class Answer:
         self.num_unread_tokens = 0
         if not self.open_choices:
             response.usage.prompt_tokens = len(self.request.prompt)
-            response.usage.cached_tokens = self._num_cached
+            response.usage.cached_tokens = self.num_cached
             response.usage.completion_tokens = self.num_tokens
         return response
 

@@ -40,7 +40,7 @@ class Balancer:
         views = [view for view in self.views if view.may_run(ticket)]
         if not views:
             kind = "" if ticket.background else "interactive "
-            raise TrunklineError(grpc.StatusCode.UNAVAILABLE, f"no {kind}worker is ready", retry_delay=1.0)
+            raise admission.RefusalError("no_worker", f"no {kind}worker is ready", 1.0)
         queue = self.queues[ticket.background]
         ticket.order, ticket.expected_output = next(self._orders), self.forecast.output_tokens(ticket)
         ticket.growth_tokens = self.forecast.mean_output / 2

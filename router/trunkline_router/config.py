@@ -3,8 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from trunkline_protos.channels import Credentials
+
 DNS_SCHEME = "dns:///"
 ANY_TENANT = "*"
+
+
+@dataclass(frozen=True)
+class Account:
+    tenant: str
+    cache: str  # Requests share cached pages only where this is equal.
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class RouterConfig:
     scheduling_policy: str = "priority"
     tenant_tokens_per_minute: Mapping[str, float] = field(default_factory=dict)
     max_connection_age_seconds: float = 300.0
+    accounts: Mapping[bytes, Account] = field(default_factory=dict)  # By the digests of API keys. Empty: open to all.
+    worker_credentials: Credentials = field(default_factory=Credentials)
     max_unread_tokens: int = 512  # A stream with more pauses until its client reads.
     stall_seconds: float = 60.0  # A stream that stays paused for this long fails.
     silence_seconds: int = 5  # A worker that sends nothing for this long is dropped.

@@ -1,8 +1,6 @@
 """One request's life in the router, from the queue to its last token, on however many workers that takes."""
 
 import asyncio
-import time
-from dataclasses import dataclass
 
 import grpc
 
@@ -12,31 +10,20 @@ from trunkline_protos.v1 import worker_pb2
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 from trunkline_router.answer import Answer
 from trunkline_router.config import RouterConfig
-from trunkline_router.link import Link
+from trunkline_router.link import DRAIN, Link
+from trunkline_router.record import Record
 from trunkline_router.request import ValidRequest
 from trunkline_router.ticket import Ticket
 from trunkline_router.view import WorkerView
 
 
-@dataclass(frozen=True)
-class Caller:
-    """What a front knows of a call, besides its request. The deadline is on `time.monotonic`."""
-
-    tenant: str
-    deadline: float
-
-
 class Job:
     """The link pushes outputs in and never waits; the client's handler takes them out at its own pace."""
 
-    def __init__(
-        self, request: ValidRequest, caller: Caller, streaming: bool, arrived: float, config: RouterConfig
-    ) -> None:
+    def __init__(self, request: ValidRequest, record: Record, streaming: bool, config: RouterConfig) -> None:
         sampling, model = request.sampling, request.model
         self.request = request
         self.answer = Answer(request)
-        self.first_token_seconds: float | None = None
-        self.moves = 0
         reusable = [] if sampling.HasField("prompt_logprobs") else request.prompt[:-1]
         self.ticket = Ticket(
             holder=self,
@@ -45,18 +32,15 @@ class Job:
             max_tokens=sampling.max_tokens,
             sequences=request.n,
             may_stop_early=bool(request.text.stops or sampling.stop_token_ids),
-            tenant=caller.tenant,
+            tenant=record.caller.account.tenant,
             priority=request.priority,
             background=request.background,
-            deadline=caller.deadline,
+            deadline=record.caller.deadline,
         )
         self._balancer = model.balancer
         self._streaming = streaming
-        self._arrived = arrived
+        self._record = record
         self._config = config
-        self._queue_seconds = 0.0
-        self._predicted_cached = 0
-        self._worker = ""
         self._link: Link | None = None
         self._is_prefilling = False
         self._stall_timer: asyncio.TimerHandle | None = None  # Set while paused.
@@ -78,14 +62,7 @@ class Job:
             await self._wake.wait()
         response = answer.take()
         if not answer.open_choices:
-            timings, routing = response.timings, response.routing
-            timings.queue_seconds, timings.first_token_seconds = self._queue_seconds, self.first_token_seconds or 0.0
-            timings.total_seconds = time.monotonic() - self._arrived
-            routing.worker, routing.predicted_cached_tokens, routing.moves = (
-                self._worker,
-                self._predicted_cached,
-                self.moves,
-            )
+            self._record.sign(response)
         elif self._stall_timer is not None:
             self._stop_stall_timer()
             self._send(resume=worker_pb2.Resume())
@@ -109,13 +86,8 @@ class Job:
             submit.sampling.ClearField("prompt_logprobs")
         self._link, self._is_prefilling = request.model.links[view], True
         self._link.receivers[request_id] = self
-        self._worker = self._link.address
+        submit.trace_headers.update(self._record.sent(self._link.address, ticket.predicted_cached_tokens))
         self._send(submit=submit)
-        if self.first_token_seconds is None:
-            self._queue_seconds, self._predicted_cached = (
-                time.monotonic() - self._arrived,
-                ticket.predicted_cached_tokens,
-            )
 
     def fail(self, error: errors.TrunklineError) -> None:
         self._error = error
@@ -137,8 +109,7 @@ class Job:
             if self._is_prefilling:
                 self._is_prefilling = False
                 link.view.prefilled(self.ticket)
-                self.first_token_seconds = self.first_token_seconds or time.monotonic() - self._arrived
-            answer.add(output)
+            self._record.produced(output.choice, answer.add(output))
             self.ticket.generated_tokens = answer.num_tokens
             if output.choice not in answer.open_choices:
                 self._end_choice(output)
@@ -147,15 +118,16 @@ class Job:
             if self._streaming and answer.num_unread_tokens > self._config.max_unread_tokens:
                 self._pause()
 
-    def on_lost(self, crashed: bool) -> None:
-        self.moves += 1
-        self._requeue(crashed and self._stall_timer is None)  # A paused request cannot be what crashed it.
+    def on_lost(self, loss: str) -> None:
+        self._record.returned(loss)
+        self._requeue(loss != DRAIN and self._stall_timer is None)  # A paused request cannot be what crashed it.
 
     def _on_error(self, link: Link, error: errors.TrunklineError) -> None:
         if error.retry_delay is None:
             self.fail(error)
         else:
             link.view.refusing = True
+            self._record.returned(None)
             self._requeue(crashed=False)
 
     def _requeue(self, crashed: bool) -> None:

@@ -1,7 +1,8 @@
 """The router's end of one stream to one worker. Every request to that worker shares it."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from trunkline_protos.v1.inference_pb2 import POOL_BATCH
 from trunkline_protos.wire import PROTOCOL_VERSION
 from trunkline_router.view import Capacity, WorkerView
 
+LOSSES = CRASH, FREEZE, DRAIN = "crash", "freeze", "drain"
 _FETCH_SECONDS = 60
 _load_of = attrgetter(*Load._fields)
 _speeds_of = attrgetter(*Speeds._fields)
@@ -26,13 +28,13 @@ class LinkError(Exception):
 class Receiver(Protocol):
     def on_output(self, link: "Link", output: worker_pb2.Output) -> None: ...
 
-    def on_lost(self, crashed: bool) -> None: ...
+    def on_lost(self, loss: str) -> None: ...
 
 
 class Link:
     """Lives as long as its stream. A worker that comes back gets a new link, and so a clean view."""
 
-    def __init__(self, address: str, stub: Any, call: Any, hello: worker_pb2.Hello) -> None:
+    def __init__(self, address: str, fetch: Callable[[], Any], call: Any, hello: worker_pb2.Hello) -> None:
         self.address = address
         self.hello = hello
         self.model = model = hello.language_model
@@ -41,7 +43,8 @@ class Link:
         self.view = WorkerView(hello.boot_id, capacity, Speeds(*_speeds_of(hello.speeds)))
         self.receivers: dict[int, Receiver] = {}
         self.draining = False
-        self._stub = stub
+        self._fetch = fetch
+        self._loss = CRASH
         self._call = call
         self._unsent = worker_pb2.RouterMessage()
         self._has_unsent = asyncio.Event()
@@ -49,17 +52,20 @@ class Link:
         self._snapshot: list[bytes] | None = []  # The parts so far, while one is expected.
 
     @classmethod
-    async def open(cls, address: str, channel: grpc.aio.Channel) -> "Link":
+    async def open(cls, address: str, channel: grpc.aio.Channel, metadata: Sequence[tuple[str, str]]) -> "Link":
         """Returns once the worker has loaded its model, and sent its cache's contents and its load."""
         stub: Any = worker_pb2_grpc.WorkerServiceStub(channel)
-        call = stub.Connect()
+        call = stub.Connect(metadata=metadata)
         try:
             hello = (await _read(call)).hello
             if hello.protocol_version != PROTOCOL_VERSION:
                 raise LinkError(
                     f"it speaks protocol version {hello.protocol_version}, and this router {PROTOCOL_VERSION}"
                 )
-            link = cls(address, stub, call, hello)
+            fetch = partial(
+                stub.FetchTokenizer, worker_pb2.FetchTokenizerRequest(), timeout=_FETCH_SECONDS, metadata=metadata
+            )
+            link = cls(address, fetch, call, hello)
             while not link._take(await _read(call)):
                 pass
             return link
@@ -69,7 +75,7 @@ class Link:
 
     async def fetch_tokenizer(self) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
-        async for chunk in self._stub.FetchTokenizer(worker_pb2.FetchTokenizerRequest(), timeout=_FETCH_SECONDS):
+        async for chunk in self._fetch():
             files[chunk.name] = files.get(chunk.name, b"") + chunk.data
         if files_digest(files) != self.model.tokenizer_digest:
             raise LinkError("its tokenizer files do not match their digest")
@@ -95,7 +101,7 @@ class Link:
     def close(self) -> None:
         self._call.cancel()
         for receiver in list(self.receivers.values()):
-            receiver.on_lost(crashed=not self.draining)
+            receiver.on_lost(DRAIN if self.draining else self._loss)
 
     async def _receive(self, on_step: Callable[[], None]) -> None:
         while True:
@@ -141,6 +147,7 @@ class Link:
         while self._silent_seconds < limit:
             await asyncio.sleep(1)
             self._silent_seconds += 1
+        self._loss = FREEZE
         raise LinkError(f"it has been silent for {limit} s")
 
 

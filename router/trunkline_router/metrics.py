@@ -1,52 +1,54 @@
-"""The router's metrics. Labels hold only the names of served models and status codes, so they are bounded."""
+"""The router's metrics. Labels hold only served models, workers' addresses and fixed words, so they are bounded."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
-import grpc
-from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_GAUGES = (
-    ("trunkline_router_workers", "Workers that are ready."),
-    ("trunkline_router_requests_waiting", "Requests admitted and not yet sent to a worker."),
-    ("trunkline_router_requests_running", "Requests that this router has on workers."),
-)
+from trunkline_protos.measures import Row, families
+from trunkline_router.pool import Pool
+from trunkline_router.record import ModelTotals
 
 
 class RouterMetrics(Collector):
-    def __init__(self, read_gauges: Callable[[], Iterable[tuple[str, int, int, int]]]) -> None:
-        """`read_gauges` gives each model's name, workers, and waiting and running requests."""
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        self._read_gauges = read_gauges
-        self._requests = Counter(
-            "trunkline_requests", "Requests that have ended.", ["model_name", "code"], registry=self.registry
-        )
-        self._moves = Counter(
-            "trunkline_request_moves", "Times that a request lost its worker.", ["model_name"], registry=self.registry
-        )
-        self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._total = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-
-    def count(self, model: str, code: grpc.StatusCode) -> None:
-        self._requests.labels(model, code.name).inc()
-
-    def count_moves(self, model: str, count: int) -> None:
-        self._moves.labels(model).inc(count)
-
-    def observe(self, model: str, first_token_seconds: float | None, total_seconds: float) -> None:
-        if first_token_seconds is not None:
-            self._first_token.labels(model).observe(first_token_seconds)
-        self._total.labels(model).observe(total_seconds)
+    def __init__(self, pool: Pool, totals: defaultdict[str, ModelTotals]) -> None:
+        self._pool = pool
+        self._totals = totals
 
     def collect(self) -> Iterator[Metric]:
-        gauges = [GaugeMetricFamily(name, description, labels=["model_name"]) for name, description in _GAUGES]
-        for model, *values in self._read_gauges():
-            for gauge, value in zip(gauges, values, strict=True):
-                gauge.add_metric([model], value)
-        yield from gauges
+        return families({name: self._rows(name) for name in sorted(self._pool.names | self._totals.keys())})
 
-    def _histogram(self, name: str, description: str) -> Histogram:
-        return Histogram(f"trunkline_{name}", description, ["model_name"], buckets=_SECONDS, registry=self.registry)
+    def _rows(self, name: str) -> Iterator[Row]:
+        totals = self._totals[name]
+        yield "requests_total", "Requests that have ended.", ("code", totals.codes)
+        yield "refusals_total", "Requests turned away for lack of capacity.", ("reason", totals.refusals)
+        if name not in self._pool.names:  # Requests that named no served model.
+            return
+        yield "request_moves_total", "Times that a request lost its worker.", ("reason", totals.moves)
+        yield "request_queue_time_seconds", "From arrival until sent to a worker.", totals.queue_seconds
+        yield "time_to_first_token_seconds", "From arrival to the first token.", totals.first_token_seconds
+        yield "inter_token_latency_seconds", "Between two tokens of a choice.", totals.inter_token_seconds
+        yield "e2e_request_latency_seconds", "From arrival to the last token.", totals.total_seconds
+        yield "router_prompt_tokens_total", "Prompt tokens, as in usage.", totals.prompt_tokens
+        yield "router_generation_tokens_total", "Completion tokens, as in usage.", totals.generated_tokens
+        yield "router_cached_tokens_total", "Prompt tokens found in a cache, as in usage.", totals.cached_tokens
+        yield "router_predicted_cached_tokens_total", "Those that the router expected there.", totals.predicted_tokens
+
+        models = [model for model in self._pool.revisions if model.name == name]
+        views = {link.address: view for model in models for view, link in model.links.items()}
+        queued = Counter({"interactive": 0, "batch": 0})
+        for model in models:
+            queued.update(
+                interactive=round(model.balancer.queues[False].tokens), batch=round(model.balancer.queues[True].tokens)
+            )
+        yield "router_workers", "Workers that are ready.", sum(len(model.balancer.views) for model in models)
+        yield "router_requests_waiting", "Requests in the router's queue.", sum(m.balancer.num_waiting for m in models)
+        yield "router_requests_running", "Its requests on workers.", sum(len(view.tickets) for view in views.values())
+        yield "router_queued_tokens", "The charges of the requests in the router's queue.", ("pool", queued)
+        sequences = {address: view.sequences for address, view in views.items()}
+        prefill = {address: view.queued_tokens for address, view in views.items()}
+        usage = {address: view.pages / view.capacity.num_pages for address, view in views.items()}
+        yield "router_worker_sequences", "Sequences on a worker, from all routers.", ("worker", sequences)
+        yield "router_worker_queued_tokens", "Prompt tokens that a worker has yet to compute.", ("worker", prefill)
+        yield "router_worker_kv_cache_usage_perc", "Share of its KV pool that they hold or need.", ("worker", usage)

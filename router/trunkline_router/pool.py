@@ -10,7 +10,8 @@ from functools import partial
 import grpc
 
 from trunkline_protos.errors import TrunklineError
-from trunkline_protos.wire import channel_options, join_address
+from trunkline_protos.wire import join_address
+from trunkline_router.admission import RefusalError
 from trunkline_router.balancer import Balancer
 from trunkline_router.catalog import ServedModel
 from trunkline_router.chat.dialect import find_dialect
@@ -49,14 +50,16 @@ class Pool:
     def links(self) -> list[Link]:
         return [link for model in self._revisions.values() for link in model.links.values()]
 
+    def known_name(self, name: str) -> str:
+        """The served name that a request means, or an empty one. A client's own text never becomes a label."""
+        return name if name in self.names else next(iter(self.names)) if not name and len(self.names) == 1 else ""
+
     def find(self, name: str) -> ServedModel:
-        if name in self.models:
-            return self.models[name]
         # By every name seen, so that an unnamed request does not go to another model while its own is down.
-        if not name and len(self.names) == 1:
-            return self.find(next(iter(self.names)))
-        if not self.models or name in self.names:
-            raise TrunklineError(grpc.StatusCode.UNAVAILABLE, "no worker is ready", retry_delay=1.0)
+        if (known := self.known_name(name)) in self.models:
+            return self.models[known]
+        if known or not self.models:
+            raise RefusalError("no_worker", "no worker is ready", 1.0)
         served = ", ".join(sorted(self.names))
         if name:
             raise TrunklineError(grpc.StatusCode.NOT_FOUND, f"model: {name[:200]!r} is not among {served}", "model")
@@ -94,12 +97,12 @@ class Pool:
 
     async def _keep(self, address: str, listed: set[str]) -> None:
         """A worker that is no longer listed keeps its link until it drains or fails."""
-        options = *channel_options(address, allow_proxy=False), *_OPTIONS
+        credentials = self._config.worker_credentials
         try:
             while address in listed:
                 try:
-                    async with grpc.aio.insecure_channel(address, options) as channel:
-                        await self._use(await Link.open(address, channel))
+                    async with credentials.open(grpc.aio, address, _OPTIONS, allow_proxy=False) as channel:
+                        await self._use(await Link.open(address, channel, credentials.metadata))
                 except (grpc.aio.AioRpcError, LinkError, TokenizerError) as error:
                     self._note(address, error)
                 except Exception as error:

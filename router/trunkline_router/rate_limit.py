@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from trunkline_router.admission import refusal
+from trunkline_router.admission import RefusalError
 from trunkline_router.config import ANY_TENANT
 
 MAX_TENANTS = 100_000
@@ -23,9 +23,9 @@ class RateLimiter:
         while self._full_at and self._full_at[oldest := next(iter(self._full_at))] <= now:
             del self._full_at[oldest]
         if (debt := self._full_at.get(tenant, now) - now - 60) >= 0:
-            raise refusal(f"the tenant is over its limit of {limit:g} tokens a minute", debt)
+            raise RefusalError("rate_limit", f"the tenant is over its limit of {limit:g} tokens a minute", debt)
         if len(self._full_at) >= MAX_TENANTS and tenant not in self._full_at:
-            raise refusal(f"this router tracks the rates of {MAX_TENANTS} tenants already", 60)
+            raise RefusalError("rate_limit", f"this router tracks the rates of {MAX_TENANTS} tenants already", 60)
 
     def charge(self, tenant: str, tokens: float) -> None:
         """A negative charge is a refund."""

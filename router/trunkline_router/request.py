@@ -35,7 +35,7 @@ class ValidRequest:
 
 
 async def validate(
-    request: GenerateRequest, model: ServedModel, threads: Executor, checker: GrammarChecker
+    request: GenerateRequest, model: ServedModel, threads: Executor, checker: GrammarChecker, cache: str
 ) -> ValidRequest:
     params = check_sampling(request.sampling, model.vocab_size)
     if request.pool not in Pool.values():
@@ -57,7 +57,8 @@ async def validate(
 
     n, text = params.n, _text_rules(params, reading, model)
     _prepare_for_worker(params, model)
-    queueing = request.cache_salt, request.priority, request.pool == POOL_BATCH
+    namespace = f"{len(cache)} {cache}{request.cache_salt}"  # No salt can reach into another cache.
+    queueing = namespace, request.priority, request.pool == POOL_BATCH
     return ValidRequest(model, list(prompt), params, grammar, n, text, reading, *queueing)
 
 

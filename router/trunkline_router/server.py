@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 import grpc
+from opentelemetry.trace import Tracer
+from prometheus_client import CollectorRegistry
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.errors import TrunklineError
@@ -18,17 +20,18 @@ from trunkline_router.metrics import RouterMetrics
 
 
 class Router:
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: RouterConfig, tracer: Tracer | None = None) -> None:
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        metrics = RouterMetrics(self._read_gauges)
-        self.dispatcher = Dispatcher(config, metrics, self._changed.set)
+        self.dispatcher = Dispatcher(config, tracer, self._changed.set)
+        registry = CollectorRegistry()
+        registry.register(RouterMetrics(self.dispatcher.pool, self.dispatcher.totals))
         options = (
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
             # Clients then reconnect, and so spread over new routers. Calls in flight finish on the old connection.
             ("grpc.max_connection_age_ms", round(config.max_connection_age_seconds * 1000)),
         )
-        self.endpoint = Endpoint(SERVICE.full_name, metrics.registry, options)
+        self.endpoint = Endpoint(SERVICE.full_name, registry, options)
         self._http = OpenAIFront(self.dispatcher, self.endpoint.app)
         InferenceService(self.dispatcher).add_to(self.endpoint.server)
 
@@ -73,11 +76,3 @@ class Router:
             await self._changed.wait()
             self._changed.clear()
             await self.endpoint.set_ready(bool(self.dispatcher.pool.models) and not self.dispatcher.draining.is_set())
-
-    def _read_gauges(self) -> Iterator[tuple[str, int, int, int]]:
-        pool = self.dispatcher.pool
-        for name in pool.names:
-            models = [model for model in pool.revisions if model.name == name]
-            workers = sum(len(model.balancer.views) for model in models)
-            waiting = sum(model.balancer.num_waiting for model in models)
-            yield name, workers, waiting, sum(len(view.tickets) for model in models for view in model.links)

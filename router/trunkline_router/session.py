@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 
 import grpc
 
 from trunkline_protos import errors
 from trunkline_protos.v1.inference_pb2 import GenerateRequest, SessionRequest, SessionResponse
+from trunkline_router.access import Caller
 from trunkline_router.checks import decode, refuse_unknown_fields
 from trunkline_router.dispatch import Dispatcher
-from trunkline_router.job import Caller
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +95,8 @@ class Session:
 
     async def _run(self, request_id: str, request: GenerateRequest) -> None:
         try:
-            async with self._dispatcher.generate(request, self._caller, streaming=True) as job:
+            caller = replace(self._caller, request_id=f"{self._caller.request_id}/{request_id}")
+            async with self._dispatcher.generate(request, caller, streaming=True) as job:
                 done = False
                 while not done:
                     response = await job.next()

@@ -17,6 +17,7 @@ from trunkline_protos.endpoint import ListenConfig
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
 from trunkline_router.config import AdmissionConfig, RouterConfig
 from trunkline_router.server import Router
+from trunkline_worker.config import ServiceConfig
 from trunkline_worker.loaded import LoadedModel
 from trunkline_worker.server import Worker
 
@@ -74,11 +75,11 @@ async def http_get(address, path):
 
 
 async def read_metrics(address):
-    """Each sample's value, summed over its labels, and also by its `code` label."""
+    """Each sample's value, summed over its labels, and also by each label's value."""
     values = {}
     for family in text_string_to_metric_families((await http_get(address, "/metrics"))[1]):
         for sample in family.samples:
-            for key in (sample.name, (sample.name, sample.labels.get("code"))):
+            for key in (sample.name, *((sample.name, value) for value in sample.labels.values())):
                 values[key] = values.get(key, 0) + sample.value
     return values
 
@@ -94,12 +95,12 @@ def joined(deltas, field="token_ids", index=0):
 
 class Cluster:
     def __init__(self):
-        self.workers, self.routers = [], []
+        self.workers, self.routers, self.tracer = [], [], None
         self.stack = contextlib.AsyncExitStack()
 
     async def add_worker(self, choose=hashed_token, step_seconds=0.0, listen=ANY_PORTS, options=(), **model):
         runner = GatedRunner(choose, step_seconds)
-        worker = Worker(lambda: fake_model(runner, **model), **dict(options))
+        worker = Worker(lambda: fake_model(runner, **model), ServiceConfig(**dict(options)), self.tracer)
         worker.runner, worker.stack = runner, contextlib.AsyncExitStack()
         self.stack.push_async_callback(self.stop_worker, worker)
         await worker.stack.enter_async_context(worker.running(listen))
@@ -117,7 +118,7 @@ class Cluster:
     async def add_router(self, **config):
         """Connected to every worker so far. The first router is the cluster's own."""
         admission = {key: config.pop(key) for key in list(config) if key in AdmissionConfig.__dataclass_fields__}
-        router = Router(RouterConfig(AdmissionConfig(**admission), **config))
+        router = Router(RouterConfig(AdmissionConfig(**admission), **config), self.tracer)
         router.stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         await router.stack.enter_async_context(router.running(ANY_PORTS))
         for worker in self.workers:

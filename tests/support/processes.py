@@ -19,9 +19,11 @@ ANY_PORTS = ("--grpc-port", "0", "--port", "0")
 ENVIRONMENT = {**os.environ, "TRUNKLINE_CACHE_DIR": str(CACHE_DIR)}
 
 
-def trunkline(*arguments, stdin=""):
+def trunkline(*arguments, stdin="", env=()):
     command = [*PROGRAM, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=ENVIRONMENT, timeout=300)
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, env=ENVIRONMENT | dict(env), timeout=300
+    )
 
 
 class Server:
@@ -38,7 +40,7 @@ class Server:
 
     @property
     def http_address(self):
-        return self.wait_for(r"Listening: .* HTTP on (\S+)\n")[1]
+        return self.wait_for(r"Listening: .* HTTP on ([\w.:]+)[\n\"]")[1]
 
     def wait_for(self, pattern, seconds=400):
         deadline = time.monotonic() + seconds
@@ -55,11 +57,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(*arguments, program=PROGRAM, ports=ANY_PORTS):
+def running(*arguments, program=PROGRAM, ports=ANY_PORTS, env=()):
     """In its own process group, as under a shell, and outside the checkout."""
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         command = [*program, *map(str, arguments), *ports]
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=ENVIRONMENT, process_group=0)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, cwd=folder, env=ENVIRONMENT | dict(env), process_group=0
+        )
         try:
             yield Server(process, Path(log.name))
         finally:

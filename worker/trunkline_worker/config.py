@@ -1,11 +1,18 @@
 """What a worker is asked to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
 class StartupError(Exception):
     """The worker cannot start, for a reason that the user can act on."""
+
+
+@dataclass(frozen=True)
+class ServiceConfig:
+    batch_pool: bool = False
+    secret: str | None = field(default=None, repr=False)  # What routers must send.
+    stuck_seconds: float = 30
 
 
 @dataclass(frozen=True)
@@ -28,3 +35,4 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.9  # Of each GPU, for all of this machine's workers on it together.
     worker_index: int = 0  # Among the workers that share a machine, which spread over its GPUs.
     num_workers: int = 1
+    measures_peaks: bool = False  # Of a CPU, for the metrics. It takes half a second.

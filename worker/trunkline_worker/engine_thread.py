@@ -18,7 +18,7 @@ Command = Callable[[Scheduler], None]
 class EngineThread:
     """Loads the model and then steps it. Commands apply between steps, and each step wakes the loop once."""
 
-    def __init__(self, load: Callable[[], LoadedModel], on_report: Callable[[Report], None]) -> None:
+    def __init__(self, load: Callable[[], LoadedModel], on_report: Callable[[Report, float], None]) -> None:
         self.meter = SpeedMeter()
         self.current_step: int | None = None  # None while it waits for work.
         self._loop = asyncio.get_running_loop()
@@ -29,6 +29,11 @@ class EngineThread:
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self._stopping = False
         self._steps = itertools.count()
+        self._step_began = 0.0
+
+    @property
+    def step_age(self) -> float:
+        return 0.0 if self.current_step is None else time.perf_counter() - self._step_began
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="engine", daemon=True).start()
@@ -55,19 +60,20 @@ class EngineThread:
         batches = [] if engine.has_work else [self._inbox.get()]
         while not self._inbox.empty():
             batches.append(self._inbox.get())
+        self._step_began = time.perf_counter()
         self.current_step = next(self._steps)
         for commands in batches:
             for command in commands:
                 command(engine.scheduler)
-        started = time.perf_counter()
         report = engine.step()
+        seconds = self.step_age
         if report.work is not None:
-            self.meter.observe(report.work, time.perf_counter() - started)
+            self.meter.observe(report.work, seconds)
         self.current_step = None
-        self._notify(self._on_report, report)
+        self._notify(self._on_report, report, seconds)
 
-    def _notify(self, callback: Callable[..., None], argument: object) -> None:
+    def _notify(self, callback: Callable[..., None], *arguments: object) -> None:
         try:
-            self._loop.call_soon_threadsafe(callback, argument)
+            self._loop.call_soon_threadsafe(callback, *arguments)
         except RuntimeError:  # The loop closed during the step.
             self._stopping = True

@@ -1,8 +1,25 @@
 """An engine that is ready to run, and what a router needs to know about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trunkline_worker.core.engine import Engine
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The least that the model's steps must read and compute."""
+
+    step_bytes: int = 0
+    kv_token_bytes: int = 0
+    token_flops: int = 0
+    sample_flops: int = 0
+    attention_pair_flops: int = 0
+
+
+@dataclass(frozen=True)
+class Peaks:
+    bytes_per_second: float | None = None
+    flops_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -21,3 +38,11 @@ class LoadedModel:
     threads: int
     revision: str
     kernel_fallback: str = ""  # Why a GPU serves on the torch path, when that was not asked for.
+    costs: Costs = field(default_factory=Costs)
+    peaks: Peaks = field(default_factory=Peaks)
+    gpu_uuid: str = ""
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        cache = self.engine.scheduler.cache
+        return cache.num_pages * cache.page_size

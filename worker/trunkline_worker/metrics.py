@@ -1,49 +1,78 @@
 """The worker's metrics, read from the engine's last report when they are scraped."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from trunkline_protos.measures import Row, families
+from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.nvml import Readings, open_sensors
 from trunkline_worker.service import WorkerService
+
+
+def _ratio(part: float, whole: float | None) -> float | None:
+    return part / whole if whole else None
 
 
 class WorkerMetrics(Collector):
     def __init__(self, service: WorkerService) -> None:
         self._service = service
+        self._sensors: Callable[[], Readings] | None = None
 
     def collect(self) -> Iterator[Metric]:
         if not self._service.engine.loaded.done():
-            return
-        model, load, totals = self._service.engine.loaded.result(), self._service.load, self._service.totals
-        num_pages = model.engine.scheduler.cache.num_pages
-        gauges = (
-            ("num_requests_running", "Sequences in the batch.", load.running_sequences),
-            ("num_requests_waiting", "Sequences waiting for a place in the batch.", load.waiting_sequences),
-            ("num_requests_paused", "Sequences waiting for their reader.", load.paused_sequences),
-            (
-                "kv_cache_usage_perc",
-                "Share of the KV pool that running sequences hold, 0 to 1.",
-                load.used_pages / num_pages,
-            ),
-            (
-                "kv_cache_evictable_perc",
-                "Share of the KV pool that is only cached, 0 to 1.",
-                load.evictable_pages / num_pages,
-            ),
-            ("kernel_fallback", "1 if a GPU serves on the torch path unasked.", int(bool(model.kernel_fallback))),
+            return iter(())
+        model = self._service.engine.loaded.result()
+        return families({model.name: [*self._load(model), *self._totals(), *self._effort(model)]})
+
+    def _load(self, model: LoadedModel) -> Iterator[Row]:
+        load, pages = self._service.load, model.engine.scheduler.cache.num_pages
+        yield "num_requests_running", "Sequences in the batch.", load.running_sequences
+        yield "num_requests_waiting", "Sequences waiting for a place in the batch.", load.waiting_sequences
+        yield "num_requests_paused", "Sequences waiting for their reader.", load.paused_sequences
+        yield "kv_cache_usage_perc", "Share of the KV pool that running sequences hold.", load.used_pages / pages
+        yield "kv_cache_evictable_perc", "Share of the KV pool that is only cached.", load.evictable_pages / pages
+        yield "kv_cache_bytes", "The KV pool's size.", model.costs.kv_token_bytes * model.kv_cache_tokens
+        yield "kernel_fallback", "1 if a GPU serves on the torch path unasked.", int(bool(model.kernel_fallback))
+
+    def _totals(self) -> Iterator[Row]:
+        totals = self._service.totals
+        preemptions = {"pages": totals.preemptions - totals.displacements, "interactive": totals.displacements}
+        yield "prompt_tokens_total", "Prompt tokens of the sequences admitted, cached or not.", totals.prompt_tokens
+        yield "generation_tokens_total", "Tokens generated.", totals.generated_tokens
+        yield "prefix_cache_queries_total", "Prompt tokens looked up in the cache.", totals.prompt_tokens
+        yield "prefix_cache_hits_total", "Prompt tokens found in the cache.", totals.cached_tokens
+        yield "recomputed_tokens_total", "Tokens computed again after a preemption or pause.", totals.recomputed_tokens
+        yield "num_preemptions_total", "Sequences put back in the queue.", ("reason", preemptions)
+        yield "invalid_logits_total", "Sequences that failed on NaN or infinite logits.", totals.invalid_logits
+
+    def _effort(self, model: LoadedModel) -> Iterator[Row]:
+        self._sensors = self._sensors or open_sensors(model.gpu_uuid)
+        activity, peaks, gpu = self._service.activity, model.peaks, self._sensors()
+        recent = activity.recent(self._service.totals.generated_tokens, gpu.joules or 0.0)
+        seconds = max(recent.seconds, recent.busy_seconds, 1e-9)  # A step counts whole when it ends.
+        yield "step_sequences", "Sequences in a step.", activity.step_sequences
+        yield "step_tokens", "Tokens in a step.", activity.step_tokens
+        yield "engine_step_age_seconds", "How long the current step has run.", self._service.engine.step_age
+        yield "engine_busy_seconds_total", "Time spent in steps.", activity.busy_seconds
+        yield "model_bytes_total", "Bytes of weights and KV that the steps had to read.", activity.bytes
+        yield "model_flops_total", "Arithmetic that the steps had to do.", activity.flops
+        yield "device_peak_bytes_per_second", "The device's memory bandwidth.", peaks.bytes_per_second
+        yield "device_peak_flops_per_second", "The device's rate of matrix arithmetic.", peaks.flops_per_second
+        yield "engine_busy_ratio", "Recent share of time in steps.", recent.busy_seconds / seconds
+        yield (
+            "memory_bandwidth_ratio",
+            "Recent share of the peak.",
+            _ratio(recent.bytes / seconds, peaks.bytes_per_second),
         )
-        counters = (
-            ("prompt_tokens", "Prompt tokens admitted, cached or not.", totals.prompt_tokens),
-            ("generation_tokens", "Tokens generated.", totals.generated_tokens),
-            ("prefix_cache_queries", "Prompt tokens looked up in the cache.", totals.prompt_tokens),
-            ("prefix_cache_hits", "Prompt tokens found in the cache.", totals.cached_tokens),
-            ("recomputed_tokens", "Tokens computed again after a preemption or a pause.", totals.recomputed_tokens),
-            ("num_preemptions", "Sequences put back in the queue for lack of pages.", totals.preemptions),
-            ("invalid_logits", "Sequences that failed on NaN or infinite logits.", totals.invalid_logits),
-        )
-        for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, description, value in rows:
-                metric = kind(f"trunkline_{name}", description, labels=["model_name"])
-                metric.add_metric([model.name], value)
-                yield metric
+        yield "flops_ratio", "Recent share of the peak.", _ratio(recent.flops / seconds, peaks.flops_per_second)
+        yield "gpu_utilization_ratio", "Share of time in which a kernel ran on the card.", gpu.utilization
+        yield "gpu_memory_used_bytes", "On the card, by all processes.", gpu.used_bytes
+        yield "gpu_memory_total_bytes", "On the card.", gpu.total_bytes
+        yield "gpu_temperature_celsius", "Of the card's chip.", gpu.celsius
+        yield "gpu_power_watts", "Of the card.", gpu.watts
+        yield "gpu_energy_joules_total", "Of the card, since its driver was loaded.", gpu.joules
+        yield "gpu_pcie_replays_total", "Packets that the card's link had to send again.", gpu.pcie_replays
+        if gpu.joules is not None:
+            yield "gpu_joules_per_token", "Recent energy for a generated token.", _ratio(recent.joules, recent.tokens)

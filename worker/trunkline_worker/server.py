@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
+from opentelemetry.trace import Tracer
 from prometheus_client import CollectorRegistry
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.load import Work
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_protos.wire import HEARTBEAT_SECONDS
+from trunkline_worker.config import ServiceConfig
 from trunkline_worker.loaded import LoadedModel
 from trunkline_worker.metrics import WorkerMetrics
 from trunkline_worker.service import WorkerService
@@ -23,9 +25,9 @@ class StuckError(Exception):
 
 
 class Worker:
-    def __init__(self, load: Callable[[], LoadedModel], batch_pool: bool = False, stuck_seconds: float = 30) -> None:
-        self.service = WorkerService(load, batch_pool)
-        self._stuck_seconds = stuck_seconds
+    def __init__(self, load: Callable[[], LoadedModel], config: ServiceConfig, tracer: Tracer | None = None) -> None:
+        self.service = WorkerService(load, config, tracer)
+        self._stuck_seconds = config.stuck_seconds
         self._watcher: asyncio.Task[None]
         registry = CollectorRegistry()
         registry.register(WorkerMetrics(self.service))

@@ -1,7 +1,9 @@
 """The worker's end of each router's stream."""
 
 import asyncio
+import hmac
 import itertools
+import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -11,17 +13,23 @@ from operator import methodcaller
 from typing import Any
 
 import grpc
+from opentelemetry.trace import Tracer
 
 from trunkline_protos import errors
+from trunkline_protos.channels import bearer_tokens, metadata_values
 from trunkline_protos.load import Load
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
+from trunkline_protos.wire import AUTHORIZATION_KEY
 from trunkline_worker import translate
+from trunkline_worker.activity import Activity
+from trunkline_worker.config import ServiceConfig
 from trunkline_worker.core.engine import Report
 from trunkline_worker.core.scheduler import Totals
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.engine_thread import Command, EngineThread
 from trunkline_worker.guides import GuideCompiler, GuideError
 from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.traces import Traces
 
 MAX_SEQUENCES = 16384  # Over all routers, which do not see each other's queues.
 _MAX_UNSENT_MESSAGES = 10_000
@@ -42,12 +50,14 @@ class _Router:
 
 
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, load: Callable[[], LoadedModel], batch_pool: bool) -> None:
+    def __init__(self, load: Callable[[], LoadedModel], config: ServiceConfig, tracer: Tracer | None) -> None:
         self.engine = EngineThread(partial(self._load, load), self._on_report)
         self.load = Load()
         self.totals = Totals()
         self.draining = False
-        self._batch_pool = batch_pool
+        self.activity = Activity(time.monotonic)
+        self._config = config
+        self._traces = Traces(tracer)
         self._suspect: tuple[_Router, int] | None = None
         self._boot_id = uuid.uuid4().hex
         self._routers: set[_Router] = set()
@@ -62,7 +72,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         return len(self._owners)
 
     async def Connect(self, request_iterator: AsyncIterator[worker_pb2.RouterMessage], context: _Context) -> None:  # type: ignore[override]
-        model = await asyncio.shield(self.engine.loaded)
+        model = await self._admit(context)
         if self.draining:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it is draining")
         router = self._attach(model)
@@ -80,7 +90,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     async def FetchTokenizer(
         self, request: worker_pb2.FetchTokenizerRequest, context: _Context
     ) -> AsyncIterator[worker_pb2.FileChunk]:
-        model = await asyncio.shield(self.engine.loaded)
+        model = await self._admit(context)
         for name, data in model.tokenizer_files.items():
             for start in range(0, len(data) or 1, _FILE_CHUNK_BYTES):
                 yield worker_pb2.FileChunk(name=name, data=data[start : start + _FILE_CHUNK_BYTES])
@@ -99,6 +109,13 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             self._detach(router)
         self.engine.stop()
 
+    async def _admit(self, context: _Context) -> LoadedModel:
+        if secret := self._config.secret:
+            tokens = bearer_tokens(metadata_values(context, AUTHORIZATION_KEY))
+            if len(tokens) != 1 or not hmac.compare_digest(tokens[0], secret.encode()):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the worker secret is missing or wrong")
+        return await asyncio.shield(self.engine.loaded)
+
     def _load(self, load: Callable[[], LoadedModel]) -> LoadedModel:
         self._guides.prepare(model := load())
         return model
@@ -106,7 +123,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     def _attach(self, model: LoadedModel) -> _Router:
         router = _Router()
         self._routers.add(router)
-        hello = translate.hello(model, self._boot_id, self._batch_pool, self.engine.meter.speeds)
+        hello = translate.hello(model, self._boot_id, self._config.batch_pool, self.engine.meter.speeds)
         self._send(router, worker_pb2.WorkerMessage(hello=hello))
         self._send_snapshot(router)
         self._send_step(router, worker_pb2.Step())
@@ -184,6 +201,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         router.requests[request_id] = {sequence.sampling.choice: sequence.id for sequence in sequences}
         router.unacknowledged.append((sequences[-1].id, request_id))
         self._owners.update((sequence.id, (router, request_id, sequence.sampling.choice)) for sequence in sequences)
+        self._traces.begin(submit.trace_headers, [sequence.id for sequence in sequences])
         if not submit.HasField("grammar"):
             return [methodcaller("add", sequence) for sequence in sequences]
         task = asyncio.create_task(self._add_guided(router, request_id, sequences, submit.grammar, model))
@@ -219,11 +237,14 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
 
     def _forget(self, sequence_id: int) -> None:
         router, request_id, choice = self._owners.pop(sequence_id)
+        self._traces.end(sequence_id)
         del router.requests[request_id][choice]
         if not router.requests[request_id]:
             del router.requests[request_id]
 
-    def _on_report(self, report: Report) -> None:
+    def _on_report(self, report: Report, seconds: float) -> None:
+        self.activity.observe(report, seconds, self.engine.loaded.result().costs)
+        self._traces.observe(report, seconds)
         self.load, self.totals = report.load, report.totals
         self._cached_hashes.difference_update(report.evicted_hashes)
         self._cached_hashes.update(report.stored_hashes)

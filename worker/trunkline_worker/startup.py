@@ -11,15 +11,16 @@ from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.kv_cache import KVCache
 from trunkline_worker.core.scheduler import Scheduler
 from trunkline_worker.core.step import Admission, Chunk, Runner, Sampling, StepPlan
-from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.loaded import Costs, LoadedModel, Peaks
 from trunkline_worker.models.checkpoint import Checkpoint
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.families import find_family
 from trunkline_worker.models.loader import Loader
 from trunkline_worker.models.source import ModelSource
-from trunkline_worker.runtime.assembly import Assembly
+from trunkline_worker.runtime.assembly import Assembly, Placement
 from trunkline_worker.runtime.device import find_gpu, place_on_cpu, place_on_gpu
 from trunkline_worker.runtime.memory import gibibytes
+from trunkline_worker.runtime.peaks import measure_peaks, published_peaks
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,9 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
             f"the weights need {gibibytes(weight_bytes)}; {gibibytes(placement.memory_bytes)} is available"
         )
 
+    logger.info("Preparing the kernels; a first start compiles them")
+    peaks = _find_peaks(config, placement)  # Before the weights, so that its buffer never adds to them.
+
     def load(max_model_len: int) -> Decoder:
         model = family.load(Loader(checkpoint, shape, placement.kernels, placement.dtype, max_model_len))
         checkpoint.finish()
@@ -55,7 +59,6 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
             "The model has %d positions, but the KV cache holds only %d", shape.max_positions, pool.max_model_len
         )
     limits, page_bytes = assembly.limits, assembly.page_bytes
-    logger.info("Preparing the kernels; a first start compiles them")
     _warm_up(runner)
 
     loaded = LoadedModel(
@@ -73,6 +76,15 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
         threads=placement.threads,
         revision=checkpoint.revision(shape),
         kernel_fallback=placement.kernel_fallback,
+        costs=Costs(
+            step_bytes=(shape.num_layer_weights + shape.num_head_weights) * placement.dtype.itemsize,
+            kv_token_bytes=page_bytes // PAGE_SIZE,
+            token_flops=2 * shape.num_layer_weights,
+            sample_flops=2 * shape.num_head_weights,
+            attention_pair_flops=4 * shape.num_layers * shape.num_heads * shape.head_dim,
+        ),
+        peaks=peaks,
+        gpu_uuid=placement.gpu.card.uuid if placement.gpu else "",
     )
     logger.info(
         f"Loaded {loaded.name}: device {loaded.device}, kernels {loaded.kernels}, threads {loaded.threads}, "
@@ -80,6 +92,15 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
         f"{pool.num_pages * PAGE_SIZE} tokens ({loaded.kv_cache_dtype}, {gibibytes(pool.num_pages * page_bytes)})"
     )
     return loaded
+
+
+def _find_peaks(config: EngineConfig, placement: Placement) -> Peaks:
+    if placement.gpu is not None:
+        return published_peaks(placement.gpu.card.name)
+    if not config.measures_peaks:
+        return Peaks()
+    streamed_bytes = 256 << 20 if placement.memory_bytes > 1 << 30 else 32 << 20
+    return measure_peaks(placement.kernels, placement.dtype, streamed_bytes, trial_seconds=0.05)
 
 
 def _name(dtype: torch.dtype) -> str:

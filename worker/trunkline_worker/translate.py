@@ -41,7 +41,7 @@ def hello(model: LoadedModel, boot_id: str, batch_pool: bool, speeds: Speeds) ->
         kernel_fallback=model.kernel_fallback,
         dtype=model.dtype,
         kv_cache_dtype=model.kv_cache_dtype,
-        kv_cache_tokens=cache.num_pages * cache.page_size,
+        kv_cache_tokens=model.kv_cache_tokens,
         threads=model.threads,
         pool=inference_pb2.POOL_BATCH if batch_pool else inference_pb2.POOL_INTERACTIVE,
     )

@@ -17,6 +17,7 @@ from trunkline_loadtest.fleet.simulation import FleetConfig
 from trunkline_loadtest.fleet.traffic import Traffic, closed_loop
 from trunkline_loadtest.roofline import ModelSize, Roofline
 from trunkline_loadtest.targets import BenchError, GrpcTarget, Trace
+from trunkline_protos.channels import Credentials
 from trunkline_protos.v1.inference_pb2 import Model
 from trunkline_protos.wire import is_loopback
 from trunkline_worker.core.scheduler import SchedulerConfig
@@ -35,7 +36,7 @@ def compare(address: str, cache_dir: Path, progress: Callable[[str], None]) -> l
 
 async def _compare(address: str, cache_dir: Path, progress: Callable[[str], None]) -> list[Figure]:
     figures = []
-    async with contextlib.aclosing(GrpcTarget(address)) as target:
+    async with contextlib.aclosing(GrpcTarget(address, Credentials())) as target:
         models = await target.describe_models()
         if len(models) != 1 or not is_loopback(target.host) or any(w.device != "cpu" for w in models[0].workers):
             raise BenchError(f"{address} must serve one model on this machine's CPU")

@@ -11,9 +11,9 @@ import psutil
 
 from trunkline_loadtest.figures import Figure
 from trunkline_loadtest.overhead.servers import InstantWorker, server_process
+from trunkline_protos.channels import Credentials
 from trunkline_protos.v1 import inference_pb2_grpc, worker_pb2_grpc
 from trunkline_protos.v1.inference_pb2 import GenerateRequest, SamplingParams
-from trunkline_protos.wire import channel_options
 
 _ROUND_SECONDS = 300
 
@@ -60,7 +60,7 @@ class _Server:
 async def _start(worker: InstantWorker | None = None, worker_address: str | None = None) -> AsyncIterator[_Server]:
     with server_process(worker_address) as (process, pipe):
         address = await asyncio.to_thread(pipe.recv)
-        async with grpc.aio.insecure_channel(address, channel_options(address)) as channel:
+        async with Credentials().open(grpc.aio, address) as channel:
             yield _Server(process, inference_pb2_grpc.InferenceServiceStub(channel), worker)
 
 

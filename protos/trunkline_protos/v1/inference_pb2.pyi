@@ -585,20 +585,24 @@ class Routing(google.protobuf.message.Message):
     WORKER_FIELD_NUMBER: builtins.int
     PREDICTED_CACHED_TOKENS_FIELD_NUMBER: builtins.int
     MOVES_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     worker: builtins.str
     """The address of the worker that finished the answer."""
     predicted_cached_tokens: builtins.int
     """What the router expected usage.cached_tokens to be."""
     moves: builtins.int
     """How often the request went on at another worker, after one died, froze or drained."""
+    request_id: builtins.str
+    """As in the router's log and trace: the call's x-request-id, or else one that the router drew."""
     def __init__(
         self,
         *,
         worker: builtins.str = ...,
         predicted_cached_tokens: builtins.int = ...,
         moves: builtins.int = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["moves", b"moves", "predicted_cached_tokens", b"predicted_cached_tokens", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["moves", b"moves", "predicted_cached_tokens", b"predicted_cached_tokens", "request_id", b"request_id", "worker", b"worker"]) -> None: ...
 
 global___Routing = Routing
 

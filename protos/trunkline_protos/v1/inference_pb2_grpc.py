@@ -29,7 +29,8 @@ class InferenceServiceStub(object):
     """Generates text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
-    that gives the delay. The metadata key x-tenant-id names the tenant whose share and rate limit a call uses.
+    that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
+    x-tenant-id names the tenant whose share and rate limit a call uses.
     """
 
     def __init__(self, channel):
@@ -69,7 +70,8 @@ class InferenceServiceServicer(object):
     """Generates text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
-    that gives the delay. The metadata key x-tenant-id names the tenant whose share and rate limit a call uses.
+    that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
+    x-tenant-id names the tenant whose share and rate limit a call uses.
     """
 
     def Generate(self, request, context):
@@ -148,7 +150,8 @@ class InferenceService(object):
     """Generates text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
-    that gives the delay. The metadata key x-tenant-id names the tenant whose share and rate limit a call uses.
+    that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
+    x-tenant-id names the tenant whose share and rate limit a call uses.
     """
 
     @staticmethod

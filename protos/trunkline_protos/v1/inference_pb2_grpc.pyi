@@ -21,7 +21,8 @@ class InferenceServiceStub:
     """Generates text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
-    that gives the delay. The metadata key x-tenant-id names the tenant whose share and rate limit a call uses.
+    that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
+    x-tenant-id names the tenant whose share and rate limit a call uses.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -61,7 +62,8 @@ class InferenceServiceAsyncStub:
     """Generates text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
-    that gives the delay. The metadata key x-tenant-id names the tenant whose share and rate limit a call uses.
+    that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
+    x-tenant-id names the tenant whose share and rate limit a call uses.
     """
 
     Generate: grpc.aio.UnaryUnaryMultiCallable[
@@ -100,7 +102,8 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Generates text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
-    that gives the delay. The metadata key x-tenant-id names the tenant whose share and rate limit a call uses.
+    that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
+    x-tenant-id names the tenant whose share and rate limit a call uses.
     """
 
     @abc.abstractmethod

@@ -71,6 +71,22 @@ global___Command = Command
 class Submit(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TraceHeadersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
@@ -79,6 +95,7 @@ class Submit(google.protobuf.message.Message):
     BACKGROUND_FIELD_NUMBER: builtins.int
     SUSPECT_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
+    TRACE_HEADERS_FIELD_NUMBER: builtins.int
     cache_namespace: builtins.str
     """Requests share cached pages only within one namespace."""
     priority: builtins.int
@@ -101,6 +118,10 @@ class Submit(google.protobuf.message.Message):
 
     @property
     def grammar(self) -> global___Grammar: ...
+    @property
+    def trace_headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """W3C traceparent and tracestate. The stream is shared, so each request brings its own."""
+
     def __init__(
         self,
         *,
@@ -112,9 +133,10 @@ class Submit(google.protobuf.message.Message):
         background: builtins.bool = ...,
         suspect: builtins.bool = ...,
         grammar: global___Grammar | None = ...,
+        trace_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["grammar", b"grammar", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["background", b"background", "cache_namespace", b"cache_namespace", "choices", b"choices", "grammar", b"grammar", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["background", b"background", "cache_namespace", b"cache_namespace", "choices", b"choices", "grammar", b"grammar", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect", "trace_headers", b"trace_headers"]) -> None: ...
 
 global___Submit = Submit
 

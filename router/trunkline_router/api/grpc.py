@@ -1,16 +1,17 @@
 """trunkline.v1.InferenceService."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
 
 from trunkline_protos import errors
+from trunkline_protos.channels import metadata_values
 from trunkline_protos.v1 import inference_pb2 as pb
-from trunkline_protos.wire import TENANT_KEY
+from trunkline_router.access import Caller
 from trunkline_router.checks import decode
-from trunkline_router.dispatch import Dispatcher, identify
-from trunkline_router.job import Caller
+from trunkline_router.dispatch import Dispatcher
 from trunkline_router.session import Session
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
@@ -43,8 +44,8 @@ class InferenceService:
     def _serve(self, method: _Method) -> Callable[[Any, _Context], Awaitable[Any]]:
         async def handle(request: Any, context: _Context) -> Any:
             try:
-                tenants = [str(value) for key, value in context.invocation_metadata() or () if key == TENANT_KEY]
-                return await method(request, identify(tenants, context.time_remaining()), context)
+                caller = self._dispatcher.identify(partial(metadata_values, context), context.time_remaining())
+                return await method(request, caller, context)
             except errors.TrunklineError as error:
                 await errors.abort(context, error)
 

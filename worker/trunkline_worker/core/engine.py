@@ -15,6 +15,8 @@ class Report:
     """What a step did, and the state after it."""
 
     work: Work | None
+    num_sequences: int
+    admitted_ids: list[int]
     outputs: list[Output]
     stored_hashes: list[bytes]
     evicted_hashes: list[bytes]
@@ -37,7 +39,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self._in_flight: deque[Work] = deque()
+        self._in_flight: deque[StepPlan] = deque()
         self._owes_masks = False  # To the newest plan.
 
     @property
@@ -50,13 +52,15 @@ class Engine:
         self._constrain()
         while not self._owes_masks and len(self._in_flight) < self.runner.depth and (plan := scheduler.schedule()):
             self.runner.launch(plan)
-            self._in_flight.append(work_of(plan))
+            self._in_flight.append(plan)
             self._owes_masks = plan.guided
             self._constrain()
-        work = self._in_flight.popleft() if self._in_flight else None
-        outputs = scheduler.update(self.runner.wait()) if work else []
+        done = self._in_flight.popleft() if self._in_flight else None
+        outputs = scheduler.update(self.runner.wait()) if done else []
+        admitted, scheduler.admitted_ids = scheduler.admitted_ids, []
+        step = work_of(done) if done else None, len(done.chunks) if done else 0, admitted, outputs
         changes = scheduler.cache.tree.take_changes()
-        return Report(work, outputs, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id)
+        return Report(*step, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id)
 
     def _constrain(self) -> None:
         """A mask depends on the token before it, so it is made once its plan is the oldest, while that forward runs."""

@@ -30,6 +30,7 @@ class Totals:
     generated_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
+    displacements: int = 0  # The preemptions of background work that made room for other work to start.
     invalid_logits: int = 0
 
 
@@ -60,6 +61,7 @@ class Scheduler:
         self.paused: dict[int, Sequence] = {}
         self.config = config
         self.last_added_id = -1
+        self.admitted_ids: list[int] = []  # Since the last report.
         self._queues = {background: WaitingQueue(cache.page_size) for background in (False, True)}
         self._free_rows = list(range(config.max_num_seqs, 0, -1))  # Row 0 is padding.
         self._in_flight: deque[list[tuple[_Seat, Chunk]]] = deque()
@@ -186,6 +188,7 @@ class Scheduler:
                 if not can_displace():
                     return False
                 self._preempt()
+                self.totals.displacements += 1
             token_ids = tuple(sequence.token_ids)
             draft.admissions.append(Admission(seat.row, token_ids, sequence.num_prompt_tokens, sequence.sampling))
             self._take_chunk(seat, draft)
@@ -230,6 +233,7 @@ class Scheduler:
         if sequence.prompt_logprobs:
             sequence.prompt_logprobs.clear()
         self._queues[sequence.background].admit(sequence)
+        self.admitted_ids.append(sequence.id)
         seat = self.running[sequence.id] = _Seat(sequence, self._free_rows.pop(), table, num_cached, num_tokens)
         return seat
 

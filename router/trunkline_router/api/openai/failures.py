@@ -11,6 +11,7 @@ from trunkline_protos.errors import TrunklineError
 
 _KINDS = {
     StatusCode.INVALID_ARGUMENT: (400, "invalid_request_error"),
+    StatusCode.UNAUTHENTICATED: (401, "authentication_error"),
     StatusCode.NOT_FOUND: (404, "invalid_request_error"),
     StatusCode.ABORTED: (408, "invalid_request_error"),
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_error"),
@@ -46,7 +47,7 @@ def error_body(message: str, kind: str, code: str, param: str | None = None) -> 
 
 def error_response(error: TrunklineError) -> web.Response:
     status, body = describe(error)
-    headers = {}
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if (delay := error.retry_delay) is not None:
         headers = {"Retry-After": str(math.ceil(delay)), "retry-after-ms": str(math.ceil(1000 * delay))}
     return web.json_response(body, status=status, headers=headers)

@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,20 +15,23 @@ from grpc import StatusCode
 
 from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.v1.inference_pb2 import GenerateResponse
-from trunkline_protos.wire import MAX_REQUEST_BYTES, TENANT_KEY
+from trunkline_protos.wire import MAX_REQUEST_BYTES, REQUEST_ID_KEY
+from trunkline_router.access import Caller
 from trunkline_router.api.openai import failures
 from trunkline_router.api.openai.fields import Fields
 from trunkline_router.api.openai.replies import Json, Reply
 from trunkline_router.api.openai.requests import Call, read_chat, read_completion, read_token_ids, read_tokenize
 from trunkline_router.catalog import ServedModel
 from trunkline_router.checks import parse_object
-from trunkline_router.dispatch import Dispatcher, identify
+from trunkline_router.dispatch import Dispatcher
 from trunkline_router.job import Job
 from trunkline_router.sampling import check_vocabulary
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+_Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
+_REQUEST_ID = web.RequestKey("request id", str)
 _INLINE_BYTES = 64 << 10  # A larger body is read on a thread.
 _MAX_NOTED_FIELDS = 256
 _STREAM_HEADERS = {
@@ -46,12 +49,17 @@ class OpenAIFront:
         self._noted: set[tuple[str, str]] = set()
         self._num_open = 0
         app.middlewares.append(self._answer_errors)
-        app.router.add_post("/v1/chat/completions", self._route(read_chat))
-        app.router.add_post("/v1/completions", self._route(read_completion))
-        app.router.add_get("/v1/models", self._list_models)
-        app.router.add_get("/v1/models/{name:.+}", self._get_model)
-        app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_post("/detokenize", self._detokenize)
+        routes: tuple[tuple[str, str, _Route], ...] = (
+            ("POST", "/v1/chat/completions", partial(self._complete, read_chat)),
+            ("POST", "/v1/completions", partial(self._complete, read_completion)),
+            ("GET", "/v1/models", self._list_models),
+            ("GET", "/v1/models/{name:.+}", self._get_model),
+            ("POST", "/tokenize", self._tokenize),
+            ("POST", "/detokenize", self._detokenize),
+        )
+        for method, path, route in routes:
+            app.router.add_route(method, path, self._guarded(route))
+        app.on_response_prepare.append(_add_request_id)
 
     async def wait_idle(self) -> None:
         while self._num_open:
@@ -95,20 +103,21 @@ class OpenAIFront:
                 )
         return result
 
-    def _route(self, read: Callable[[Fields], Call]) -> Handler:
+    def _guarded(self, route: _Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            if self._dispatcher.draining.is_set():
-                raise TrunklineError(StatusCode.UNAVAILABLE, "the router is draining", retry_delay=0.1)
-            return await self._generate(request, await self._read(request, read))
+            caller = self._dispatcher.identify(lambda name: request.headers.getall(name, []), None)
+            request[_REQUEST_ID] = caller.request_id
+            return await route(request, caller)
 
         return handle
 
-    async def _generate(self, request: web.Request, call: Call) -> web.StreamResponse:
+    async def _complete(
+        self, read: Callable[[Fields], Call], request: web.Request, caller: Caller
+    ) -> web.StreamResponse:
         """A stream's status waits for its first token, so that it is true. Several prompts stand or fall together."""
-        caller, stream = (
-            identify(request.headers.getall(TENANT_KEY, []), None),
-            web.StreamResponse(headers=_STREAM_HEADERS),
-        )
+        if self._dispatcher.draining.is_set():
+            raise TrunklineError(StatusCode.UNAVAILABLE, "the router is draining", retry_delay=0.1)
+        call, stream = await self._read(request, read), web.StreamResponse(headers=_STREAM_HEADERS)
         try:
             async with contextlib.AsyncExitStack() as stack:
                 start = partial(self._dispatcher.generate, caller=caller, streaming=call.stream)
@@ -129,25 +138,25 @@ class OpenAIFront:
             await _send(request, stream, [failures.describe(_explain(error))[1]])
         return stream
 
-    async def _list_models(self, request: web.Request) -> web.Response:
+    async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
         cards = [self._card(model) for _, model in sorted(self._dispatcher.pool.models.items())]
         return web.json_response({"object": "list", "data": cards})
 
-    async def _get_model(self, request: web.Request) -> web.Response:
+    async def _get_model(self, request: web.Request, caller: Caller) -> web.Response:
         return web.json_response(self._card(self._dispatcher.pool.find(request.match_info["name"])))
 
     def _card(self, model: ServedModel) -> Json:
         card = {"id": model.name, "object": "model", "created": self._started, "owned_by": "trunkline"}
         return card | {"root": model.name, "max_model_len": model.max_model_len}
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
+    async def _tokenize(self, request: web.Request, caller: Caller) -> web.Response:
         given, spell = await self._read(request, lambda body: (read_tokenize(body), body.flag("return_token_strs")))
         model, tokens = self._dispatcher.pool.find(given.model), await self._dispatcher.tokenize(given)
         texts = [model.tokenizer.pieces.raw(token).decode(errors="replace") for token in tokens] if spell else None
         body = {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": texts}
         return web.json_response(body)
 
-    async def _detokenize(self, request: web.Request) -> web.Response:
+    async def _detokenize(self, request: web.Request, caller: Caller) -> web.Response:
         def read(body: Fields) -> tuple[str, list[int]]:
             return body.text("model"), read_token_ids("tokens", body.need("tokens", list))
 
@@ -157,6 +166,11 @@ class OpenAIFront:
             raise invalid("tokens", f"{len(tokens)} exceed the context limit of {model.max_model_len}")
         check_vocabulary("tokens", tokens, model.vocab_size)
         return web.json_response({"prompt": await asyncio.to_thread(model.tokenizer.decode, tokens, False)})
+
+
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    if _REQUEST_ID in request:
+        response.headers[REQUEST_ID_KEY] = request[_REQUEST_ID]
 
 
 def _explain(error: Exception) -> TrunklineError:

@@ -1,0 +1,48 @@
+"""Metrics kept as plain numbers, and turned into Prometheus's only when scraped."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+
+class Tally:
+    """A histogram that is cheap enough to update for every token."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def add(self, value: float, count: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += count
+        self.sum += value * count
+
+
+Split = tuple[str, Mapping[str, float]]  # A label's name, and a number for each of its values.
+Row = tuple[str, str, float | Split | Tally | None]  # A name, its help, and its value if it has one now.
+
+
+def families(rows_by_model: Mapping[str, Iterable[Row]]) -> Iterator[Metric]:
+    """A name that ends in _total is a counter."""
+    found: dict[str, Metric] = {}
+    for model, rows in rows_by_model.items():
+        for short_name, text, value in rows:
+            name = f"trunkline_{short_name}"
+            if isinstance(value, Tally):
+                histogram = found.setdefault(name, HistogramMetricFamily(name, text, labels=["model_name"]))
+                assert isinstance(histogram, HistogramMetricFamily)
+                bounds = [*(str(float(bound)) for bound in value.bounds), "+Inf"]
+                histogram.add_metric([model], list(zip(bounds, accumulate(value.counts), strict=True)), value.sum)
+            elif value is not None:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = found.setdefault(name, kind(name, text))
+                samples = (
+                    [({value[0]: key}, each) for key, each in value[1].items()]
+                    if isinstance(value, tuple)
+                    else [({}, value)]
+                )
+                for labels, number in samples:
+                    family.add_sample(name, {"model_name": model, **labels}, number)
+    return iter(found.values())

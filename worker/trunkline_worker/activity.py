@@ -1,0 +1,49 @@
+"""How hard the engine works: its steps, their time, and the bytes and arithmetic that they had to do."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from trunkline_protos.measures import Tally
+from trunkline_worker.core.engine import Report
+from trunkline_worker.loaded import Costs
+
+WINDOW_SECONDS = 10.0
+_POWERS_OF_TWO = tuple(2**power for power in range(15))
+
+
+class Effort(NamedTuple):
+    seconds: float = 0.0
+    busy_seconds: float = 0.0
+    bytes: float = 0.0
+    flops: float = 0.0
+    tokens: float = 0.0
+    joules: float = 0.0
+
+
+class Activity:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.busy_seconds = self.bytes = self.flops = 0.0
+        self.step_sequences, self.step_tokens = Tally(_POWERS_OF_TWO[:11]), Tally(_POWERS_OF_TWO)
+        self._clock = clock
+        self._readings: deque[Effort] = deque()
+
+    def observe(self, report: Report, seconds: float, costs: Costs) -> None:
+        if (work := report.work) is None:
+            return
+        self.busy_seconds += seconds
+        self.bytes += costs.step_bytes + work.context_tokens * costs.kv_token_bytes
+        self.flops += work.tokens * costs.token_flops + work.attention_pairs * costs.attention_pair_flops
+        self.flops += len(report.outputs) * costs.sample_flops
+        self.step_sequences.add(report.num_sequences)
+        self.step_tokens.add(work.tokens)
+
+    def recent(self, tokens: int, joules: float) -> Effort:
+        """What was done since the newest earlier call that is a window old, or else since the first."""
+        now = Effort(self._clock(), self.busy_seconds, self.bytes, self.flops, tokens, joules)
+        readings = self._readings
+        if not readings or now.seconds - readings[-1].seconds >= 1:
+            readings.append(now)
+        while len(readings) > 1 and now.seconds - readings[1].seconds >= WINDOW_SECONDS:
+            readings.popleft()
+        return Effort(*(new - old for new, old in zip(now, readings[0], strict=True)))
