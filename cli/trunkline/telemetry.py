@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.web import RequestPayloadError
 
 from trunkline_worker.config import StartupError
 
@@ -45,7 +46,9 @@ def set_up_logging(role: str, log_format: str) -> None:
 
 
 def _is_bad_http(record: logging.LogRecord) -> bool:
-    return isinstance(record.exc_info, tuple) and isinstance(record.exc_info[1], HttpProcessingError)
+    return isinstance(record.exc_info, tuple) and isinstance(
+        record.exc_info[1], HttpProcessingError | RequestPayloadError
+    )
 
 
 def _otlp_setting(name: str) -> str | None:

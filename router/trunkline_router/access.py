@@ -30,6 +30,7 @@ class Caller:
     deadline: float
     request_id: str
     trace_headers: Mapping[str, str] = field(default_factory=dict)
+    follows_tokens: float = 0.0  # For a later prompt of a list: what the earlier ones were charged.
 
 
 def parse_keys(text: str) -> dict[bytes, Account]:

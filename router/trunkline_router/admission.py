@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import grpc
 
-from trunkline_protos.errors import TrunklineError
+from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_router.config import AdmissionConfig
 from trunkline_router.fair_queue import FairQueue
 from trunkline_router.forecast import Forecast
@@ -49,9 +49,11 @@ def admit(
         limit, total = config.max_queued_tokens, queue.tokens + ticket.charge
         is_owed = tokens_ahead + ticket.charge <= limit * queue.fair_share(ticket.tenant)
         if total > (2 * limit if is_owed else limit):
+            if ticket.follows_tokens and ticket.follows_tokens + ticket.charge > limit:
+                raise invalid("prompt", f"the list can never fit the queue (--max-queued-tokens {limit}); split it")
             problem = f"the queue holds {queue.tokens:.0f} tokens, and this request needs {ticket.charge:.0f} more"
             raise RefusalError("queue_full", f"{problem} (--max-queued-tokens {limit})", wait * (total - limit) / total)
-        if not ticket.background and queue and wait > config.max_queue_seconds:
+        if not ticket.background and not ticket.follows_tokens and queue and wait > config.max_queue_seconds:
             problem = f"the request would wait about {wait:.3g} s (--max-queue-seconds {config.max_queue_seconds:g})"
             raise RefusalError("queue_wait", problem, wait - config.max_queue_seconds)
 

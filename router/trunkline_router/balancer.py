@@ -15,6 +15,7 @@ from trunkline_router.policy import Policy
 from trunkline_router.ticket import MAX_CRASHES, Ticket
 from trunkline_router.view import WorkerView
 
+_PATIENCE_SECONDS = 2.0
 _LOOKAHEAD = 32  # Requests that may wait for a particular worker while those behind them go ahead.
 
 
@@ -61,7 +62,7 @@ class Balancer:
         assert ticket.view is not None
         ticket.view.release(ticket)
         ticket.crashes += crashed
-        ticket.passed_over_at = None
+        ticket.passed_over_at, ticket.blocked_at, ticket.is_overdue = None, None, False
         if ticket.crashes < MAX_CRASHES:
             self.queues[ticket.background].push(ticket)
         else:
@@ -108,6 +109,8 @@ class Balancer:
                 # Smaller requests must not keep taking the room that this one needs, unless it is their tenant's due.
                 if waits and not ticket.is_suspect:
                     if not ticket.reserve:
+                        ticket.blocked_at = now if ticket.blocked_at is None else ticket.blocked_at
+                        ticket.is_overdue = not ticket.background and now - ticket.blocked_at > _PATIENCE_SECONDS
                         return False
                     held_back.add(ticket.tenant)
                 continue

@@ -20,5 +20,5 @@ class ServedModel:
     tokenizer: Tokenizer
     dialect: Dialect
     balancer: Balancer
-    max_model_len: int = 0  # The least among its workers, so that any of them can take any request.
+    max_model_len: int = 0  # The least of its interactive workers', so that any of them can take any request.
     links: dict[WorkerView, Link] = field(default_factory=dict)  # Draining ones included.

@@ -9,6 +9,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from trunkline_protos.errors import invalid
 
 MAX_JSON_DEPTH = 100
+MAX_JSON_BRACKETS = 500_000  # The parser holds the GIL, and arrays and objects are what it is slow at.
 
 _Message = TypeVar("_Message", bound=Message)
 
@@ -39,6 +40,9 @@ def _finite(text: str) -> float:
 def parse_json(field: str, text: str | bytes) -> Any:
     """Strict JSON, of a depth that templates and compilers can recurse into."""
     too_deep = invalid(field, f"its JSON is nested more than {MAX_JSON_DEPTH} deep")
+    brackets = text.count("[") + text.count("{") if isinstance(text, str) else text.count(b"[") + text.count(b"{")
+    if brackets > MAX_JSON_BRACKETS:
+        raise invalid(field, f"it has more than {MAX_JSON_BRACKETS} opening brackets and braces")
     try:
         value = json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
     except RecursionError:

@@ -74,7 +74,7 @@ class Dispatcher:
 
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
         model = self.pool.find(request.model)
-        with self._tokenising(request.ByteSize()) as threads:
+        with self.threads_for(request.ByteSize()) as threads:
             return await asyncio.get_running_loop().run_in_executor(threads, tokenize, request, model)
 
     def fail_all(self, error: TrunklineError) -> None:
@@ -85,14 +85,15 @@ class Dispatcher:
         model, account = self.pool.find(request.model), record.caller.account
         if request.priority and self._config.scheduling_policy == "fcfs":
             raise invalid("priority", "this router runs with --scheduling-policy fcfs")
-        self._limiter.check(account.tenant)
-        with self._tokenising(request.ByteSize()) as threads:
+        if not record.caller.follows_tokens:
+            self._limiter.check(account.tenant)
+        with self.threads_for(request.ByteSize()) as threads:
             valid = await validate(request, model, threads, self.grammars, account.cache)
         record.checked(valid, is_chat=bool(request.messages))
         return Job(valid, record, streaming, self._config)
 
     @contextlib.contextmanager
-    def _tokenising(self, size: int) -> Iterator[Executor]:
+    def threads_for(self, size: int) -> Iterator[Executor]:
         """Bounds the text that waits to be counted in tokens. Short texts never wait behind long ones."""
         if self._tokenising_bytes + size > MAX_TOKENISING_BYTES:
             raise RefusalError(
@@ -107,7 +108,8 @@ class Dispatcher:
     @contextlib.contextmanager
     def _admitted(self, job: Job) -> Iterator[None]:
         ticket, model = job.ticket, job.request.model
-        self._limiter.check(ticket.tenant)  # Again: others may have been charged while this one was tokenised.
+        if not ticket.follows_tokens:
+            self._limiter.check(ticket.tenant)  # Again: others may have been charged while this one was tokenised.
         model.balancer.submit(ticket)
         charge = ticket.charge
         self._limiter.charge(ticket.tenant, charge)

@@ -36,6 +36,7 @@ class Job:
             priority=request.priority,
             background=request.background,
             deadline=record.caller.deadline,
+            follows_tokens=record.caller.follows_tokens,
         )
         self._balancer = model.balancer
         self._streaming = streaming

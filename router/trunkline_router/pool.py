@@ -162,7 +162,8 @@ class Pool:
         views = model.balancer.views = [view for view, link in model.links.items() if not link.draining]
         self.names.add(model.name)
         if views:
-            model.max_model_len = min(view.capacity.max_model_len for view in views)
+            interactive = [view for view in views if not view.capacity.batch_pool]
+            model.max_model_len = min(view.capacity.max_model_len for view in interactive or views)
             self.models[model.name] = model
         elif self.models.get(model.name) is model:
             del self.models[model.name]

@@ -32,6 +32,7 @@ class Ticket:
     priority: int = 0
     background: bool = False
     deadline: float = math.inf
+    follows_tokens: float = 0.0  # The charges of its call's earlier prompts, with which it was admitted.
 
     # Kept up by the holder.
     generated_tokens: int = 0
@@ -43,6 +44,8 @@ class Ticket:
     reserve: float = 0.0  # The part of each worker that it must leave to other tenants.
     fleet_seconds: float = 0.0  # How much it delays those behind it in the queue.
     passed_over_at: float | None = None
+    blocked_at: float | None = None  # Since when it has been first in the queue with no room anywhere.
+    is_overdue: bool = False
     crashes: int = 0
     view: "WorkerView | None" = None
     request_id: int = 0

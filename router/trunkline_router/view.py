@@ -48,6 +48,7 @@ class WorkerView:
         self.refusing = False
         self.sequences = load.running_sequences + load.waiting_sequences
         self.pages = load.used_pages + load.waiting_pages
+        self._is_backed_up = load.waiting_sequences > load.background_sequences
         self.evictable_pages = load.evictable_pages
         self.context_tokens = load.context_tokens
         self.queued_tokens = load.queued_tokens
@@ -71,9 +72,14 @@ class WorkerView:
             sequences, pages = sequences - self.background_sequences, pages - self.background_pages
         tokens = ticket.prompt_tokens + ticket.generated_tokens + sequences * ticket.growth_tokens
         allowed = 1 - ticket.reserve
+        # One slot is enough, as the worker queues the choices. Other routers may keep the pages full for ever, so in
+        # the end a request waits for them in the worker's queue, where nothing starves.
         return sequences == 0 or (
-            sequences + ticket.sequences - 1 < capacity.max_num_seqs * allowed
-            and pages + ticket.sequences + tokens / capacity.page_size <= capacity.num_pages * allowed
+            sequences < capacity.max_num_seqs * allowed
+            and (
+                pages + ticket.sequences + tokens / capacity.page_size <= capacity.num_pages * allowed
+                or (ticket.is_overdue and not self._is_backed_up and not self._bookings)
+            )
         )
 
     def book(self, ticket: Ticket) -> None:

@@ -20,8 +20,10 @@ SETTINGS = [
     # Nearly every character begins this stop, so moves find it half matched.
     {"temperature": 0.7, "logit_bias": {67: 9, 68: 6}, "stop": "aaaaaaaaaaaabbbbb", "presence_penalty": 0.3},
 ]
-GAUGES = ("num_requests_running", "num_requests_waiting", "num_requests_paused", "kv_cache_usage_perc")
-GAUGES += ("router_requests_running", "router_requests_waiting")
+GAUGES = {
+    "worker": ("num_requests_running", "num_requests_waiting", "num_requests_paused", "kv_cache_usage_perc"),
+    "router": ("router_requests_running", "router_requests_waiting", "router_queued_tokens", "router_worker_sequences"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,10 @@ class Load:
 async def assert_idle(*servers):
     async with asyncio.timeout(30):
         for server in servers:
-            while any(map((await read_metrics(server.http_address)).get, (f"trunkline_{name}" for name in GAUGES))):
+            names = GAUGES[server.process.args[1]]
+            while any(
+                map((await read_metrics(server.http_address)).__getitem__, (f"trunkline_{each}" for each in names))
+            ):
                 await asyncio.sleep(0.05)
 
 

@@ -199,3 +199,18 @@ def test_a_burst_that_began_together_is_expected_to_end_together():
         ticket.generated_tokens = 90
     bench.now = 5.4
     assert bench.submit(max_tokens=100).view is None
+
+
+def test_many_choices_need_only_one_free_slot():
+    bench = Bench(slots=8)
+    bench.submit()
+    assert bench.submit(sequences=8).view is not None
+
+
+def test_a_long_prompt_is_not_starved_by_another_routers_short_ones():
+    bench = Bench(slots=8)
+    bench.views[0].report(Load(running_sequences=3, used_pages=600), SPEEDS, 0)
+    first, second = bench.submit(9000), bench.submit(9000)
+    for bench.now in range(20):
+        bench.balancer.tick()
+        assert (first.view is None, second.view) == (bench.now <= 3, None)

@@ -199,3 +199,9 @@ async def test_a_real_name_and_a_second_address_of_one_worker(cluster):
     router.add_worker(alias)
     await until(lambda: "same worker" in str(router.dispatcher.pool.problems.get(alias)))
     assert [link.address for link in cluster.links()] == [address]
+
+
+async def test_a_small_batch_worker_does_not_lower_the_context_limit(cluster):
+    await cluster.add_worker(options={"batch_pool": True}, max_model_len=64)
+    client = await cluster.start()
+    assert (await client.generate(random_tokens(600), max_tokens=1, pool="batch")).usage.prompt_tokens == 600

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
@@ -13,6 +14,9 @@ from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.loaded import LoadedModel
 
 _KEPT_GRAMMARS = 32
+# Masks are made on the engine's thread, where a slow one holds up every stream. Ordinary ones take under a millisecond.
+_SECONDS_A_MASK = 0.005
+_SPARE_SECONDS = 1.0
 
 
 class GuideError(Exception):
@@ -23,16 +27,20 @@ class _Guide:
     def __init__(self, matcher: LLMatcher, sequence: Sequence) -> None:
         self.failed = False
         self._matcher = matcher
-        self._num_consumed = sequence.num_prompt_tokens
-        self.mask(sequence.token_ids)  # Catches up with what another worker generated, off the engine's thread.
+        self._num_consumed = len(sequence.token_ids)
+        self._spare_seconds = _SPARE_SECONDS
+        if moved := sequence.token_ids[sequence.num_prompt_tokens :]:  # What another worker generated.
+            matcher.consume_tokens(moved)
 
     def mask(self, token_ids: list[int]) -> bytes:
+        began = time.thread_time()
         if new := token_ids[self._num_consumed :]:
             self._matcher.consume_tokens(new)
             self._num_consumed = len(token_ids)
         mask = self._matcher.compute_bitmask()
+        self._spare_seconds = min(_SPARE_SECONDS, self._spare_seconds + _SECONDS_A_MASK) - (time.thread_time() - began)
         # A matcher in error allows the end token, which would pass a broken answer off as a finished one.
-        self.failed = self._matcher.is_error()
+        self.failed = self._matcher.is_error() or self._spare_seconds < 0
         return bytes(len(mask)) if self.failed else mask
 
 
@@ -61,7 +69,15 @@ class GuideCompiler:
             for sequence in sequences:
                 sequence.guide = _Guide(matcher.deep_copy(), sequence)
 
-        await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        def guarded() -> None:
+            try:
+                work()
+            except GuideError:
+                raise
+            except BaseException as error:  # A panic in Rust is no Exception.
+                raise GuideError(f"it could not be compiled: {error!r}") from error
+
+        await asyncio.get_running_loop().run_in_executor(self._threads, guarded)
 
 
 def _index_vocabulary(tokenizer_json: bytes, vocab_size: int, eos_token_ids: tuple[int, ...]) -> LLTokenizer:
@@ -76,5 +92,6 @@ def _compile(vocabulary: LLTokenizer, definition: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # Copies then start with the lexer states that this builds.
     if matcher.is_error():
-        raise GuideError(matcher.get_error())
+        problem = matcher.get_error().removesuffix("\n<non-verbose/>")
+        raise GuideError("no text can match it" if problem.startswith("NoExtension") else problem)
     return matcher

@@ -19,7 +19,9 @@ _FAILURES = {
         grpc.StatusCode.INTERNAL,
         "the model produced NaN or infinite logits; if float16 overflowed, use bfloat16 weights and KV",
     ),
-    Finish.GUIDE_FAILED: errors.invalid("output_format", "its grammar is too complex to follow any further"),
+    Finish.GUIDE_FAILED: errors.invalid(
+        "output_format", "its grammar is too complex, or too slow, to follow any further"
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from trunkline_router.text.tokenizer import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
-ARGUMENTS = "[ARGS]"
+ARGUMENTS, CALL_ID = "[ARGS]", "[CALL_ID]"
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,15 @@ class ToolFormat:
     closer: str = ""
     arguments_key: str | None = "arguments"  # None: a call is its name, ARGUMENTS and the arguments, not an object.
     opener_is_optional: bool = False  # An answer that begins with a brace may then be a call.
+    punctuation: str = ""  # What else may stand around and between calls.
 
 
 HERMES = ToolFormat("hermes", "<tool_call>", "\n", ("\n", "</tool_call>"), ("\n", "<tool_call>", "\n"))
 PROMPTED = replace(HERMES, name="prompted")
-LLAMA = ToolFormat("llama3", "<|python_tag|>", between=("; ",), arguments_key="parameters", opener_is_optional=True)
-MISTRAL = ToolFormat("mistral", "[TOOL_CALLS]", " [", between=(", ",), closer="]")
+LLAMA = ToolFormat(
+    "llama3", "<|python_tag|>", between=("; ",), arguments_key="parameters", opener_is_optional=True, punctuation=";,"
+)
+MISTRAL = ToolFormat("mistral", "[TOOL_CALLS]", " [", between=(", ",), closer="]", punctuation="[],")
 MISTRAL_ARGS = ToolFormat("mistral-args", "[TOOL_CALLS]", between=("[TOOL_CALLS]",), arguments_key=None)
 
 
@@ -41,7 +44,7 @@ def find_dialect(tokenizer: Tokenizer) -> Dialect:
     source = template.source if template else ""
     tools = _tool_format(source) if template and "tools" in template.variables else PROMPTED
     reasons = THINK in source and THINK in added and END_THINK in added
-    markers = tools.opener, *tools.after, ARGUMENTS, "[CALL_ID]", *((THINK, END_THINK) if reasons else ())
+    markers = tools.opener, *tools.after, ARGUMENTS, CALL_ID, *((THINK, END_THINK) if reasons else ())
     return Dialect(tools, reasons, frozenset(added[marker] for marker in markers if marker in added))
 
 

@@ -22,7 +22,6 @@ _OBJECT_HEAD = re.compile(
     rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{'
 )
 _NAME_HEAD = re.compile(rf"\s*({TOOL_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
-_PUNCTUATION = "[],;"  # Around and between calls, in one format or another.
 
 
 class _Scanner:
@@ -30,13 +29,13 @@ class _Scanner:
 
     def __init__(self) -> None:
         self.depth = 0
-        self._in_string = self._escaped = False
+        self.in_string = self._escaped = False
 
     def push(self, char: str) -> None:
-        if self._in_string:
-            self._in_string, self._escaped = self._escaped or char != '"', char == "\\" and not self._escaped
+        if self.in_string:
+            self.in_string, self._escaped = self._escaped or char != '"', char == "\\" and not self._escaped
         else:
-            self._in_string = char == '"'
+            self.in_string = char == '"'
             self.depth += (char in "{[") - (char in "}]")
 
 
@@ -74,7 +73,8 @@ class ReplyParser:
             self._reasoning.append(self._held.rstrip())
             return ""
         rest = self._held + "".join(self._object)
-        return "" if self._state == self._after_call and self._is_glue(rest) else rest
+        is_glue = self._state == self._after_call and self._is_glue(rest)
+        return "" if is_glue or self._reading.requires_call else rest
 
     def take_into(self, choice: Choice) -> None:
         """Move the reasoning and the parts of calls that are new."""
@@ -123,7 +123,7 @@ class ReplyParser:
         head = self._held.rpartition(tools.opener)[2]
         self._held += char
         if char != "{":
-            is_in_format = tools.arguments_key is None or char.isspace() or char == "["
+            is_in_format = tools.arguments_key is None or char.isspace() or char in tools.punctuation
             if not is_in_format or len(head) > _MAX_HEAD_CHARS:
                 self._give_back()
         elif (match := _NAME_HEAD.fullmatch(head)) and match[1] in self._reading.names:
@@ -149,7 +149,8 @@ class ReplyParser:
                 self._begin_call(match[1])
         elif self._scanner.depth == 0:
             call = _parse("".join(self._object)) or {}
-            name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+            absent: object = {} if self._held.strip() else None  # With no opener, a name alone makes no call.
+            name, arguments = call.get("name"), call.get("arguments", call.get("parameters", absent))
             arguments = _parse(arguments) if isinstance(arguments, str) else arguments
             if isinstance(name, str) and name in self._reading.names and isinstance(arguments, dict):
                 self._begin_call(name, json.dumps(arguments))
@@ -165,6 +166,9 @@ class ReplyParser:
         self._outer_depth = self._scanner.depth - 1
 
     def _in_arguments(self, char: str) -> None:
+        if char == "<" and not self._scanner.in_string:  # The closing tag, after arguments that were left open.
+            self._state, self._held, self.stopped = self._after_call, char, not self._reading.parallel
+            return
         index = self._num_calls - 1
         if index not in self._calls:
             self._calls[index] = ToolCall(index=index), []
@@ -197,9 +201,10 @@ class ReplyParser:
         elif char == "{" and self._is_glue(self._held[:-1]):
             self._begin_object()
         elif not self._is_glue(self._held) or len(self._held) > _MAX_HEAD_CHARS:
-            for marker in tools.after:
-                self._held = self._held.removeprefix(marker) if marker.isspace() else self._held.replace(marker, "", 1)
-            self._held = self._held.lstrip(f"{_PUNCTUATION} \n")
+            rest = self._held.lstrip()
+            for marker in (*tools.after, tools.closer):
+                rest = rest.removeprefix(marker).lstrip()
+            self._held = rest
             self._replay(self._in_text)
 
     def _is_glue(self, text: str) -> bool:
@@ -209,7 +214,7 @@ class ReplyParser:
         for marker in markers:
             text = text.replace(marker, "")
         while text and not any(marker.startswith(text) for marker in markers):
-            if not (text[0].isspace() or text[0] in _PUNCTUATION):
+            if not (text[0].isspace() or text[0] in tools.punctuation):
                 return False
             text = text[1:]
         return True

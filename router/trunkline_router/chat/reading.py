@@ -1,7 +1,7 @@
 """What to look for in one request's answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from trunkline_protos.errors import invalid
@@ -49,7 +49,10 @@ def plan_reading(
         return None
     is_strict = names != offered or any(tool.strict for tool in request.tools)
     parallel = choice.parallel or not choice.HasField("parallel")
-    return Reading(thinking, dialect.tools, names, parallel, required, bool(names) and (required or is_strict))
+    tools = dialect.tools
+    if tools.opener_is_optional and request.HasField("output_format") and not required:
+        tools = replace(tools, opener_is_optional=False)  # Only the opener tells a call from JSON in the format.
+    return Reading(thinking, tools, names, parallel, required, bool(names) and (required or is_strict))
 
 
 def _thinking(request: GenerateRequest, prompt: Sequence[int], tokenizer: Tokenizer) -> Thinking:

@@ -8,7 +8,7 @@ from typing import Any
 from trunkline_protos.errors import invalid
 from trunkline_protos.v1.inference_pb2 import GenerateRequest, OutputFormat
 from trunkline_router.chat.conversation import parameters_of
-from trunkline_router.chat.dialect import ARGUMENTS, END_THINK, THINK
+from trunkline_router.chat.dialect import ARGUMENTS, CALL_ID, END_THINK, MISTRAL, THINK
 from trunkline_router.chat.reading import Reading, Thinking
 from trunkline_router.checks import parse_json, refuse_unknown_fields
 from trunkline_router.text.tokenizer import Tokenizer
@@ -17,6 +17,9 @@ MAX_GRAMMAR_BYTES = 1 << 20
 
 # A model that prefers whitespace must still get on: one space, or one line break with its indent.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+# Otherwise text that the grammar forces is tokenised, and where it spells a special token, only that token is allowed.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_CALL_ID = "/[A-Za-z0-9]{9}/"
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -45,12 +48,9 @@ def build_grammar(request: GenerateRequest, reading: Reading | None, tokenizer: 
     if size > MAX_GRAMMAR_BYTES:
         raise invalid(field, f"formats and tool schemas have {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
     parts = [_format_part(request.output_format)] if request.HasField("output_format") else []
-    if reading is None:
-        return Draft(parts)
-
     lark = _Lark(tokenizer)
     answer = "@format"
-    if reading.names:
+    if reading is not None and reading.names:
         tools = {tool.name: (index, tool) for index, tool in enumerate(request.tools) if tool.name in reading.names}
         other = None if reading.requires_call else "@format" if parts else _ANY_TEXT
         answer = lark.answer(reading, {name: f"@tool{index}" for name, (index, _) in tools.items()}, other)
@@ -59,7 +59,9 @@ def build_grammar(request: GenerateRequest, reading: Reading | None, tokenizer: 
             if schema["type"] != "object":
                 raise invalid(f"tools[{index}].parameters_json", "its type must be object")
             parts.append(_schema_part(f"tools[{index}].parameters_json", f"tool{index}", schema))
-    return Draft([Part(field, "answer", "grammar", lark.whole(reading.thinking, answer)), *parts])
+    return Draft(
+        [Part(field, "answer", "grammar", lark.whole(reading.thinking if reading else Thinking.NEVER, answer)), *parts]
+    )
 
 
 def _schema_part(field: str, name: str, schema: Any) -> Part:
@@ -68,7 +70,17 @@ def _schema_part(field: str, name: str, schema: Any) -> Part:
     schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
     if "x-guidance" in schema:
         raise invalid(field, "x-guidance is not supported: it can switch constraints off")
+    if _fixes_a_huge_integer(schema):
+        raise invalid(field, "an integer in const or enum is beyond 2^53, and would be rounded")
     return Part(field, name, "json_schema", schema | {"x-guidance": _JSON_OPTIONS})
+
+
+def _fixes_a_huge_integer(value: Any, is_fixed: bool = False) -> bool:
+    if isinstance(value, dict):
+        return any(_fixes_a_huge_integer(each, is_fixed or key in ("const", "enum")) for key, each in value.items())
+    if isinstance(value, list):
+        return any(_fixes_a_huge_integer(each, is_fixed) for each in value)
+    return is_fixed and isinstance(value, int) and abs(value) > 2**53
 
 
 def _format_part(given: OutputFormat) -> Part:
@@ -82,7 +94,7 @@ def _format_part(given: OutputFormat) -> Part:
         case "json_schema":
             return _schema_part(field, "format", parse_json(field, given.json_schema))
         case "choice" if given.choice.values:
-            values = (json.dumps(value, ensure_ascii=False) for value in given.choice.values)
+            values = (json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f") for value in given.choice.values)
             return Part(field, "format", "grammar", f"start: CHOICE\nCHOICE: {' | '.join(values)}")
         case "regex" | "grammar":
             return Part(field, "format", kind, getattr(given, kind))
@@ -97,17 +109,18 @@ class _Lark:
     def whole(self, thinking: Thinking, answer: str) -> str:
         thought = f"{_ANY_TEXT} {self._spell(END_THINK)} /\\n{{1,2}}/?"
         before = {Thinking.NEVER: "", Thinking.MAYBE: f"({self._spell(THINK)} {thought})?", Thinking.BEGUN: thought}
-        return "\n".join([f"start: {before[thinking]} ({answer})", *self._rules])
+        return "\n".join([_NO_FORCING, f"start: {before[thinking]} ({answer})", *self._rules])
 
     def answer(self, reading: Reading, arguments: dict[str, str], other: str | None) -> str:
         """Calls, or else `other`. Free text may also come before calls."""
         tools, spell = reading.tools, self._spell
         if tools.arguments_key is None:
-            calls = [f"{spell(name, ARGUMENTS)} {grammar}" for name, grammar in arguments.items()]
+            own_id = f"({spell(CALL_ID)} {_CALL_ID})?" if CALL_ID in self._added else ""
+            calls = [f"{spell(name)} {own_id} {spell(ARGUMENTS)} {grammar}" for name, grammar in arguments.items()]
         else:
-            # In parts: the lexer commits to the longest string, which would shut out a format that is JSON too.
-            heads = {name: ("{", '"name"', ":", f' "{name}", "{tools.arguments_key}": ') for name in arguments}
-            calls = [f"{spell(*heads[name])} {grammar} {spell('}')}" for name, grammar in arguments.items()]
+            own_id = "({} {} {})?".format(spell(', "id": "'), _CALL_ID, spell('"')) if tools is MISTRAL else ""
+            heads = {name: f'{{"name": "{name}", "{tools.arguments_key}": ' for name in arguments}
+            calls = [f"{spell(heads[name])} {grammar} {own_id} {spell('}')}" for name, grammar in arguments.items()]
         before = tools.before.removeprefix(" ")
         gap = '" "?' if before != tools.before else ""  # Only SentencePiece models write it.
         more = f"({spell(*tools.between)} call)*" if reading.parallel else ""

@@ -144,13 +144,27 @@ async def test_a_failure_has_its_true_status_before_the_first_token_and_raises_a
         await collect(stream)
 
 
-async def test_overload_is_a_429_and_a_list_is_charged_for_each_prompt(cluster):
-    await cluster.start(max_num_seqs=1, router={"max_queued_tokens": 50})
+async def test_a_list_is_charged_for_each_prompt_and_judged_as_one(cluster):
+    limits = {"max_queued_tokens": 200, "max_queue_seconds": 0, "tenant_tokens_per_minute": {"*": 1}}
+    await cluster.start(max_num_seqs=1, router=limits)
+    sdk, options = cluster.sdk(), {"model": "fake", "extra_body": {"ignore_eos": True}}
     cluster.worker.runner.gate.clear()
-    with pytest.raises(openai.RateLimitError) as caught:
-        await cluster.sdk().completions.create(model="fake", prompt=["a"] * 10)
+    with pytest.raises(openai.BadRequestError, match="can never fit"):
+        await sdk.completions.create(prompt=["a"] * 20, **options, extra_headers={"x-tenant-id": "a"})
+    await until(lambda: not cluster.links()[0].view.tickets)
+    call = asyncio.create_task(sdk.completions.create(prompt=["a"] * 10, **options))
+    await until(lambda: cluster.num_waiting() >= 9)
+    with pytest.raises(openai.RateLimitError, match="queue") as caught:
+        await sdk.completions.create(prompt="a", **options, extra_headers={"x-tenant-id": "b"})
     assert int(caught.value.response.headers["Retry-After"]) >= 1
-    assert not cluster.num_waiting()
+    cluster.worker.runner.gate.set()
+    assert len((await call).choices) == 10
+
+
+async def test_offsets_count_a_special_token_only_where_the_prompt_spells_it(cluster):
+    await cluster.start()
+    reply = await cluster.sdk().completions.create(model="fake", prompt="a</s>b", echo=True, logprobs=0, max_tokens=0)
+    assert reply.choices[0].logprobs.text_offset == [0, 0, 1, 5]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -166,7 +180,7 @@ async def test_a_disconnect_cancels_running_and_queued_work(cluster, stream, ste
             await collect(reply)
 
     call = asyncio.create_task(ask())
-    await until(lambda: runner.num_steps == step and cluster.num_waiting())
+    await until(lambda: not runner.gate.is_set() and cluster.num_waiting())
     call.cancel()
     await until(lambda: not cluster.worker.service.num_sequences and not cluster.num_waiting())
     runner.gate.set()
@@ -179,6 +193,7 @@ async def test_a_draining_router_finishes_its_streams_and_refuses_new_ones(clust
     await cluster.start()
     cluster.worker.runner.close_at, sdk = 3, cluster.sdk()
     stream = await sdk.completions.create(model="fake", prompt="a", stream=True, extra_body={"ignore_eos": True})
+    await until(lambda: not cluster.worker.runner.gate.is_set())
     drain = asyncio.create_task(cluster.router.drain(60))
     await until(cluster.router.dispatcher.draining.is_set)
     assert (await cluster.post("/v1/completions", {"prompt": "a"}))[0] == 503

@@ -41,6 +41,8 @@ def parse(text, tools=HERMES, thinking=Thinking.MAYBE, step=1000, parallel=True)
             [("f", "{}"), ("g", "{}")],
         ),
         (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
+        (HERMES, '<tool_call>{"name": "f"}\n</tool_call>\n[1] is it', "[1] is it", [("f", "{}")]),
+        (LLAMA, '{"name": "f", "age": 3}', None, []),
         (HERMES, "Use the <tool_call> tag, or <tool_c  ", None, []),
         (HERMES, '{"name": "f", "arguments": {}}', None, []),
         (LLAMA, '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "", [("f", "{}")]),
@@ -55,6 +57,12 @@ def test_what_models_write(tools, text, content, calls):
 
 def test_arguments_that_do_not_parse_are_no_whole_call():
     assert parse('<tool_call>{"name": "f", "arguments": {a: 1}}')[2:] == ([("f", "{a: 1}")], False)
+    assert parse('<tool_call>{"name": "f", "arguments": {"a": ["<"</tool_call>Hi') == (
+        "Hi",
+        "",
+        [("f", '{"a": ["<"')],
+        False,
+    )
 
 
 @pytest.mark.parametrize(

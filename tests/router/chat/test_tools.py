@@ -109,10 +109,18 @@ async def test_strict_tools_hold_in_auto_and_leave_text_free(cluster, model):
 
 async def test_tools_beside_a_format(cluster, model):
     sdk, options = cluster.sdk(), {"response_format": {"type": "json_object"}}
-    model.says = spell_calls(model.dialect, BOOK)
+    model.says = "<|python_tag|>" * (model.dialect == "llama3") + spell_calls(model.dialect, BOOK)
     assert calls_of(await ask(sdk, **options)) == [BOOK]
-    model.says = '{"a": 1}'
+    model.says = '{"name": "Bob"}'
     assert (await ask(sdk, **options)).message.content == model.says
+
+
+async def test_mistral_may_write_its_own_ids_and_a_cut_leaks_no_marker(cluster):
+    model, sdk = await ChatModel("mistral").start(cluster), cluster.sdk()
+    model.says = '[TOOL_CALLS][{"name": "leave", "arguments": {}, "id": "abcdefgh1"}]'
+    reply = await cluster.client.generate(ASK, tools=FUNCTIONS, tool_choice="required")
+    assert reply.choices[0].token_ids == model.token_ids
+    assert not (await ask(sdk, tool_choice="required", max_tokens=6)).message.content
 
 
 async def test_none_reads_no_calls(cluster):

@@ -1,9 +1,11 @@
 """Output formats through real workers and llguidance, on a runner that takes the nearest allowed token."""
 
 import asyncio
+import itertools
 import json
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,7 +22,8 @@ CHAIN = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(20_000)
     [
         ({"regex": r"\d{3}/[A-Z]é"}, r"[0-9]{3}/[A-Z]é"),
         ({"choice": ["yes", 'n"o', "雨🦊"]}, 'yes|n"o|雨🦊'),
-        ({"choice": ["a", ""]}, "a?"),
+        ({"choice": ["a", "", "\x7f"]}, "[a\x7f]?"),
+        ({"json_schema": {"const": "a</s>b<s>"}}, '"a</s>b<s>"'),
         ({"grammar": 'start: "(" X "," X ")"\nX: /[xy]/'}, r"\([xy],[xy]\)"),
         ({"grammar": '# GBNF\r\nroot ::= "<" item ">"\r\nitem ::= [ab] [cd]\r\n'}, "<[ab][cd]>"),
         ({"json_schema": {"enum": [1, None]}}, "1|null"),
@@ -42,6 +45,7 @@ async def test_each_kind(cluster, options, pattern):
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": "[" * 101 + "]" * 101}, "nested more than 100"),
         ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "references go too deep"),
+        ({"json_schema": {"enum": [2**60 + 1]}}, "would be rounded"),
         ({"regex": "("}, "output_format.regex"),
         ({"regex": "a" * (1 << 20)}, "the limit is 1048576"),
         ({"grammar": "start: missing"}, "missing"),
@@ -53,7 +57,7 @@ async def test_each_kind(cluster, options, pattern):
 )
 async def test_a_bad_format_is_refused_before_admission_while_streams_go_on(cluster, options, message):
     client = await cluster.start()
-    cluster.worker.runner.close_at = 3
+    cluster.worker.runner.gate.clear()
     streams = [asyncio.create_task(collect(client.stream("a", max_tokens=20, ignore_eos=True))) for _ in range(3)]
     await until(lambda: cluster.worker.service.num_sequences == 3)
     with pytest.raises(TrunklineError, match=f"(?s)INVALID_ARGUMENT.*{message}"):
@@ -74,6 +78,14 @@ async def test_a_grammar_that_fails_midway_is_an_error_and_not_an_end(cluster):
     rules = "".join(f"b{i}: " + " | ".join(f'"z" "{i}_{j}"' for j in range(900)) + "\n" for i in range(3))
     with pytest.raises(TrunklineError, match="INVALID_ARGUMENT: output_format"):
         await (await cluster.start()).generate("a", grammar=ambiguous + rules)
+
+
+async def test_a_grammar_that_would_slow_every_stream_fails_alone(cluster, monkeypatch):
+    ticks = itertools.count(step=0.1)
+    monkeypatch.setattr(guides, "time", SimpleNamespace(thread_time=lambda: next(ticks)))
+    with pytest.raises(TrunklineError, match="too slow"):
+        await (await cluster.start()).generate("a", regex="a{100}")
+    assert cluster.worker.service.totals.generated_tokens == 10
 
 
 async def test_masks_survive_preemption_and_a_move(cluster):

@@ -23,9 +23,12 @@ def read_conversation(body: Fields, request: pb.GenerateRequest | pb.TokenizeReq
             variables = {"enable_thinking": False} | variables
         case str():
             raise body.refuse("reasoning_effort", "only none is supported")
+    generation_prompt = body.get("add_generation_prompt", bool)
+    if (inner := variables.pop("add_generation_prompt", None)) is not None:
+        generation_prompt = convert("chat_template_kwargs.add_generation_prompt", inner, bool)
     options = pb.TemplateOptions(
         variables_json=json.dumps(variables) if variables else "",
-        add_generation_prompt=body.get("add_generation_prompt", bool),
+        add_generation_prompt=generation_prompt,
         continue_final_message=body.flag("continue_final_message"),
     )
     request.template.CopyFrom(options)

@@ -6,8 +6,9 @@ import json
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -94,7 +95,9 @@ class OpenAIFront:
             data = await request.read()
         except web.RequestPayloadError as error:
             raise invalid("body", f"it cannot be decoded: {error}") from None
-        result, unknown = await asyncio.to_thread(work, data) if len(data) > _INLINE_BYTES else work(data)
+        with self._dispatcher.threads_for(len(data)) as threads:
+            is_large = len(data) > _INLINE_BYTES
+            result, unknown = await asyncio.wrap_future(threads.submit(work, data)) if is_large else work(data)
         for parent, key in unknown:
             if len(self._noted) < _MAX_NOTED_FIELDS and (parent, key[:64]) not in self._noted:
                 self._noted.add((parent, key[:64]))
@@ -120,22 +123,25 @@ class OpenAIFront:
         call, stream = await self._read(request, read), web.StreamResponse(headers=_STREAM_HEADERS)
         try:
             async with contextlib.AsyncExitStack() as stack:
-                start = partial(self._dispatcher.generate, caller=caller, streaming=call.stream)
-                jobs = [await stack.enter_async_context(start(each)) for each in call.requests]
+                jobs: list[Job] = []
+                for each in call.requests:
+                    jobs.append(await stack.enter_async_context(self._dispatcher.generate(each, caller, call.stream)))
+                    caller = replace(caller, follows_tokens=caller.follows_tokens + jobs[-1].ticket.charge)
                 reply = Reply(call, [job.request for job in jobs])
                 responses = await stack.enter_async_context(contextlib.aclosing(_merge(jobs)))
                 if not call.stream:
                     ended = {index: response async for index, response in responses}
-                    return await _respond(
-                        partial(reply.whole, [ended[index] for index in sorted(ended)]), ended.values()
-                    )
+                    whole = partial(_encode_whole, reply, [ended[index] for index in sorted(ended)])
+                    is_large = reply.echoes_logprobs or sum(each.ByteSize() for each in ended.values()) > _INLINE_BYTES
+                    return web.json_response(text=await asyncio.to_thread(whole) if is_large else whole())
                 async for index, response in responses:
-                    await _send(request, stream, reply.chunks(index, response))
-                await _send(request, stream, reply.last_chunks(), b"data: [DONE]\n\n")
+                    events = partial(_encode_events, reply.chunks(index, response))
+                    await _send(request, stream, await asyncio.to_thread(events) if reply.echoes_logprobs else events())
+                await _send(request, stream, _encode_events(reply.last_chunks()) + b"data: [DONE]\n\n")
         except Exception as error:
             if not stream.prepared:
                 raise
-            await _send(request, stream, [failures.describe(_explain(error))[1]])
+            await _send(request, stream, _encode_events([failures.describe(_explain(error))[1]]))
         return stream
 
     async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
@@ -208,19 +214,24 @@ async def _merge(jobs: Sequence[Job]) -> AsyncGenerator[tuple[int, GenerateRespo
             task.cancel()
 
 
-async def _respond(build: Callable[[], Json], responses: Iterable[GenerateResponse]) -> web.Response:
-    is_large = sum(response.ByteSize() for response in responses) > _INLINE_BYTES
-    return web.json_response(await asyncio.to_thread(build) if is_large else build(), dumps=_dumps)
+def _encode_whole(reply: Reply, responses: Sequence[GenerateResponse]) -> str:
+    """A choice at a time, because the encoder holds the GIL."""
+    choices = ",".join(map(_dumps, reply.choices(responses)))
+    return f'{_dumps(reply.summary())[:-1]},"choices":[{choices}]}}'
 
 
-async def _send(request: web.Request, stream: web.StreamResponse, events: Iterable[Any], end: bytes = b"") -> None:
+def _encode_events(events: Iterable[Json]) -> bytes:
     data = "".join(f"data: {_dumps(event)}\n\n" for event in events)
     # Some clients split a stream with str.splitlines, which ends a line at these too.
     for separator in "\x85\u2028\u2029":
         data = data.replace(separator, f"\\u{ord(separator):04x}")
+    return data.encode()
+
+
+async def _send(request: web.Request, stream: web.StreamResponse, data: bytes) -> None:
     try:
         if not stream.prepared:
             await stream.prepare(request)
-        await stream.write(data.encode() + end)
+        await stream.write(data)
     except ConnectionError:
         raise asyncio.CancelledError from None  # The client has left, and aiohttp is about to say so.

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from trunkline_protos.errors import invalid
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.openai.requests import Call
 from trunkline_router.request import ValidRequest
@@ -12,6 +13,7 @@ from trunkline_router.text.detokenizer import Detokenizer, TextRules
 
 Json = dict[str, Any]
 
+MAX_ECHOED_LOGPROBS = 1_000_000
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length", pb.FINISH_REASON_TOOL_CALLS: "tool_calls"}
 
@@ -19,14 +21,18 @@ _REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length", pb
 class _Offsets:
     """Where each token of a completion begins in its text."""
 
-    def __init__(self, request: ValidRequest, echo: bool) -> None:
-        before = [] if echo else request.prompt
+    def __init__(self, request: ValidRequest, echoed: str | None) -> None:
+        before = request.prompt if echoed is None else []
+        self._echoed, self._request = echoed or "", request
         self._detokenizer = Detokenizer(request.model.tokenizer.pieces, before, TextRules(request.text.hidden))
         self._length = 0
 
     def advance(self, token_id: int) -> int:
         start = self._length
         self._length += len(self._detokenizer.push(token_id))
+        if token_id in self._request.text.hidden:  # It is in the text only if the prompt spelled it.
+            marker = self._request.model.tokenizer.pieces.raw(token_id).decode(errors="replace")
+            self._length += len(marker) * self._echoed.startswith(marker, start)
         return start
 
 
@@ -46,10 +52,17 @@ class Reply:
         self._early: dict[int, list[pb.Choice]] = {}  # Choices that wait for their prompt's logprobs.
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
         self._cached_tokens = self._completion_tokens = 0
+        self.echoes_logprobs = requests[0].sampling.HasField("prompt_logprobs")
+        echoed = self._prompt_tokens * requests[0].n * (1 + requests[0].sampling.prompt_logprobs)
+        if self.echoes_logprobs and echoed > MAX_ECHOED_LOGPROBS:
+            raise invalid("echo", f"the reply would repeat {echoed} logprobs; the limit is {MAX_ECHOED_LOGPROBS}")
 
-    def whole(self, responses: Sequence[pb.GenerateResponse]) -> Json:
-        choices = [choice for index, response in enumerate(responses) for choice in self._choices(index, response)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+    def choices(self, responses: Sequence[pb.GenerateResponse]) -> Iterator[Json]:
+        return (choice for index, response in enumerate(responses) for choice in self._choices(index, response))
+
+    def summary(self) -> Json:
+        """All of a whole reply but its choices, once those have been taken."""
+        return {**self._head, "usage": self._usage()}
 
     def chunks(self, prompt_index: int, response: pb.GenerateResponse) -> Iterator[Json]:
         """One for each choice, since many clients read only a chunk's first."""
@@ -60,7 +73,7 @@ class Reply:
             yield chunk
 
     def last_chunks(self) -> list[Json]:
-        return [{**self._head, "choices": [], "usage": self._usage()}] if self._call.include_usage else []
+        return [self.summary() | {"choices": []}] if self._call.include_usage else []
 
     def _usage(self) -> Json:
         return {
@@ -124,14 +137,16 @@ class Reply:
 
     def _text(self, prompt_index: int, index: int, choice: pb.Choice, is_first: bool) -> Json:
         request, text, entries = self._requests[prompt_index], choice.text, list(choice.logprobs)
+        echoed = None
         if is_first and self._call.echo:
             given = self._call.requests[prompt_index].prompt
-            text = (given or request.model.tokenizer.decode(request.prompt, bool(request.text.hidden))) + text
+            echoed = given or request.model.tokenizer.decode(request.prompt, bool(request.text.hidden))
+            text = echoed + text
             entries[:0] = self._prompt_logprobs.get(prompt_index, ())
         if not request.sampling.HasField("logprobs"):
             return {"text": text, "logprobs": None}
         if is_first:
-            self._offsets[index] = _Offsets(request, self._call.echo)
+            self._offsets[index] = _Offsets(request, echoed)
         logprobs = {
             "tokens": list(map(self._spell, entries)),
             "token_logprobs": [_finite(each.logprob) if each.HasField("logprob") else None for each in entries],

@@ -69,6 +69,7 @@ def read_completion(body: Fields) -> Call:
         if echo:
             shared.sampling.prompt_logprobs = shared.sampling.logprobs
     add_special_tokens = body.get("add_special_tokens", bool)
+    body.refuse_unless({"tools": (), "tool_choice": ("none", "auto"), "messages": (), "chat_template_kwargs": ()})
 
     prompts = body.raw("prompt")
     if not isinstance(prompts, list) or not prompts or not isinstance(prompts[0], str | list):
@@ -163,8 +164,12 @@ def _read_format(body: Fields) -> pb.OutputFormat | None:
             wrapper = response.child("json_schema")
             wrapper.skip("name", "description", "strict")
             schema = next((each for each in (wrapper.raw("schema"), response.raw("schema")) if each is not None), None)
-            if schema is None and wanted == "json_schema" and "name" not in wrapper:
-                raise response.refuse("json_schema", "it needs a schema")
+            if (
+                schema is None
+                and wanted == "json_schema"
+                and ("name" not in wrapper or "type" in wrapper or "properties" in wrapper)
+            ):
+                raise response.refuse("json_schema", "it needs a schema, under the key schema")
             found["response_format"] = _format(
                 body.name("response_format"), "json", {"type": "object"} if schema is None else schema
             )
