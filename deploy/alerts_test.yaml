@@ -1,0 +1,174 @@
+# For `promtool test rules`. In each case, "bad" must fire and "good" must not.
+rule_files: [helm/trunkline/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a tenth of first tokens are slow, against a fiftieth
+    interval: 1m
+    input_series:
+      - series: 'trunkline_time_to_first_token_seconds_bucket{model_name="bad",le="0.5"}'
+        values: 0+90x20
+      - series: 'trunkline_time_to_first_token_seconds_bucket{model_name="bad",le="1.0"}'
+        values: 0+100x20
+      - series: 'trunkline_time_to_first_token_seconds_bucket{model_name="bad",le="+Inf"}'
+        values: 0+100x20
+      - series: 'trunkline_time_to_first_token_seconds_bucket{model_name="good",le="0.5"}'
+        values: 0+98x20
+      - series: 'trunkline_time_to_first_token_seconds_bucket{model_name="good",le="1.0"}'
+        values: 0+100x20
+      - series: 'trunkline_time_to_first_token_seconds_bucket{model_name="good",le="+Inf"}'
+        values: 0+100x20
+    alert_rule_test:
+      - {alertname: TrunklineSlowFirstToken, eval_time: 4m, exp_alerts: []}
+      - alertname: TrunklineSlowFirstToken
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, model_name: bad}
+            exp_annotations:
+              summary: "bad: P95 time to first token is over 500 ms"
+
+  - name: steady refusals, against one burst
+    interval: 1m
+    input_series:
+      - series: 'trunkline_refusals_total{model_name="bad",reason="queue_full"}'
+        values: 0+3x20
+      - series: 'trunkline_refusals_total{model_name="good",reason="queue_full"}'
+        values: 0 0 0 50x17
+    alert_rule_test:
+      - {alertname: TrunklineRefusingRequests, eval_time: 4m, exp_alerts: []}
+      - alertname: TrunklineRefusingRequests
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, model_name: bad, reason: queue_full}
+            exp_annotations:
+              summary: "bad: requests keep being refused (queue_full)"
+
+  - name: the server's failures, against the clients' mistakes
+    interval: 1m
+    input_series:
+      - series: 'trunkline_requests_total{model_name="bad",code="OK"}'
+        values: 0+98x20
+      - series: 'trunkline_requests_total{model_name="bad",code="UNAVAILABLE"}'
+        values: 0+2x20
+      - series: 'trunkline_requests_total{model_name="good",code="OK"}'
+        values: 0+500x20
+      - series: 'trunkline_requests_total{model_name="good",code="INTERNAL"}'
+        values: 0+1x20
+      - series: 'trunkline_requests_total{model_name="good",code="INVALID_ARGUMENT"}'
+        values: 0+50x20
+    alert_rule_test:
+      - {alertname: TrunklineFailingRequests, eval_time: 4m, exp_alerts: []}
+      - alertname: TrunklineFailingRequests
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, model_name: bad}
+            exp_annotations:
+              summary: "bad: over 1% of requests fail on the server"
+
+  - name: a stall is still reported after the worker has exited
+    interval: 1m
+    input_series:
+      - series: 'trunkline_engine_step_age_seconds{instance="bad"}'
+        values: 0 0 22 stale
+      - series: 'trunkline_engine_step_age_seconds{instance="good"}'
+        values: 0 3 0 9 0x20
+    alert_rule_test:
+      - {alertname: TrunklineEngineStalled, eval_time: 1m, exp_alerts: []}
+      - {alertname: TrunklineEngineStalled, eval_time: 15m, exp_alerts: []}
+      - alertname: TrunklineEngineStalled
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations:
+              summary: "bad: one step took 15 s or more"
+
+  - name: kernel fallback
+    interval: 1m
+    input_series:
+      - series: 'trunkline_kernel_fallback{instance="bad"}'
+        values: 1x5
+      - series: 'trunkline_kernel_fallback{instance="good"}'
+        values: 0x5
+    alert_rule_test:
+      - alertname: TrunklineKernelFallback
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: "bad: the GPU serves on the slower torch path"
+
+  - name: an idle GPU with one busy moment
+    interval: 1m
+    input_series:
+      - series: 'trunkline_gpu_utilization_ratio{instance="bad"}'
+        values: 0.2x14 0.9 0.2x30
+      - series: 'trunkline_gpu_utilization_ratio{instance="good"}'
+        values: 0.45x45
+    alert_rule_test:
+      - {alertname: TrunklineGpuUnderused, eval_time: 29m, exp_alerts: []}
+      - alertname: TrunklineGpuUnderused
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: bad}
+            exp_annotations:
+              summary: "bad: GPU use has been under 40% for 30 minutes"
+
+  - name: two cards 95% allocated, of which one's pool is mostly idle
+    interval: 1m
+    input_series:
+      - series: 'trunkline_gpu_memory_total_bytes{instance="bad"}'
+        values: 100x10
+      - series: 'trunkline_gpu_memory_total_bytes{instance="good"}'
+        values: 100x10
+      - series: 'trunkline_gpu_memory_used_bytes{instance="bad"}'
+        values: 95x10
+      - series: 'trunkline_gpu_memory_used_bytes{instance="good"}'
+        values: 95x10
+      - series: 'trunkline_kv_cache_bytes{instance="bad"}'
+        values: 60x10
+      - series: 'trunkline_kv_cache_bytes{instance="good"}'
+        values: 60x10
+      - series: 'trunkline_kv_cache_usage_perc{instance="bad"}'
+        values: 0.98x10
+      - series: 'trunkline_kv_cache_usage_perc{instance="good"}'
+        values: 0.3x10
+    alert_rule_test:
+      - {alertname: TrunklineGpuMemoryHigh, eval_time: 4m, exp_alerts: []}
+      - alertname: TrunklineGpuMemoryHigh
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: "bad: over 90% of GPU memory is in use, not counting idle KV pages"
+
+  - name: 81 degrees, against 80
+    interval: 1m
+    input_series:
+      - series: 'trunkline_gpu_temperature_celsius{instance="bad"}'
+        values: 81x15
+      - series: 'trunkline_gpu_temperature_celsius{instance="good"}'
+        values: 80x15
+    alert_rule_test:
+      - {alertname: TrunklineGpuHot, eval_time: 9m, exp_alerts: []}
+      - alertname: TrunklineGpuHot
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: "bad: the GPU is over 80 °C"
+
+  - name: one new replay, against old ones
+    interval: 1m
+    input_series:
+      - series: 'trunkline_gpu_pcie_replays_total{instance="bad"}'
+        values: 0 0 0 1x20
+      - series: 'trunkline_gpu_pcie_replays_total{instance="good"}'
+        values: 7x23
+    alert_rule_test:
+      - {alertname: TrunklineGpuPcieReplays, eval_time: 2m, exp_alerts: []}
+      - {alertname: TrunklineGpuPcieReplays, eval_time: 20m, exp_alerts: []}
+      - alertname: TrunklineGpuPcieReplays
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: "bad: the GPU's PCIe link has sent packets again"

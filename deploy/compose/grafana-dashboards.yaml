@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: trunkline, type: file, options: {path: /etc/dashboards}}

@@ -1,0 +1,12 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: router
+    static_configs: [{targets: ["router:8000"]}]
+  - job_name: workers
+    dns_sd_configs: [{names: [workers], type: A, port: 8100, refresh_interval: 10s}]
+  # By DNS, so that it is no target, rather than a failed one, in the cpu profile.
+  - job_name: dcgm
+    dns_sd_configs: [{names: [dcgm-exporter], type: A, port: 9400}]

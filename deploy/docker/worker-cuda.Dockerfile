@@ -1,0 +1,22 @@
+# From the repository's root: docker build -f deploy/docker/worker-cuda.Dockerfile -t trunkline-worker-cuda:0.1.0 .
+# CUDA's libraries and compiler come as wheels, and the container runtime mounts the driver, so the base is plain.
+FROM python:3.11-slim-bookworm AS build
+ENV PIP_NO_CACHE_DIR=1 PATH=/opt/trunkline/bin:$PATH
+WORKDIR /source
+RUN python -m venv /opt/trunkline
+COPY constraints.txt ./
+RUN pip install -c constraints.txt torch
+COPY . .
+RUN pip install -c constraints.txt '.[cuda]'
+
+FROM python:3.11-slim-bookworm
+RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home trunkline \
+    && install -d -o trunkline -g trunkline /models /cache
+COPY --from=build /opt/trunkline /opt/trunkline
+ENV PATH=/opt/trunkline/bin:$PATH HF_HOME=/models/huggingface TRUNKLINE_CACHE_DIR=/cache
+# utility is for NVML.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+EXPOSE 50061 8100
+ENTRYPOINT ["trunkline"]
+CMD ["worker", "--help"]

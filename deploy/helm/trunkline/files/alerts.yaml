@@ -1,0 +1,67 @@
+# docs/operations.md says what to do about each. deploy/alerts_test.yaml holds their tests.
+groups:
+  - name: trunkline-service
+    rules:
+      - alert: TrunklineSlowFirstToken
+        expr: |
+          histogram_quantile(0.95,
+            sum by (namespace, model_name, le) (rate(trunkline_time_to_first_token_seconds_bucket[5m]))) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }}: P95 time to first token is over 500 ms"
+      - alert: TrunklineRefusingRequests
+        expr: sum by (namespace, model_name, reason) (rate(trunkline_refusals_total[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }}: requests keep being refused ({{ $labels.reason }})"
+      - alert: TrunklineFailingRequests
+        expr: |
+          sum by (namespace, model_name) (rate(trunkline_requests_total{code=~"INTERNAL|UNAVAILABLE"}[5m]))
+            / sum by (namespace, model_name) (rate(trunkline_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }}: over 1% of requests fail on the server"
+      # A stalled worker soon exits, so this looks back instead of waiting for the stall to last.
+      - alert: TrunklineEngineStalled
+        expr: max_over_time(trunkline_engine_step_age_seconds[10m]) >= 15
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: one step took 15 s or more"
+      - alert: TrunklineKernelFallback
+        expr: trunkline_kernel_fallback == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: the GPU serves on the slower torch path"
+
+  - name: trunkline-gpus
+    rules:
+      # Smoothed, so that one busy sample does not restart the half hour.
+      - alert: TrunklineGpuUnderused
+        expr: avg_over_time(trunkline_gpu_utilization_ratio[5m]) < 0.4
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }}: GPU use has been under 40% for 30 minutes"
+      # The KV pool is allocated at the start, so the part of it that no running request holds counts as free.
+      - alert: TrunklineGpuMemoryHigh
+        expr: |
+          (trunkline_gpu_memory_used_bytes - trunkline_kv_cache_bytes * (1 - trunkline_kv_cache_usage_perc))
+            / trunkline_gpu_memory_total_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: over 90% of GPU memory is in use, not counting idle KV pages"
+      - alert: TrunklineGpuHot
+        expr: trunkline_gpu_temperature_celsius > 80
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: the GPU is over 80 °C"
+      - alert: TrunklineGpuPcieReplays
+        expr: increase(trunkline_gpu_pcie_replays_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: the GPU's PCIe link has sent packets again"

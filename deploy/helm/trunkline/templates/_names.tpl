@@ -1,0 +1,58 @@
+{{/* At most 35 characters, which leaves room for "-worker-" and a group's name. */}}
+{{- define "trunkline.name" -}}
+{{- $name := contains "trunkline" .Release.Name | ternary .Release.Name (printf "%s-trunkline" .Release.Name) -}}
+{{- if gt (len $name) 35 -}}
+{{- $name = printf "%s-%s" (trunc 28 $name | trimSuffix "-") (sha256sum $name | trunc 6) -}}
+{{- end -}}
+{{- .Values.fullnameOverride | default $name -}}
+{{- end }}
+
+{{- define "trunkline.selector" -}}
+app.kubernetes.io/name: trunkline
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "trunkline.routerSelector" -}}
+{{ include "trunkline.selector" . }}
+app.kubernetes.io/component: router
+{{- end }}
+
+{{- define "trunkline.workerSelector" -}}
+{{ include "trunkline.selector" . }}
+app.kubernetes.io/component: worker
+{{- end }}
+
+{{/* Pods do not get these, so a new chart version alone restarts no worker. */}}
+{{- define "trunkline.versionLabels" -}}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Takes the root, the name's suffix, the selector, and optionally more labels. */}}
+{{- define "trunkline.metadata" -}}
+{{- $root := index . 0 -}}
+name: {{ include "trunkline.name" $root }}{{ index . 1 }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- index . 2 | nindent 2 }}
+  {{- include "trunkline.versionLabels" $root | nindent 2 }}
+  {{- range slice . 3 }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
+{{- end }}
+
+{{/* Every group's whole settings, by name, as JSON. */}}
+{{- define "trunkline.workerGroups" -}}
+{{- $groups := dict -}}
+{{- range $name, $own := .Values.workerGroups | default (dict "default" dict) -}}
+  {{- $group := deepCopy $.Values.worker -}}
+  {{- range $key, $value := $own -}}
+    {{- if has $key (list "options" "rollout" "autoscaling" "disruptionBudget") -}}
+      {{- range $inner, $setting := $value }}{{ $_ := set (get $group $key) $inner $setting }}{{ end -}}
+    {{- else -}}
+      {{- $_ := set $group $key $value -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $_ := set $groups $name $group -}}
+{{- end -}}
+{{- toJson $groups -}}
+{{- end }}

@@ -1,0 +1,125 @@
+{{/* What routers and workers have in common. Most take the dict that router.yaml and workers.yaml call $pod. */}}
+
+{{- define "trunkline.podMetadata" -}}
+labels:
+  {{- merge (fromYaml .selector) .role.podLabels | toYaml | nindent 2 }}
+{{- with .role.podAnnotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "trunkline.pod" -}}
+{{- $values := .root.Values -}}
+serviceAccountName: {{ $values.serviceAccount.name | default (include "trunkline.name" .root) }}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext: {{- toYaml $values.podSecurityContext | nindent 2 }}
+{{- with $values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := pick .role "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+{{- with $value }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- .selector | nindent 8 }}
+{{- end }}
+
+{{- define "trunkline.container" -}}
+{{- $image := .root.Values.image -}}
+{{- $repository := list (trimSuffix "/" $image.registry) .image | compact | join "/" -}}
+image: {{ .role.image | default (printf "%s:%s" $repository ($image.tag | default .root.Chart.AppVersion)) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+command: [trunkline]
+terminationMessagePolicy: FallbackToLogsOnError
+ports:
+  - {name: grpc, containerPort: {{ int .grpcPort }}}
+  - {name: http, containerPort: {{ int .httpPort }}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+readinessProbe:
+  httpGet: {path: /health, port: http, scheme: {{ .scheme }}}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 3
+livenessProbe:
+  httpGet: {path: /live, port: http, scheme: {{ .scheme }}}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+{{- end }}
+
+{{/* toJson, because Helm would print 2000000 as 2e+06. */}}
+{{- define "trunkline.args" -}}
+- {{ printf "--host=%s" .root.Values.listenAddress | quote }}
+- --grpc-port={{ int .grpcPort }}
+- --port={{ int .httpPort }}
+- --drain-seconds={{ int .role.drainSeconds }}
+- --log-format={{ .root.Values.logFormat }}
+{{- if .root.Values.security.workerSecret }}
+- --worker-secret-file=/secrets/worker/worker-secret
+{{- end }}
+{{- range $key, $value := .role.options }}
+- --{{ kebabcase $key }}={{ toJson $value | trimAll "\"" }}
+{{- end }}
+{{- range .role.extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* The role's own variables replace those of the chart, `.env`: a name given twice fails a server-side apply. */}}
+{{- define "trunkline.env" -}}
+{{- $chart := append .env (dict "name" "HOME" "value" "/tmp") -}}
+{{- with .root.Values.tracing.otlpEndpoint -}}
+{{- $chart = append $chart (dict "name" "OTEL_EXPORTER_OTLP_ENDPOINT" "value" .) -}}
+{{- end -}}
+{{- $own := list -}}
+{{- range .role.env }}{{ $own = append $own .name }}{{ end -}}
+{{- $kept := list -}}
+{{- range $chart }}{{ if not (has .name $own) }}{{ $kept = append $kept . }}{{ end }}{{ end -}}
+{{- concat $kept .role.env | toYaml -}}
+{{- end }}
+
+{{/* These two take a dict from a folder under /secrets to a Secret's name, which may be empty. */}}
+{{- define "trunkline.mounts" -}}
+- {name: tmp, mountPath: /tmp}
+{{- range $folder, $secret := . }}
+{{- if $secret }}
+- {name: secret-{{ $folder }}, mountPath: /secrets/{{ $folder }}, readOnly: true}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "trunkline.volumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- range $folder, $secret := . }}
+{{- if $secret }}
+- {name: secret-{{ $folder }}, secret: {secretName: {{ quote $secret }}, defaultMode: 288}}  # 0440
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "trunkline.disruptionBudget" -}}
+{{- if .role.disruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "trunkline.metadata" (list .root .suffix .selector) | nindent 2 }}
+spec:
+  maxUnavailable: {{ toJson .role.disruptionBudget.maxUnavailable }}
+  # Or a worker that cannot load, or a router without workers, would block a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- .selector | nindent 6 }}
+{{- end }}
+{{- end }}
