@@ -1,0 +1,3 @@
+module example.com/trunkline-example
+
+go 1.21
