@@ -2,11 +2,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_ENV := .venv/protoc
+DEPLOY_TOOLS := .venv/deploy-tools
 PROTOS := $(wildcard protos/trunkline_protos/v1/*.proto)
 HAS_NVIDIA_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 GPU_PYTHON ?= $(if $(wildcard .venv/.cuda-installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: run install test lint stubs stubs-check package-check kernel-check gpu-check
+.PHONY: run install test lint stubs stubs-check package-check kernel-check gpu-check deploy-check loadtest
 
 run: install
 	exec $(BIN)/trunkline serve $(MODEL) $(ARGS)
@@ -35,6 +36,14 @@ kernel-check: .venv/.cuda-check-installed
 # Checks and times the kernels on a GPU. It installs nothing, so that it also runs without a network.
 gpu-check:
 	PYTHONPATH=kernels:protos:worker $(GPU_PYTHON) -m gpu_check $(ARGS)
+
+# Runs the chart, the dashboard, the alerts, the load tests and the examples against real programs, all on loopback.
+deploy-check: .venv/.dev-installed $(DEPLOY_TOOLS)/.installed examples/node/node_modules/.package-lock.json
+	PATH="$(CURDIR)/$(DEPLOY_TOOLS)/bin:$$PATH" $(BIN)/pytest tests/deploy/check_*.py $(ARGS)
+
+# Loads a server that is already running, with ghz or k6 from PATH. ARGS=--help lists the options.
+loadtest: .venv/.installed
+	PATH="$$PATH:$(CURDIR)/$(DEPLOY_TOOLS)/bin" $(BIN)/python -m trunkline_loadtest.scenarios $(ARGS)
 
 generate = PATH="$(CURDIR)/$(PROTOC_ENV)/bin:$$PATH" python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
@@ -73,3 +82,11 @@ $(PROTOC_ENV)/.installed: .venv/.created pyproject.toml
 	$(PYTHON) -m venv $(PROTOC_ENV)
 	$(BIN)/pip --python $(PROTOC_ENV)/bin/python install --quiet --group protoc
 	@touch $@
+
+$(DEPLOY_TOOLS)/.installed: tests/deploy/install-tools.sh | .venv/.created
+	rm -rf $(DEPLOY_TOOLS)
+	tests/deploy/install-tools.sh $(DEPLOY_TOOLS)
+	@touch $@
+
+examples/node/node_modules/.package-lock.json: examples/node/package-lock.json
+	cd examples/node && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier

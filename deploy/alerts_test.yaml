@@ -64,6 +64,24 @@ tests:
             exp_annotations:
               summary: "bad: over 1% of requests fail on the server"
 
+  - name: no router has a worker, against one that has none
+    interval: 1m
+    input_series:
+      - series: 'trunkline_router_workers{model_name="bad",instance="a"}'
+        values: 2 0x10
+      - series: 'trunkline_router_workers{model_name="good",instance="a"}'
+        values: 0x11
+      - series: 'trunkline_router_workers{model_name="good",instance="b"}'
+        values: 1x11
+    alert_rule_test:
+      - {alertname: TrunklineNoWorkers, eval_time: 5m, exp_alerts: []}
+      - alertname: TrunklineNoWorkers
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, model_name: bad}
+            exp_annotations:
+              summary: "bad: no router has a ready worker"
+
   - name: a stall is still reported after the worker has exited
     interval: 1m
     input_series:

@@ -24,6 +24,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model_name }}: over 1% of requests fail on the server"
+      # A router with no worker at all leaves its Service, and then sees no request that could fail.
+      - alert: TrunklineNoWorkers
+        expr: max by (namespace, model_name) (trunkline_router_workers) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }}: no router has a ready worker"
       # A stalled worker soon exits, so this looks back instead of waiting for the stall to last.
       - alert: TrunklineEngineStalled
         expr: max_over_time(trunkline_engine_step_age_seconds[10m]) >= 15

@@ -1,0 +1,1 @@
+"""What `make deploy-check` runs."""

@@ -1,0 +1,128 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.deploy.tools import CHART, PRODUCTION, helm_template, render, run
+from trunkline import flags
+
+
+def pod_of(objects, name):
+    return objects["Deployment", f"trunkline-{name}"]["spec"]["template"]["spec"]
+
+
+def container_of(objects, name):
+    return pod_of(objects, name)["containers"][0]
+
+
+def parsed(objects, name):
+    return flags.build_parser().parse_args(container_of(objects, name)["args"])
+
+
+def test_the_chart_lints_and_has_the_packages_version():
+    run("helm", "lint", "--strict", CHART)
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    assert flags.version("trunkline") == version
+
+
+def test_every_option_in_the_schema_reaches_its_flag():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    router = {"routingPolicy": "least-load", "schedulingPolicy": "fcfs", "maxQueuedTokens": 30_000_000}
+    router |= {"maxQueueSeconds": 0.25, "maxConnectionAgeSeconds": 60}
+    worker = {"dtype": "float16", "kvCacheDtype": "bfloat16", "kernels": "numba", "gpuMemoryUtilization": 0.85}
+    worker |= {"kvCacheTokens": 2_000_000, "maxModelLen": 99, "maxNumSeqs": 7, "maxNumBatchedTokens": 64, "threads": 3}
+    assert set(router) == set(schema["properties"]["router"]["properties"]["options"]["properties"])
+    assert set(worker) == set(schema["definitions"]["worker"]["properties"]["options"]["properties"])
+
+    objects = render({"router": {"options": router}, "worker": {"options": worker}})
+    for name, options in (("router", router), ("worker-default", worker)):
+        args = {key.replace("_", ""): value for key, value in vars(parsed(objects, name)).items()}
+        assert {key: args[key.lower()] for key in options} == options
+
+
+def test_the_production_example_gives_each_group_its_own_settings():
+    objects = render(PRODUCTION)
+    nightly, router = parsed(objects, "worker-chat-nightly"), parsed(objects, "router")
+    assert (nightly.model, nightly.served_model_name, nightly.pool) == ("Qwen/Qwen3-8B", "chat", "batch")
+    assert parsed(objects, "worker-small").max_model_len is None
+    assert dict(router.tenant_tokens_per_minute) == {"*": 1e6, "search": 6e6}
+    assert container_of(objects, "worker-chat")["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    assert container_of(objects, "worker-small")["resources"] == {"limits": {"cpu": "2", "memory": "4Gi"}}
+    assert container_of(objects, "worker-small")["image"].endswith("/inference/trunkline-worker-cpu:0.1.0")
+    assert "tolerations" in pod_of(objects, "worker-chat")
+    assert "tolerations" not in pod_of(objects, "worker-small")
+
+    scaled = objects["ScaledObject", "trunkline-worker-chat-nightly"]["spec"]
+    assert (scaled["minReplicaCount"], scaled["maxReplicaCount"]) == (0, 4)
+    assert [trigger["type"] for trigger in scaled["triggers"]] == ["prometheus", "prometheus", "cron"]
+    assert "replicas" not in objects["Deployment", scaled["scaleTargetRef"]["name"]]["spec"]  # Or upgrades reset it.
+
+    dashboard = objects["ConfigMap", "trunkline-dashboard"]["data"]["trunkline.json"]
+    assert dashboard == (CHART / "files/dashboard.json").read_text()
+    assert objects["PrometheusRule", "trunkline"]["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+
+
+def test_a_group_can_override_with_zero_false_a_mig_slice_and_its_own_variables():
+    mig = {"limits": {"nvidia.com/mig-3g.40gb": 1}}
+    home = {"name": "HF_HOME", "value": "/cache/hub"}
+    off = {"replicas": 0, "disruptionBudget": {"enabled": False}, "resources": mig, "env": [home]}
+    objects = render({"workerGroups": {"off": off, "on": {}}})
+    assert [objects["Deployment", f"trunkline-worker-{name}"]["spec"]["replicas"] for name in ("off", "on")] == [0, 1]
+    assert {name for kind, name in objects if kind == "PodDisruptionBudget"} == {
+        "trunkline-router",
+        "trunkline-worker-on",
+    }
+    container = container_of(objects, "worker-off")
+    assert container["resources"] == mig
+    assert [each for each in container["env"] if each["name"] == "HF_HOME"] == [home]
+
+
+def test_the_longest_names_fit_and_stay_apart():
+    first, second = (render({"workerGroups": {"g" * 20: {}}}, "r" * 52 + end) for end in "ab")
+    assert max(len(name) for _, name in first) == 63
+    assert not first.keys() & second.keys()
+
+
+def test_letting_prometheus_in_opens_no_model_port_to_others():
+    clients, scrapers = ([{"podSelector": {"matchLabels": {"app": name}}}] for name in ("client", "prometheus"))
+    objects = render({"networkPolicy": {"clientsFrom": clients, "metricsFrom": scrapers}})
+
+    def sources(role, port):
+        rules = objects["NetworkPolicy", f"trunkline-{role}"]["spec"]["ingress"]
+        return [rule.get("from") for rule in rules if {"port": port} in rule["ports"]]
+
+    routers = [{"podSelector": objects["Deployment", "trunkline-router"]["spec"]["selector"]}]
+    assert (sources("router", "grpc"), sources("router", "http")) == ([clients], [clients, scrapers])
+    assert (sources("workers", "grpc"), sources("workers", "http")) == ([routers], [scrapers])
+
+
+def scaling(**settings):
+    return {"monitoring": {"prometheusUrl": "http://p"}, "worker": {"autoscaling": {"enabled": True, **settings}}}
+
+
+WINDOW = {"start": "0 8 * * *", "end": "0 20 * * *", "timezone": "UTC", "replicas": 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"workers": {}}, "'workers' not allowed"),
+        ({"router": {"replicaCount": 3}}, "'replicaCount' not allowed"),
+        ({"workerGroups": {"a": {"options": {"maxModelLength": 9}}}}, "'maxModelLength' not allowed"),
+        ({"workerGroups": {"Not_a_name": {}}}, "Not_a_name"),
+        ({"ports": {"routerGrpc": 99999}}, "/ports/routerGrpc"),
+        ({"ports": {"routerGrpc": 8000}}, "must differ"),
+        ({"security": {"mutualTls": {"routerCertSecret": "a", "workerCertSecret": "b"}}}, "set enabled"),
+        ({"security": {"tlsSecret": "a"}, "monitoring": {"serviceMonitor": {"enabled": True}}}, "need each other"),
+        ({"networkPolicy": {"enabled": False, "clientsFrom": [{"podSelector": {}}]}}, "need networkPolicy.enabled"),
+        ({"worker": {"autoscaling": {"enabled": True}}}, "needs monitoring.prometheusUrl"),
+        (scaling(minReplicas=0), "needs a schedule"),
+        (scaling(minReplicas=5), "above maxReplicas"),
+        (scaling(schedule=[WINDOW | {"replicas": 5}]), "above maxReplicas"),
+        (scaling(schedule=[WINDOW], enabled=False), "needs autoscaling.enabled"),
+    ],
+)
+def test_values_that_would_be_ignored_or_could_not_work_are_refused(values, message):
+    assert message in helm_template(values, fails=True)
