@@ -15,7 +15,7 @@ run: install
 install: .venv/.installed $(if $(HAS_NVIDIA_DRIVER),.venv/.cuda-installed)
 
 test: .venv/.dev-installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev-installed stubs-check
 	$(BIN)/ruff check .
