@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_ENV := .venv/protoc
 DEPLOY_TOOLS := .venv/deploy-tools
-PROTOS := $(wildcard protos/trunkline_protos/v1/*.proto)
+PROTOS := $(wildcard protos/trunkline_protos/*/*.proto)
 HAS_NVIDIA_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 GPU_PYTHON ?= $(if $(wildcard .venv/.cuda-installed),$(BIN)/python,$(PYTHON))
 
@@ -14,7 +14,7 @@ run: install
 
 install: .venv/.installed $(if $(HAS_NVIDIA_DRIVER),.venv/.cuda-installed)
 
-test: .venv/.dev-installed
+test: .venv/.dev-installed .venv/tritonclient/.installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev-installed stubs-check
@@ -53,7 +53,8 @@ stubs: $(PROTOC_ENV)/.installed
 
 stubs-check: $(PROTOC_ENV)/.installed
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call generate,$$fresh) && \
-	diff -r -x '*.proto' -x '__*' "$$fresh/trunkline_protos/v1" protos/trunkline_protos/v1 || \
+	diff -r -x '*.proto' -x '__*' "$$fresh/trunkline_protos/v1" protos/trunkline_protos/v1 && \
+	diff -r -x '*.proto' -x '__*' "$$fresh/trunkline_protos/kserve" protos/trunkline_protos/kserve || \
 	{ echo "The stubs are stale: run 'make stubs'."; exit 1; }
 
 .venv/.created:
@@ -63,7 +64,7 @@ stubs-check: $(PROTOC_ENV)/.installed
 	@touch $@
 
 .venv/.installed: .venv/.created pyproject.toml constraints.txt
-	$(BIN)/pip install -c constraints.txt -e .
+	$(BIN)/pip install -c constraints.txt -e '.[oneshot]'
 	@touch $@
 
 .venv/.dev-installed: .venv/.installed
@@ -81,6 +82,11 @@ stubs-check: $(PROTOC_ENV)/.installed
 $(PROTOC_ENV)/.installed: .venv/.created pyproject.toml
 	$(PYTHON) -m venv $(PROTOC_ENV)
 	$(BIN)/pip --python $(PROTOC_ENV)/bin/python install --quiet --group protoc
+	@touch $@
+
+.venv/tritonclient/.installed: .venv/.created pyproject.toml
+	$(PYTHON) -m venv --without-pip .venv/tritonclient
+	$(BIN)/pip --python .venv/tritonclient/bin/python install --quiet --group tritonclient
 	@touch $@
 
 $(DEPLOY_TOOLS)/.installed: tests/deploy/install-tools.sh | .venv/.created

@@ -11,3 +11,6 @@ lint:
     - RPC_REQUEST_RESPONSE_UNIQUE
     - RPC_REQUEST_STANDARD_NAME
     - RPC_RESPONSE_STANDARD_NAME
+  # Its names are Triton's.
+  ignore:
+    - protos/trunkline_protos/kserve/kserve.proto

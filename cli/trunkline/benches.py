@@ -17,7 +17,7 @@ def run_bench(args: argparse.Namespace) -> None:
             result = _servers(args)
             print(report.to_json(result) if args.json else report.to_table(result))
         else:
-            found = _fleet(args) if args.command == "bench fleet" else _router()
+            found = {"fleet": _fleet, "router": _router, "embed": _embed}[args.command.split()[1]](args)
             print(figures.to_json(found) if args.json else figures.to_table(found))
     except BenchError as error:
         sys.exit(f"trunkline: error: {error}")
@@ -59,7 +59,13 @@ def _fleet(args: argparse.Namespace) -> list[figures.Figure]:
     return simulate(list(dict.fromkeys(args.scenario or SCENARIOS)), args.seeds or 5, _progress)
 
 
-def _router() -> list[figures.Figure]:
+def _embed(args: argparse.Namespace) -> list[figures.Figure]:
+    from trunkline_loadtest.embeddings import measure
+
+    return measure(args.targets, args.model, client_credentials(args), args.seconds, args.repeat, _progress)
+
+
+def _router(args: argparse.Namespace) -> list[figures.Figure]:
     from trunkline_loadtest.overhead.choice import time_choices
     from trunkline_loadtest.overhead.streams import Shape, measure_streams
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import grpc
 
-from trunkline.client import Client, Message, Sampling
+from trunkline.client import Client
+from trunkline.requests import Message, Sampling
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 
@@ -24,7 +25,11 @@ def chat(client: Client, model: str, system: str | None, sampling: Sampling) -> 
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     history = list(opening)
     client.tokenize("", model=model, timeout=_CONNECT_SECONDS)  # Fails now if the router or the model is missing.
-    served = next(each for each in client.list_models(timeout=_CONNECT_SECONDS) if model in ("", each.name))
+    served = next(
+        each
+        for each in client.list_models(timeout=_CONNECT_SECONDS)
+        if model in ("", each.name) and each.task == "generate"
+    )
     if not served.has_chat_template:
         if system:
             raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, f"--system: {served.name} has no chat template")

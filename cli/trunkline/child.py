@@ -9,7 +9,7 @@ from functools import partial
 
 from trunkline.process import Surroundings, run_server
 from trunkline.roles import ProcessConfig, run_worker
-from trunkline_worker.config import EngineConfig, ServiceConfig
+from trunkline_worker.config import ServiceConfig, WorkerConfig
 
 
 def _end_with_parent() -> None:
@@ -19,7 +19,7 @@ def _end_with_parent() -> None:
 
 
 async def _run(
-    config: EngineConfig, process: ProcessConfig, service: ServiceConfig, report: int, around: Surroundings
+    config: WorkerConfig, process: ProcessConfig, service: ServiceConfig, report: int, around: Surroundings
 ) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

@@ -2,22 +2,21 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NotRequired, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
+from trunkline.requests import Message, Options, Prompt, build, generate_call, listed, prompt_fields
 from trunkline_protos import errors
 from trunkline_protos.channels import Credentials
 from trunkline_protos.tls import Tls
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
-from trunkline_protos.wire import MAX_REQUEST_BYTES, TENANT_KEY
+from trunkline_protos.wire import MAX_REQUEST_BYTES
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_Metadata = tuple[tuple[str, str], ...]
-_Message = TypeVar("_Message", pb.GenerateRequest, pb.SamplingParams, pb.TokenizeRequest)
 # gRPC cancels a call that crosses a stopping router's GOAWAY on the wire. It never began, so it is sent again.
 _RETRY = {
     "maxAttempts": 3,
@@ -26,134 +25,10 @@ _RETRY = {
     "backoffMultiplier": 4,
     "retryableStatusCodes": ["CANCELLED"],
 }
-_FORMATS: Mapping[str, Callable[[Any], Any]] = {
-    "json_schema": lambda schema: schema if isinstance(schema, str) else json.dumps(schema),
-    "regex": str,
-    "choice": lambda values: {"values": [values] if isinstance(values, str) else values},
-    "grammar": str,
-}
 _OPTIONS = (
     ("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY}]})),
     ("grpc.per_rpc_retry_buffer_size", MAX_REQUEST_BYTES),
 )
-
-
-class Message(TypedDict):
-    """The fields of ChatMessage."""
-
-    role: str
-    content: NotRequired[str]
-    name: NotRequired[str]
-    tool_calls: NotRequired[Sequence[pb.ToolCall]]
-    tool_call_id: NotRequired[str]
-    reasoning: NotRequired[str]
-
-
-class Tool(TypedDict):
-    name: str
-    description: NotRequired[str]
-    parameters: NotRequired[Mapping[str, Any]]
-    strict: NotRequired[bool]
-
-
-Prompt = str | Sequence[Message] | Sequence[int]
-
-
-class Sampling(TypedDict, total=False):
-    """The fields of SamplingParams. None leaves a field at its default."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    n: int | None
-    logprobs: int | None
-    prompt_logprobs: int | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    min_tokens: int | None
-    skip_special_tokens: bool | None
-    include_stop: bool | None
-
-
-class Options(Sampling, total=False):
-    """Sampling, the answer's form, and how the request is queued."""
-
-    json_schema: Mapping[str, Any]
-    regex: str
-    choice: Sequence[str]
-    grammar: str
-    tools: Sequence[Tool]
-    tool_choice: Literal["auto", "none", "required"] | pb.ToolChoice
-    template_variables: Mapping[str, Any]
-    cache_salt: str
-    priority: int
-    pool: Literal["interactive", "batch"]
-    tenant: str
-
-
-def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
-    if isinstance(prompt, bytes | bytearray | Mapping):
-        raise errors.invalid(
-            "prompt", f"give text, a list of messages or a list of token ids, not {type(prompt).__name__}"
-        )
-    if isinstance(prompt, str):
-        return {"prompt": prompt}
-    return {"messages": prompt} if len(prompt) and isinstance(prompt[0], Mapping) else {"token_ids": prompt}
-
-
-def _build(kind: type[_Message], fields: Mapping[str, Any]) -> _Message:
-    """protobuf's own errors do not say which field they are about."""
-    message = kind()
-    for name, value in fields.items():
-        try:
-            message.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError) as error:
-            raise errors.invalid(name, str(error)) from None
-    return message
-
-
-def _form_fields(options: dict[str, Any]) -> dict[str, Any]:
-    """Takes the options that it knows out of `options`."""
-    fields: dict[str, Any] = {"tools": [dict(tool) for tool in options.pop("tools", ())]}
-    for tool in fields["tools"]:
-        tool["parameters_json"] = json.dumps(tool.pop("parameters")) if "parameters" in tool else ""
-    if mode := options.pop("tool_choice", None):
-        fields["tool_choice"] = {"mode": f"TOOL_MODE_{mode}".upper()} if isinstance(mode, str) else mode
-    if variables := options.pop("template_variables", None):
-        fields["template"] = {"variables_json": json.dumps(variables)}
-    for kind, spell in _FORMATS.items():
-        if (value := options.pop(kind, None)) is not None:
-            if "output_format" in fields:
-                raise errors.invalid(kind, "give only one format")
-            fields["output_format"] = {kind: spell(value)}
-    return fields
-
-
-def _call(prompt: Prompt, model: str, timeout: float | None, options: Options, metadata: _Metadata) -> dict[str, Any]:
-    sampling: dict[str, Any] = dict(options)
-    tenant, pool = sampling.pop("tenant", None), sampling.pop("pool", "interactive")
-    fields = {"model": model, "priority": sampling.pop("priority", 0), "pool": f"POOL_{pool}".upper()}
-    fields |= _form_fields(sampling) | {"cache_salt": sampling.pop("cache_salt", "")}
-    if isinstance(stop := sampling.get("stop"), str):
-        sampling["stop"] = [stop]  # Or each of its characters would be a stop string.
-    request = _build(
-        pb.GenerateRequest, fields | _prompt_fields(prompt) | {"sampling": _build(pb.SamplingParams, sampling)}
-    )
-    if tenant and not (tenant.isascii() and tenant.isprintable()):
-        raise errors.invalid("tenant", "gRPC metadata must be printable ASCII")
-    return {
-        "request": request,
-        "timeout": timeout,
-        "metadata": (*metadata, (TENANT_KEY, tenant)) if tenant else metadata,
-    }
 
 
 def _credentials(api_key: str | None, tls: bool | str | Path) -> Credentials:
@@ -188,24 +63,45 @@ class Client:
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         with _typed_errors():
-            return self._stub.Generate(**_call(prompt, model, timeout, options, self._metadata))
+            return self._stub.Generate(**generate_call(prompt, model, timeout, options, self._metadata))
 
     def stream(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse]:
         """Yields deltas. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options, self._metadata))
+        call = self._stub.GenerateStream(**generate_call(prompt, model, timeout, options, self._metadata))
         try:
             with _typed_errors():
                 yield from call
         finally:
             call.cancel()
 
+    def embed(
+        self, texts: str | Sequence[str], *, model: str = "", truncate: bool = False, timeout: float | None = None
+    ) -> pb.EmbedResponse:
+        request = build(pb.EmbedRequest, {"model": model, "texts": listed(texts), "truncate": truncate})
+        with _typed_errors():
+            return self._stub.Embed(request, timeout=timeout, metadata=self._metadata)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str = "",
+        top_n: int = 0,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> pb.RerankResponse:
+        fields = {"model": model, "query": query, "documents": listed(documents), "top_n": top_n, "truncate": truncate}
+        with _typed_errors():
+            return self._stub.Rerank(build(pb.RerankRequest, fields), timeout=timeout, metadata=self._metadata)
+
     def tokenize(self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None) -> list[int]:
         with _typed_errors():
             return list(
                 self._stub.Tokenize(
-                    _build(pb.TokenizeRequest, {"model": model, **_prompt_fields(prompt)}),
+                    build(pb.TokenizeRequest, {"model": model, **prompt_fields(prompt)}),
                     timeout=timeout,
                     metadata=self._metadata,
                 ).token_ids
@@ -241,7 +137,7 @@ class AsyncClient:
     ) -> pb.GenerateResponse:
         with _typed_errors():
             response: pb.GenerateResponse = await self._stub.Generate(
-                **_call(prompt, model, timeout, options, self._metadata)
+                **generate_call(prompt, model, timeout, options, self._metadata)
             )
         return response
 
@@ -249,7 +145,7 @@ class AsyncClient:
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse]:
         """Yields deltas. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(**_call(prompt, model, timeout, options, self._metadata))
+        call = self._stub.GenerateStream(**generate_call(prompt, model, timeout, options, self._metadata))
         try:
             with _typed_errors():
                 async for response in call:
@@ -257,10 +153,34 @@ class AsyncClient:
         finally:
             call.cancel()
 
+    async def embed(
+        self, texts: str | Sequence[str], *, model: str = "", truncate: bool = False, timeout: float | None = None
+    ) -> pb.EmbedResponse:
+        request = build(pb.EmbedRequest, {"model": model, "texts": listed(texts), "truncate": truncate})
+        with _typed_errors():
+            return cast(pb.EmbedResponse, await self._stub.Embed(request, timeout=timeout, metadata=self._metadata))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str = "",
+        top_n: int = 0,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> pb.RerankResponse:
+        fields = {"model": model, "query": query, "documents": listed(documents), "top_n": top_n, "truncate": truncate}
+        with _typed_errors():
+            return cast(
+                pb.RerankResponse,
+                await self._stub.Rerank(build(pb.RerankRequest, fields), timeout=timeout, metadata=self._metadata),
+            )
+
     async def tokenize(
         self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None
     ) -> list[int]:
-        request = _build(pb.TokenizeRequest, {"model": model, **_prompt_fields(prompt)})
+        request = build(pb.TokenizeRequest, {"model": model, **prompt_fields(prompt)})
         with _typed_errors():
             return list((await self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)).token_ids)
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from trunkline import security
 from trunkline.tool_flags import add_bench, add_chat
-from trunkline.values import MODEL_HELP, host, integer, matching, number, tenant_value, utf8, worker_address
+from trunkline.values import host, integer, matching, number, tenant_value, utf8, worker_address
 from trunkline_protos.channels import Credentials
 from trunkline_router.config import DNS_SCHEME, AdmissionConfig, RouterConfig
 from trunkline_router.policy import POLICIES
-from trunkline_worker.config import EngineConfig
+from trunkline_worker.config import BatchingConfig, EngineConfig, StartupError, WorkerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODELS_HELP = "a Hugging Face id, a folder, or an ONNX or PyTorch file"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "fp16": "float16", "fp32": "float32", "bf16": "bfloat16"}
 
@@ -56,6 +57,13 @@ def _add_routing(parser: argparse.ArgumentParser) -> None:
     option("--max-queue-seconds", AdmissionConfig, "the longest predicted wait", type=number(0), metavar="S")
     by_tenant("--tenant-weight", "a tenant's share, or without NAME that of all others (1)")
     by_tenant("--tenant-tokens-per-minute", "a tenant's rate limit, or without NAME that of each other (none)")
+    add(
+        "--max-message-mib",
+        type=integer(1, 1024),
+        default=RouterConfig.max_message_bytes >> 20,
+        metavar="N",
+        help="of any request, and of a one-shot reply (%(default)s)",
+    )
     option("--max-connection-age-seconds", RouterConfig, "until a client reconnects", type=number(1), metavar="S")
 
 
@@ -89,6 +97,44 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
     count("--threads", "for each worker (the CPUs that the quota allows, shared among the workers)", 1024)
 
 
+def _add_batching(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "one-shot models", "A repository's models take these from their config.pbtxt."
+    ).add_argument
+
+    def option(flag: str, text: str, low: int = 0, high: int = 2**31 - 1) -> None:
+        add(
+            flag,
+            type=integer(low, high),
+            default=getattr(BatchingConfig, flag[2:].replace("-", "_")),
+            metavar="N",
+            help=text,
+        )
+
+    add(
+        "--model-repository",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="in Triton's layout; may be repeated",
+    )
+    option("--max-batch-size", "rows in a batch; 1 turns batching off (measured)", 1, 16384)
+    add(
+        "--preferred-batch-size",
+        type=integer(1, 16384),
+        action="append",
+        default=[],
+        metavar="N",
+        help="goes without delay; may be repeated",
+    )
+    option("--max-queue-delay-microseconds", "how long a batch waits to grow (0)")
+    option("--priority-levels", "how many; requests that name none get the lowest (0)", high=2**30)
+    option("--max-queue-size", "requests that may wait on a worker (no limit)")
+    option("--queue-timeout-microseconds", "how long they may wait there (no limit)")
+    option("--instance-count", "batches that run at once (1)", 1, 64)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trunkline", description="An inference server.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"trunkline {version('trunkline')}")
@@ -102,20 +148,20 @@ def build_parser() -> argparse.ArgumentParser:
         "models",
         nargs="*",
         type=utf8,
-        default=[DEFAULT_MODEL],
         metavar="MODEL",
-        help=f"{MODEL_HELP} ({DEFAULT_MODEL})",
+        help=f"{_MODELS_HELP} ({DEFAULT_MODEL})",
     )
     serve.add_argument(
         "--workers",
         type=integer(1, 256),
         default=1,
         metavar="N",
-        help="for each model; they take the GPUs in turn (%(default)s)",
+        help="for each language model; they take the GPUs in turn (%(default)s)",
     )
     _add_listening(serve, 50051, 8000)
     _add_routing(serve)
     _add_engine(serve)
+    _add_batching(serve)
     security.add_server_flags(serve, "serve")
 
     router = command("router", "Run a router for workers that run elsewhere.")
@@ -128,11 +174,14 @@ def build_parser() -> argparse.ArgumentParser:
     security.add_server_flags(router, "router")
 
     worker = command("worker", "Run one worker.")
-    worker.add_argument("model", type=utf8, metavar="MODEL", help=MODEL_HELP)
+    worker.add_argument(
+        "models", nargs="*", type=utf8, metavar="MODEL", help=f"{_MODELS_HELP}; at most one language model"
+    )
     pool_help = "a batch worker runs only batch requests (%(default)s)"
     worker.add_argument("--pool", choices=("interactive", "batch"), default="interactive", help=pool_help)
     _add_listening(worker, 50061, 8100)
     _add_engine(worker)
+    _add_batching(worker)
     security.add_server_flags(worker, "worker")
 
     add_chat(command("chat", "Chat with a served model in the terminal."))
@@ -146,10 +195,17 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trunkline"
 
 
-def engine_config(args: argparse.Namespace, model: str) -> EngineConfig:
+def worker_config(args: argparse.Namespace) -> WorkerConfig:
+    models, repositories = tuple(args.models), tuple(args.model_repository)
+    if not models and not repositories:
+        if args.command == "worker":
+            raise StartupError("give a MODEL or --model-repository")
+        models = (DEFAULT_MODEL,)
     given = {field.name: getattr(args, field.name) for field in fields(EngineConfig) if field.name in args}
-    given.update(model=model, cache_dir=cache_dir(), measures_peaks=True)
-    return EngineConfig(**given)
+    engine = EngineConfig(model="", cache_dir=cache_dir(), measures_peaks=True, **given)
+    batching = {field.name: getattr(args, field.name) for field in fields(BatchingConfig)}
+    batching["preferred_batch_size"] = tuple(args.preferred_batch_size)
+    return WorkerConfig(models, engine, repositories, BatchingConfig(**batching))
 
 
 def router_config(args: argparse.Namespace) -> RouterConfig:
@@ -159,6 +215,7 @@ def router_config(args: argparse.Namespace) -> RouterConfig:
         scheduling_policy=args.scheduling_policy,
         tenant_tokens_per_minute=dict(args.tenant_tokens_per_minute),
         max_connection_age_seconds=args.max_connection_age_seconds,
+        max_message_bytes=args.max_message_mib << 20,
         accounts=security.accounts(args),
         worker_credentials=security.worker_credentials(args) if args.command == "router" else Credentials(),
     )

@@ -11,51 +11,64 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from typing import Any
 
 from trunkline.process import ReportedError, Surroundings, until_first
 from trunkline.roles import ProcessConfig, drain_when_told, log_addresses
 from trunkline_protos.channels import Credentials
 from trunkline_protos.endpoint import ListenConfig
+from trunkline_router.catalog import ServedModel
 from trunkline_router.config import RouterConfig
 from trunkline_router.server import Router
 from trunkline_router.text.tokenizer import TokenizerError
 from trunkline_worker import resources
-from trunkline_worker.config import EngineConfig, ServiceConfig, StartupError
+from trunkline_worker.config import ServiceConfig, StartupError, WorkerConfig
 
 logger = logging.getLogger(__name__)
 
-_Task = tuple[str, EngineConfig, ProcessConfig, ServiceConfig]  # The first is the child's name in the log.
+_Task = tuple[str, WorkerConfig, ProcessConfig, ServiceConfig]  # The first is the child's name in the log.
 _STOP_SECONDS = 5.0
 _LAST_WORDS_SECONDS = 0.4
 _MAX_RESTART_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 
 
-def divide_machine(models: list[EngineConfig], workers_each: int) -> list[EngineConfig]:
+def plan_workers(config: WorkerConfig) -> list[WorkerConfig]:
+    """A worker for each language model. The one-shot models join the first."""
+    if len(set(config.models)) < len(config.models):
+        raise StartupError("each MODEL needs its own name; use --workers for copies")
+    if len(config.models) < 2:
+        return [config]
+    from trunkline_worker.oneshot.kinds import Kind, find_kind
+
+    later = [model for model in config.models if find_kind(model) is Kind.LANGUAGE][1:]
+    if config.engine.served_model_name:
+        raise StartupError("--served-model-name needs exactly one MODEL")
+    first = replace(config, models=tuple(model for model in config.models if model not in later))
+    return [first, *(WorkerConfig((model,), config.engine) for model in later)]
+
+
+def divide_machine(plans: list[WorkerConfig], workers_each: int) -> list[WorkerConfig]:
     """Memory is measured once, here: workers that start together would each see all of it."""
-    names = [config.served_model_name or config.model for config in models]
-    if len(set(names)) < len(names):
-        raise StartupError(
-            "each MODEL needs its own name; use --workers for copies, and --served-model-name with one model"
-        )
-    count = len(models) * workers_each
+    count = len(plans) * workers_each
     threads, memory = max(1, resources.count_threads() // count), resources.available_memory() // count
     # A model's copies are adjacent, so that taking the GPUs in turn spreads every model over them.
-    copies = [config for config in models for _ in range(workers_each)]
+    copies = [plan for plan in plans for _ in range(workers_each)]
+    share: dict[str, Any] = {"memory_bytes": memory, "num_workers": count}
     return [
-        replace(config, threads=config.threads or threads, memory_bytes=memory, worker_index=index, num_workers=count)
-        for index, config in enumerate(copies)
+        replace(plan, engine=replace(plan.engine, threads=plan.engine.threads or threads, worker_index=index, **share))
+        for index, plan in enumerate(copies)
     ]
 
 
 async def serve(
     config: RouterConfig,
     process: ProcessConfig,
-    models: list[EngineConfig],
+    models: WorkerConfig,
     workers_each: int,
     around: Surroundings,
 ) -> None:
-    workers = divide_machine(models, workers_each)
+    workers = divide_machine(await asyncio.to_thread(plan_workers, models), workers_each)
     # With a secret of their own, the workers' ports are no way round the router's keys.
     service, terminating = ServiceConfig(secret=secrets.token_hex(16)), around.terminating
     child = replace(process, listen=ListenConfig("127.0.0.1", 0, 0))
@@ -128,14 +141,17 @@ async def _announce(router: Router, num_workers: int, config: RouterConfig, proc
                 raise StartupError(str(problem))
         await asyncio.sleep(_POLL_SECONDS)
 
-    if process.log_format == "json" or config.accounts or process.listen.grpc_tls:  # The examples would not fit.
+    languages = {name: model for name, model in pool.models.items() if isinstance(model, ServedModel)}
+    if (
+        not languages or process.log_format == "json" or config.accounts or process.listen.grpc_tls
+    ):  # The examples would not fit.
         logger.info("Serving %s on %s", ", ".join(sorted(pool.models)), router.endpoint.grpc_address)
         return
-    name, model = min(pool.models.items())
+    name, model = min(languages.items())
     address = router.endpoint.grpc_address.replace("0.0.0.0", "127.0.0.1")
     question = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     prompt = question if model.tokenizer.template else {"prompt": "The sky is blue because"}
-    named = {"model": name} if len(pool.models) > 1 else {}
+    named = {"model": name} if len(languages) > 1 else {}
     request = json.dumps({**named, **prompt, "sampling": {"temperature": 0, "max_tokens": 64}})
     program = [sys.argv[0]] if sys.argv[0].endswith("trunkline") else [sys.executable, "-m", "trunkline"]
     chat = [*program, "chat", address, *(["--model", name] if named else [])]

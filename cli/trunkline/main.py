@@ -40,14 +40,13 @@ def _server(args: argparse.Namespace) -> None:
         process = roles.ProcessConfig(listen, args.drain_seconds, args.log_format)
         if is_worker:
             service = ServiceConfig(args.pool == "batch", security.worker_secret(args))
-            await roles.run_worker(flags.engine_config(args, args.model), process, service, around)
+            await roles.run_worker(flags.worker_config(args), process, service, around)
         elif args.command == "router":
             await roles.run_router(flags.router_config(args), process, args.worker, around)
         else:
             from trunkline import launcher
 
-            models = [flags.engine_config(args, model) for model in args.models]
-            await launcher.serve(flags.router_config(args), process, models, args.workers, around)
+            await launcher.serve(flags.router_config(args), process, flags.worker_config(args), args.workers, around)
 
     run_server("worker" if is_worker else "router", args.log_format, serve)
 

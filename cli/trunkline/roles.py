@@ -12,11 +12,11 @@ from trunkline.process import Surroundings, until_first
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.wire import is_loopback
 from trunkline_router.config import RouterConfig
-from trunkline_worker.config import EngineConfig, ServiceConfig
-from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.config import ServiceConfig, WorkerConfig
 
 if TYPE_CHECKING:
     from trunkline_router.server import Router
+    from trunkline_worker.served import Models
     from trunkline_worker.server import Worker
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ async def run_router(config: RouterConfig, process: ProcessConfig, workers: list
 
 
 async def run_worker(
-    config: EngineConfig,
+    config: WorkerConfig,
     process: ProcessConfig,
     service: ServiceConfig,
     around: Surroundings,
@@ -74,10 +74,10 @@ async def run_worker(
         await until_first(work(), drain_when_told(worker, around.terminating, process.drain_seconds))
 
 
-def _load(config: EngineConfig) -> LoadedModel:
-    from trunkline_worker.startup import load_model  # Here, so that probes answer while torch is imported.
+def _load(config: WorkerConfig) -> "Models":
+    from trunkline_worker.assortment import load_models  # Here, so that probes answer while torch is imported.
 
-    model = load_model(config)
+    model = load_models(config)
     gc.collect()
     gc.freeze()  # Or each full collection would walk all of torch and Numba in the middle of a step.
     return model

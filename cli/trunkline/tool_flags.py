@@ -4,12 +4,13 @@ import argparse
 
 from trunkline.client import DEFAULT_ADDRESS
 from trunkline.security import add_client_flags
-from trunkline.values import MODEL_HELP, integer, utf8
+from trunkline.values import MODEL_HELP, integer, number, utf8
 from trunkline_loadtest.workloads import STANDARD, WORKLOADS
 
 BENCHES = {
     "fleet": "Simulate a fleet: the real routing, admission, scheduler and cache, with modelled step times.",
     "router": "Measure the router's own cost, with workers that take no time.",
+    "embed": "Measure an embedding model under many clients, beside other servers and an offline loop.",
 }
 _SCENARIOS = ("shared-prefixes", "zipf-prefixes", "chat", "no-sharing", "hot-prefix", "overload")
 
@@ -39,7 +40,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=integer(1, 1024), metavar="N", help="for measuring this machine's limit (all allowed)")
     add("--json", action="store_true", help="print the report as JSON")
     add_client_flags(parser)
-    parser.epilog = "See also `trunkline bench fleet --help` and `trunkline bench router --help`."
+    parser.epilog = "See also `trunkline bench NAME --help`, for embed, fleet and router."
 
 
 def bench_parser(name: str) -> argparse.ArgumentParser:
@@ -51,5 +52,17 @@ def bench_parser(name: str) -> argparse.ArgumentParser:
         add("--scenario", action="append", choices=_SCENARIOS, help="may be repeated (all)")
         add("--seeds", type=integer(1, 100), metavar="N", help="how many to run (5)")
         add("--against", metavar="ADDRESS", help="instead, compare the simulator with a real fleet on this CPU")
+    if name == "embed":
+        add(
+            "targets",
+            nargs="*",
+            default=[DEFAULT_ADDRESS],
+            metavar="ADDRESS",
+            help="the first is compared with the rest",
+        )
+        add("--model", default="", help="needed when a server has several")
+        add("--seconds", type=number(0.1, 600), default=5.0, metavar="S", help="for each measurement (%(default)s)")
+        add("--repeat", type=integer(1, 100), default=3, metavar="N", help="rounds (%(default)s)")
+        add_client_flags(parser)
     add("--json", action="store_true", help="print the report as JSON")
     return parser

@@ -8,7 +8,7 @@ COPY constraints.txt ./
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install -c constraints.txt --index-url "$TORCH_INDEX" torch
 COPY . .
-RUN pip install -c constraints.txt .
+RUN pip install -c constraints.txt '.[oneshot]'
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home trunkline \

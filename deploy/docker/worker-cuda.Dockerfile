@@ -7,7 +7,7 @@ RUN python -m venv /opt/trunkline
 COPY constraints.txt ./
 RUN pip install -c constraints.txt torch
 COPY . .
-RUN pip install -c constraints.txt '.[cuda]'
+RUN pip install -c constraints.txt '.[cuda,oneshot]' && pip uninstall --yes onnxruntime && pip install onnxruntime-gpu
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home trunkline \

@@ -66,7 +66,7 @@ class GrpcTarget:
             )
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
-        return list(response.models)
+        return [model for model in response.models if model.task == "generate"]
 
     async def complete(self, model: str, prompt: list[int], max_tokens: int, json_schema: str = "") -> Trace:
         sampling = pb.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=not json_schema)

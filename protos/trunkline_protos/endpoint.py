@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from trunkline_protos.tls import Tls
-from trunkline_protos.wire import MAX_REQUEST_BYTES, join_address
+from trunkline_protos.wire import join_address
 
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),
@@ -62,12 +62,18 @@ class _MethodAwarePool:
 class Endpoint:
     """Add handlers to `server` and routes to `app`, then start. It reports ready only once told so."""
 
-    def __init__(self, service: str, registry: CollectorRegistry, options: Sequence[tuple[str, int]]) -> None:
+    def __init__(
+        self,
+        services: Sequence[str],
+        registry: CollectorRegistry,
+        options: Sequence[tuple[str, int]],
+        max_body_bytes: int = 0,
+    ) -> None:
         self.server = grpc.aio.server(options=(*_SERVER_OPTIONS, *options))
-        self.app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        self.app = web.Application(client_max_size=max_body_bytes)
         self.grpc_address = ""
         self.http_address = ""
-        self._service = service
+        self._services = services
         self._ready: bool | None = None
         self._runner = web.AppRunner(
             self.app, access_log=None, handler_cancellation=True, shutdown_timeout=_STOP_GRACE_SECONDS
@@ -75,7 +81,9 @@ class Endpoint:
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         pool: Any = _MethodAwarePool()
-        reflection.enable_server_reflection((service, health.SERVICE_NAME, reflection.SERVICE_NAME), self.server, pool)
+        reflection.enable_server_reflection(
+            (*services, health.SERVICE_NAME, reflection.SERVICE_NAME), self.server, pool
+        )
 
         async def live(_: web.Request) -> web.Response:
             return web.Response(text="ok\n")
@@ -88,7 +96,7 @@ class Endpoint:
 
         async def index(_: web.Request) -> web.Response:
             paths = sorted({resource.canonical for resource in self.app.router.resources()} - {"/"})
-            return web.Response(text="\n".join([f"{service} is on {self.grpc_address}. Here:", *paths, ""]))
+            return web.Response(text="\n".join([f"{services[0]} is on {self.grpc_address}. Here:", *paths, ""]))
 
         self.app.router.add_get("/", index)
         self.app.router.add_get("/health", ready)
@@ -117,7 +125,7 @@ class Endpoint:
             return
         self._ready = ready
         status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
-        for service in ("", self._service):
+        for service in ("", *self._services):
             await self._health.set(service, status)
 
     async def stop(self) -> None:

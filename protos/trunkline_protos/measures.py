@@ -19,6 +19,15 @@ class Tally:
         self.counts[bisect_left(self.bounds, value)] += count
         self.sum += value * count
 
+    def plus(self, others: "Iterable[Tally]") -> "Tally":
+        total = Tally(self.bounds)
+        for each in (self, *others):
+            total.counts, total.sum = (
+                [a + b for a, b in zip(total.counts, each.counts, strict=True)],
+                total.sum + each.sum,
+            )
+        return total
+
 
 Split = tuple[str, Mapping[str, float]]  # A label's name, and a number for each of its values.
 Row = tuple[str, str, float | Split | Tally | None]  # A name, its help, and its value if it has one now.

@@ -1,7 +1,7 @@
 """Versions, limits and timings of the two gRPC hops."""
 
 PROTOCOL_VERSION = 1
-MAX_REQUEST_BYTES = 16 << 20
+MAX_REQUEST_BYTES = 32 << 20  # The default of --max-message-mib.
 HEARTBEAT_SECONDS = 1.0
 TENANT_KEY = "x-tenant-id"
 REQUEST_ID_KEY = "x-request-id"

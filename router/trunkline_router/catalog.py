@@ -8,17 +8,27 @@ from trunkline_router.link import Link
 from trunkline_router.text.tokenizer import Tokenizer
 from trunkline_router.view import WorkerView
 
+GENERATE = "generate"
+
 
 @dataclass(eq=False)
-class ServedModel:
+class Served:
     """One revision of a model. Its requests move only among its own workers."""
 
     name: str
+    task: str
+    balancer: Balancer
+    # For a language model, the least of its interactive workers', so that any of them can take any request.
+    max_model_len: int = field(default=0, kw_only=True)
+    links: dict[WorkerView, Link] = field(default_factory=dict, kw_only=True)  # Draining ones included.
+
+
+@dataclass(eq=False)
+class ServedModel(Served):
+    """A language model."""
+
     vocab_size: int
     page_size: int
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer
     dialect: Dialect
-    balancer: Balancer
-    max_model_len: int = 0  # The least of its interactive workers', so that any of them can take any request.
-    links: dict[WorkerView, Link] = field(default_factory=dict)  # Draining ones included.

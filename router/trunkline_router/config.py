@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trunkline_protos.channels import Credentials
+from trunkline_protos.wire import MAX_REQUEST_BYTES
 
 DNS_SCHEME = "dns:///"
 ANY_TENANT = "*"
@@ -32,6 +33,7 @@ class RouterConfig:
     scheduling_policy: str = "priority"
     tenant_tokens_per_minute: Mapping[str, float] = field(default_factory=dict)
     max_connection_age_seconds: float = 300.0
+    max_message_bytes: int = MAX_REQUEST_BYTES
     accounts: Mapping[bytes, Account] = field(default_factory=dict)  # By the digests of API keys. Empty: open to all.
     worker_credentials: Credentials = field(default_factory=Credentials)
     max_unread_tokens: int = 512  # A stream with more pauses until its client reads.

@@ -6,24 +6,30 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 
 import grpc
 from opentelemetry.trace import Tracer
 
 from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.kserve.kserve_pb2 import ModelInferRequest
 from trunkline_protos.v1.inference_pb2 import GenerateRequest, TokenizeRequest
+from trunkline_protos.v1.worker_pb2 import InferResponse
 from trunkline_router.access import Caller, Gate
 from trunkline_router.admission import RefusalError
+from trunkline_router.catalog import GENERATE, Served
 from trunkline_router.config import RouterConfig
 from trunkline_router.grammar.checker import GrammarChecker
 from trunkline_router.job import Job
+from trunkline_router.oneshot.job import OneShotJob
+from trunkline_router.oneshot.request import check_request
 from trunkline_router.pool import Pool
 from trunkline_router.prompt import tokenize
 from trunkline_router.rate_limit import RateLimiter
-from trunkline_router.record import ModelTotals, Record
+from trunkline_router.record import ModelTotals, Record, Signed
 from trunkline_router.request import validate
 
-MAX_TOKENISING_BYTES = 64 << 20
+MAX_TOKENISING_BYTES = 256 << 20
 _LONG_TEXT_BYTES = 32 << 10
 
 
@@ -31,10 +37,10 @@ class Dispatcher:
     def __init__(self, config: RouterConfig, tracer: Tracer | None, on_change: Callable[[], None]) -> None:
         self.pool = Pool(config, on_change)
         self.totals = defaultdict[str, ModelTotals](ModelTotals)
-        self.jobs: set[Job] = set()
+        self.jobs: set[Job | OneShotJob] = set()
         self.draining = asyncio.Event()
         self.grammars = GrammarChecker()
-        self._config = config
+        self.config = config
         self._tracer = tracer
         self._gate = Gate(config.accounts)
         self._limiter = RateLimiter(config.tenant_tokens_per_minute, time.monotonic)
@@ -44,14 +50,50 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerateRequest, caller: Caller, streaming: bool) -> AsyncIterator[Job]:
         """Run a request for as long as the block lasts. Leaving it in any way cancels what is left."""
-        name = self.pool.known_name(request.model)
-        record = Record(caller, name, self.totals[name], self._tracer)
-        job, code, failure = None, grpc.StatusCode.INTERNAL, None
-        try:
+        with self._recorded(request.model, GENERATE, caller) as record:
             job = await self._prepare(request, record, streaming)
-            with self._admitted(job):
-                record.queued()
-                yield job
+            try:
+                with self._admitted(job, job.request.model, record):
+                    yield job
+            finally:
+                record.cached_tokens = job.answer.num_cached
+
+    async def infer(
+        self, request: ModelInferRequest, caller: Caller, task: str | None = None, signed: Signed | None = None
+    ) -> InferResponse:
+        """Run a one-shot request. `signed` gets its timings and routing."""
+        with self._recorded(request.model_name, task, caller) as record:
+            model, size = self.pool.find_one_shot(request.model_name, task), request.ByteSize()
+            self._limiter.check(caller.account.tenant)
+            with self.threads_for(size) as threads:
+                check = partial(check_request, request, model)
+                call, background = (
+                    await asyncio.wrap_future(threads.submit(check)) if size > _LONG_TEXT_BYTES else check()
+                )
+            if call.priority and self.config.scheduling_policy == "fcfs":
+                raise invalid("parameters.priority", "this router runs with --scheduling-policy fcfs")
+            job = OneShotJob(call, background, model, record)
+            with self._admitted(job, model, record):
+                reply = await job.result()
+            if (size := reply.response.ByteSize()) > self.config.max_message_bytes:
+                problem = f"the reply has {size} bytes, which is more than --max-message-mib allows"
+                raise TrunklineError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem)
+            record.inferred(reply.prompt_tokens)
+            if signed is not None:
+                record.sign(signed)
+            return reply
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.pool.models) and not self.draining.is_set()
+
+    @contextlib.contextmanager
+    def _recorded(self, model: str, task: str | None, caller: Caller) -> Iterator[Record]:
+        name = self.pool.known_name(model, task)
+        record = Record(caller, task or "infer", name, self.totals[name], self._tracer)
+        code, failure = grpc.StatusCode.INTERNAL, None
+        try:
+            yield record
             code = grpc.StatusCode.OK
         except TrunklineError as error:
             code, failure = error.code, error
@@ -62,7 +104,7 @@ class Dispatcher:
             code = grpc.StatusCode.DEADLINE_EXCEEDED if is_late else grpc.StatusCode.CANCELLED
             raise
         finally:
-            record.end(code, failure, job.answer.num_cached if job else 0)
+            record.end(code, failure)
             del failure  # Or its traceback, which holds this frame, would be a cycle.
 
     def identify(self, values_of: Callable[[str], list[str]], seconds_left: float | None) -> Caller:
@@ -83,19 +125,19 @@ class Dispatcher:
 
     async def _prepare(self, request: GenerateRequest, record: Record, streaming: bool) -> Job:
         model, account = self.pool.find(request.model), record.caller.account
-        if request.priority and self._config.scheduling_policy == "fcfs":
+        if request.priority and self.config.scheduling_policy == "fcfs":
             raise invalid("priority", "this router runs with --scheduling-policy fcfs")
         if not record.caller.follows_tokens:
             self._limiter.check(account.tenant)
         with self.threads_for(request.ByteSize()) as threads:
             valid = await validate(request, model, threads, self.grammars, account.cache)
         record.checked(valid, is_chat=bool(request.messages))
-        return Job(valid, record, streaming, self._config)
+        return Job(valid, record, streaming, self.config)
 
     @contextlib.contextmanager
     def threads_for(self, size: int) -> Iterator[Executor]:
         """Bounds the text that waits to be counted in tokens. Short texts never wait behind long ones."""
-        if self._tokenising_bytes + size > MAX_TOKENISING_BYTES:
+        if self._tokenising_bytes and self._tokenising_bytes + size > MAX_TOKENISING_BYTES:
             raise RefusalError(
                 "tokenizer_backlog", f"{MAX_TOKENISING_BYTES >> 20} MiB of text is waiting to be tokenised", 1.0
             )
@@ -106,14 +148,15 @@ class Dispatcher:
             self._tokenising_bytes -= size
 
     @contextlib.contextmanager
-    def _admitted(self, job: Job) -> Iterator[None]:
-        ticket, model = job.ticket, job.request.model
+    def _admitted(self, job: Job | OneShotJob, model: Served, record: Record) -> Iterator[None]:
+        ticket = job.ticket
         if not ticket.follows_tokens:
             self._limiter.check(ticket.tenant)  # Again: others may have been charged while this one was tokenised.
         model.balancer.submit(ticket)
         charge = ticket.charge
         self._limiter.charge(ticket.tenant, charge)
         self.jobs.add(job)
+        record.queued()
         try:
             yield
         finally:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import grpc
 
 from trunkline_protos.hashes import files_digest
+from trunkline_protos.kserve.kserve_pb2 import ModelStatisticsRequest
 from trunkline_protos.load import Load, Speeds
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_protos.v1.inference_pb2 import POOL_BATCH
@@ -17,6 +18,7 @@ from trunkline_router.view import Capacity, WorkerView
 
 LOSSES = CRASH, FREEZE, DRAIN = "crash", "freeze", "drain"
 _FETCH_SECONDS = 60
+_STATISTICS_SECONDS = 5
 _load_of = attrgetter(*Load._fields)
 _speeds_of = attrgetter(*Speeds._fields)
 
@@ -25,25 +27,38 @@ class LinkError(Exception):
     pass
 
 
-class Receiver(Protocol):
-    def on_output(self, link: "Link", output: worker_pb2.Output) -> None: ...
-
+class Loser(Protocol):
     def on_lost(self, loss: str) -> None: ...
+
+
+class Receiver(Loser, Protocol):
+    def on_output(self, link: "Link", output: worker_pb2.Output) -> None: ...
 
 
 class Link:
     """Lives as long as its stream. A worker that comes back gets a new link, and so a clean view."""
 
-    def __init__(self, address: str, fetch: Callable[[], Any], call: Any, hello: worker_pb2.Hello) -> None:
+    def __init__(
+        self, address: str, side: Any, metadata: Sequence[tuple[str, str]], call: Any, hello: worker_pb2.Hello
+    ) -> None:
         self.address = address
         self.hello = hello
         self.model = model = hello.language_model
-        sizes = model.max_num_seqs, model.max_model_len, hello.info.kv_cache_tokens // model.page_size, model.page_size
+        self.one_shot_models = {next(iter(each.versions.values())).name: each for each in hello.one_shot_models}
+        self.one_shots: set[Loser] = set()  # The requests to them.
+        self.infer = partial(side.Infer, metadata=metadata)
+        self.statistics = partial(
+            side.Statistics, ModelStatisticsRequest(), timeout=_STATISTICS_SECONDS, metadata=metadata
+        )
+        num_pages = hello.info.kv_cache_tokens // (model.page_size or 1)
+        sizes = model.max_num_seqs, model.max_model_len, num_pages, model.page_size
         capacity = Capacity(*sizes, batch_pool=hello.info.pool == POOL_BATCH)
         self.view = WorkerView(hello.boot_id, capacity, Speeds(*_speeds_of(hello.speeds)))
         self.receivers: dict[int, Receiver] = {}
         self.draining = False
-        self._fetch = fetch
+        self._fetch = partial(
+            side.FetchTokenizer, worker_pb2.FetchTokenizerRequest(), timeout=_FETCH_SECONDS, metadata=metadata
+        )
         self._loss = CRASH
         self._call = call
         self._unsent = worker_pb2.RouterMessage()
@@ -52,8 +67,17 @@ class Link:
         self._snapshot: list[bytes] | None = []  # The parts so far, while one is expected.
 
     @classmethod
-    async def open(cls, address: str, channel: grpc.aio.Channel, metadata: Sequence[tuple[str, str]]) -> "Link":
-        """Returns once the worker has loaded its model, and sent its cache's contents and its load."""
+    async def open(
+        cls,
+        address: str,
+        channel: grpc.aio.Channel,
+        side_channel: grpc.aio.Channel,
+        metadata: Sequence[tuple[str, str]],
+    ) -> "Link":
+        """Returns once the worker has loaded its model, and sent its cache's contents and its load.
+
+        Everything large goes over `side_channel`, a connection of its own, so that it never delays a step.
+        """
         stub: Any = worker_pb2_grpc.WorkerServiceStub(channel)
         call = stub.Connect(metadata=metadata)
         try:
@@ -62,10 +86,7 @@ class Link:
                 raise LinkError(
                     f"it speaks protocol version {hello.protocol_version}, and this router {PROTOCOL_VERSION}"
                 )
-            fetch = partial(
-                stub.FetchTokenizer, worker_pb2.FetchTokenizerRequest(), timeout=_FETCH_SECONDS, metadata=metadata
-            )
-            link = cls(address, fetch, call, hello)
+            link = cls(address, worker_pb2_grpc.WorkerServiceStub(side_channel), metadata, call, hello)
             while not link._take(await _read(call)):
                 pass
             return link
@@ -86,7 +107,7 @@ class Link:
         self._unsent.commands.add(request_id=request_id, **action)
         self._has_unsent.set()
 
-    async def run(self, silence_limit: int, on_step: Callable[[], None]) -> None:
+    async def run(self, silence_limit: int, on_step: Callable[[worker_pb2.Step], None]) -> None:
         """Relay both ways until the stream fails, and raise why."""
         loops = self._receive(on_step), self._transmit(), self._listen(silence_limit)
         tasks = [asyncio.create_task(loop) for loop in loops]
@@ -100,13 +121,13 @@ class Link:
 
     def close(self) -> None:
         self._call.cancel()
-        for receiver in list(self.receivers.values()):
+        for receiver in [*self.receivers.values(), *self.one_shots]:
             receiver.on_lost(DRAIN if self.draining else self._loss)
 
-    async def _receive(self, on_step: Callable[[], None]) -> None:
+    async def _receive(self, on_step: Callable[[worker_pb2.Step], None]) -> None:
         while True:
-            if self._take(await _read(self._call)):
-                on_step()
+            if self._take(message := await _read(self._call)):
+                on_step(message.step)
 
     def _take(self, message: worker_pb2.WorkerMessage) -> bool:
         """True if it was a step."""

@@ -17,13 +17,13 @@ class RouterMetrics(Collector):
         self._totals = totals
 
     def collect(self) -> Iterator[Metric]:
-        return families({name: self._rows(name) for name in sorted(self._pool.names | self._totals.keys())})
+        return families({name: self._rows(name) for name in sorted(self._pool.tasks.keys() | self._totals.keys())})
 
     def _rows(self, name: str) -> Iterator[Row]:
         totals = self._totals[name]
         yield "requests_total", "Requests that have ended.", ("code", totals.codes)
         yield "refusals_total", "Requests turned away for lack of capacity.", ("reason", totals.refusals)
-        if name not in self._pool.names:  # Requests that named no served model.
+        if name not in self._pool.tasks:  # Requests that named no served model.
             return
         yield "request_moves_total", "Times that a request lost its worker.", ("reason", totals.moves)
         yield "request_queue_time_seconds", "From arrival until sent to a worker.", totals.queue_seconds

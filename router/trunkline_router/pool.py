@@ -6,19 +6,24 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import grpc
 
-from trunkline_protos.errors import TrunklineError
+from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.v1.worker_pb2 import Step
 from trunkline_protos.wire import join_address
 from trunkline_router.admission import RefusalError
 from trunkline_router.balancer import Balancer
-from trunkline_router.catalog import ServedModel
+from trunkline_router.catalog import GENERATE, Served, ServedModel
 from trunkline_router.chat.dialect import find_dialect
 from trunkline_router.config import DNS_SCHEME, RouterConfig
 from trunkline_router.link import Link, LinkError
+from trunkline_router.oneshot import served as one_shots
+from trunkline_router.oneshot.served import ServedOneShot
 from trunkline_router.policy import POLICIES
 from trunkline_router.text.tokenizer import Tokenizer, TokenizerError
+from trunkline_router.view import WorkerView
 
 logger = logging.getLogger(__name__)
 
@@ -30,40 +35,54 @@ _OPTIONS = (
     ("grpc.keepalive_time_ms", 10_000),
 )
 
+_Offer = tuple[tuple[str, ...], Served, WorkerView]  # A revision's key, its model, and this worker's view.
+
 
 class Pool:
     def __init__(self, config: RouterConfig, on_change: Callable[[], None]) -> None:
-        self.models: dict[str, ServedModel] = {}  # Those that take new requests.
-        self.names: set[str] = set()  # Every model that has had a worker.
+        self.models: dict[str, Served] = {}  # Those that take new requests.
+        self.tasks: dict[str, str] = {}  # Of every model that has had a worker, by name.
         self.problems: dict[str, Exception] = {}  # By address: why it is not in use.
         self._config = config
         self._on_change = on_change
         self._tokenizers: dict[str, Tokenizer] = {}
         self._fetching = asyncio.Lock()
-        self._revisions: dict[tuple[str, str, str], ServedModel] = {}
+        self._revisions: dict[tuple[str, ...], Served] = {}
 
     @property
-    def revisions(self) -> list[ServedModel]:
+    def revisions(self) -> list[Served]:
         return list(self._revisions.values())
 
     @property
     def links(self) -> list[Link]:
-        return [link for model in self._revisions.values() for link in model.links.values()]
+        return list({link: None for model in self._revisions.values() for link in model.links.values()})
 
-    def known_name(self, name: str) -> str:
+    def known_name(self, name: str, task: str | None) -> str:
         """The served name that a request means, or an empty one. A client's own text never becomes a label."""
-        return name if name in self.names else next(iter(self.names)) if not name and len(self.names) == 1 else ""
+        if name:
+            return name if name in self.tasks else ""
+        # By every name seen, so that an unnamed request does not go to another model while its own is down.
+        fitting = [each for each, its_task in self.tasks.items() if _fits(its_task, task)]
+        return fitting[0] if len(fitting) == 1 else ""
 
     def find(self, name: str) -> ServedModel:
-        # By every name seen, so that an unnamed request does not go to another model while its own is down.
-        if (known := self.known_name(name)) in self.models:
+        return cast(ServedModel, self._find(name, GENERATE))
+
+    def find_one_shot(self, name: str, task: str | None = None) -> ServedOneShot:
+        return cast(ServedOneShot, self._find(name, task))
+
+    def _find(self, name: str, task: str | None) -> Served:
+        if (known := self.known_name(name, task)) and not _fits(self.tasks[known], task):
+            raise invalid("model", f"{known}'s task is {self.tasks[known]}, which this call is not for")
+        if known in self.models:
             return self.models[known]
         if known or not self.models:
             raise RefusalError("no_worker", "no worker is ready", 1.0)
-        served = ", ".join(sorted(self.names))
-        if name:
-            raise TrunklineError(grpc.StatusCode.NOT_FOUND, f"model: {name[:200]!r} is not among {served}", "model")
-        raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, f"model: name one of {served}", "model")
+        served = ", ".join(sorted(each for each, its_task in self.tasks.items() if _fits(its_task, task)))
+        if name or not served:
+            problem = f"{name[:200]!r} is not among {served}" if served else "none is served that this call is for"
+            raise TrunklineError(grpc.StatusCode.NOT_FOUND, f"model: {problem}", "model")
+        raise invalid("model", f"name one of {served}")
 
     async def watch(self, target: str) -> None:
         """Keep links to the worker, or to all the workers, behind an address."""
@@ -101,8 +120,9 @@ class Pool:
         try:
             while address in listed:
                 try:
-                    async with credentials.open(grpc.aio, address, _OPTIONS, allow_proxy=False) as channel:
-                        await self._use(await Link.open(address, channel, credentials.metadata))
+                    connect = partial(credentials.open, grpc.aio, address, _OPTIONS, allow_proxy=False)
+                    async with connect() as channel, connect() as side_channel:
+                        await self._use(await Link.open(address, channel, side_channel, credentials.metadata))
                 except (grpc.aio.AioRpcError, LinkError, TokenizerError) as error:
                     self._note(address, error)
                 except Exception as error:
@@ -113,20 +133,39 @@ class Pool:
             self.problems.pop(address, None)
 
     async def _use(self, link: Link) -> None:
-        model = None
+        joined: dict[Served, WorkerView] = {}
         try:
-            model = await self._join(link)
-            logger.info("Worker %s serves %s", link.address, model.name)
-            await link.run(self._config.silence_seconds, partial(self._on_step, model, link))
+            joined = await self._join(link)
+            logger.info("Worker %s serves %s", link.address, ", ".join(model.name for model in joined))
+            await link.run(self._config.silence_seconds, partial(self._on_step, joined, link))
         finally:
-            if model is not None:
-                del model.links[link.view]
+            for model, view in joined.items():
+                del model.links[view]
                 self._refresh(model)
             link.close()
-            if model is not None:
+            for model in joined:
                 model.balancer.dispatch()
 
-    async def _join(self, link: Link) -> ServedModel:
+    async def _join(self, link: Link) -> dict[Served, WorkerView]:
+        """With all of its models, or with none."""
+        offers = [await self._offer_language_model(link)] if link.hello.HasField("language_model") else []
+        offers += [self._offer_one_shot(link, name) for name in link.one_shot_models]
+        if len({model.name for _, model, _ in offers}) < len(offers):
+            raise LinkError("two of its models have the same name")
+        for _, model, _ in offers:
+            if self.models.get(model.name, model) is not model:
+                raise LinkError(f"its weights or tokenizer for {model.name} are not those of the workers in use")
+            for other in model.links.values():
+                if other.hello.boot_id == link.hello.boot_id:
+                    raise LinkError(f"it is the same worker as {other.address}")
+        self.problems.pop(link.address, None)
+        for key, model, view in offers:
+            self._revisions[key], model.links[view] = model, link
+            self._refresh(model)
+            model.balancer.dispatch()
+        return {model: view for _, model, view in offers}
+
+    async def _offer_language_model(self, link: Link) -> _Offer:
         hello = link.model
         key = hello.name, hello.revision, hello.tokenizer_digest
         async with self._fetching:
@@ -136,35 +175,42 @@ class Pool:
         if (model := self._revisions.get(key)) is None:
             listed = *hello.eos_token_ids, tokenizer.eos_token_id
             eos = frozenset(token for token in listed if token is not None and token < hello.vocab_size)
-            balancer = Balancer(self._config.admission, POLICIES[self._config.routing_policy](), time.monotonic)
-            model = ServedModel(
-                hello.name, hello.vocab_size, hello.page_size, eos, tokenizer, find_dialect(tokenizer), balancer
+            text = eos, tokenizer, find_dialect(tokenizer)
+            model = ServedModel(hello.name, GENERATE, self._new_balancer(), hello.vocab_size, hello.page_size, *text)
+        return key, model, link.view
+
+    def _offer_one_shot(self, link: Link, name: str) -> _Offer:
+        description = link.one_shot_models[name]
+        if (model := self._revisions.get(key := (name, description.revision))) is None:
+            model = ServedOneShot(
+                name, description.task, self._new_balancer(), description, max_model_len=description.max_length
             )
-        if self.models.get(hello.name, model) is not model:
-            raise LinkError(f"its weights or tokenizer for {hello.name} are not those of the workers in use")
-        for other in model.links.values():
-            if other.hello.boot_id == link.hello.boot_id:
-                raise LinkError(f"it is the same worker as {other.address}")
-        self._revisions[key] = model
-        model.links[link.view] = link
-        self.problems.pop(link.address, None)
-        self._refresh(model)
-        model.balancer.dispatch()
-        return model
+            model.balancer.forecast.mean_output = 1  # A request holds its slot for one step.
+        assert isinstance(model, ServedOneShot)
+        model.description = description
+        return key, model, one_shots.new_view(description, link.hello.boot_id, link.view.capacity.batch_pool)
 
-    def _on_step(self, model: ServedModel, link: Link) -> None:
-        if link.draining and link.view in model.balancer.views:
-            logger.info("Worker %s is draining", link.address)
-            self._refresh(model)
-        model.balancer.dispatch()
+    def _new_balancer(self) -> Balancer:
+        return Balancer(self._config.admission, POLICIES[self._config.routing_policy](), time.monotonic)
 
-    def _refresh(self, model: ServedModel) -> None:
+    def _on_step(self, joined: dict[Served, WorkerView], link: Link, step: Step) -> None:
+        for model, view in joined.items():
+            if link.draining and view in model.balancer.views:
+                logger.info("Worker %s is draining %s", link.address, model.name)
+                self._refresh(model)
+            if view is link.view:
+                model.balancer.dispatch()
+            elif model.name in step.one_shot_loads:
+                one_shots.report(view, step.one_shot_loads[model.name])
+                model.balancer.dispatch()
+
+    def _refresh(self, model: Served) -> None:
         views = model.balancer.views = [view for view, link in model.links.items() if not link.draining]
-        self.names.add(model.name)
         if views:
-            interactive = [view for view in views if not view.capacity.batch_pool]
-            model.max_model_len = min(view.capacity.max_model_len for view in interactive or views)
-            self.models[model.name] = model
+            if isinstance(model, ServedModel):
+                interactive = [view for view in views if not view.capacity.batch_pool]
+                model.max_model_len = min(view.capacity.max_model_len for view in interactive or views)
+            self.models[model.name], self.tasks[model.name] = model, model.task
         elif self.models.get(model.name) is model:
             del self.models[model.name]
         self._on_change()
@@ -174,6 +220,11 @@ class Pool:
         previous, self.problems[address] = self.problems.get(address), error
         if previous is None or _describe(previous) != _describe(error):
             logger.warning("Worker %s is not in use: %s", address, _describe(error))
+
+
+def _fits(task: str, wanted: str | None) -> bool:
+    """None stands for any one-shot task."""
+    return task == wanted if wanted else task != GENERATE
 
 
 def _describe(error: Exception) -> str:

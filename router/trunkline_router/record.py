@@ -11,13 +11,15 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer, format_trace_id, s
 
 from trunkline_protos.measures import Tally
 from trunkline_protos.phases import Phases, headers_of, parent_from
-from trunkline_protos.v1.inference_pb2 import GenerateResponse
+from trunkline_protos.v1.inference_pb2 import EmbedResponse, GenerateResponse, RerankResponse
 from trunkline_router.access import Caller
 from trunkline_router.admission import REASONS, RefusalError
 from trunkline_router.link import LOSSES
 from trunkline_router.request import ValidRequest
 
 logger = logging.getLogger("trunkline_router.requests")
+
+Signed = GenerateResponse | EmbedResponse | RerankResponse
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -36,8 +38,9 @@ class ModelTotals:
 
 
 class Record:
-    def __init__(self, caller: Caller, model: str, totals: ModelTotals, tracer: Tracer | None) -> None:
+    def __init__(self, caller: Caller, action: str, model: str, totals: ModelTotals, tracer: Tracer | None) -> None:
         self.caller = caller
+        self.cached_tokens = 0
         self._model = model
         self._totals = totals
         self._arrived = time.monotonic()
@@ -49,7 +52,7 @@ class Record:
         self._phases = None
         if tracer is not None:
             self._span = tracer.start_span(
-                f"generate {model}".strip(), parent_from(caller.trace_headers), SpanKind.SERVER
+                f"{action} {model}".strip(), parent_from(caller.trace_headers), SpanKind.SERVER
             )
             self._phases = Phases(tracer, set_span_in_context(self._span))
             self._phases.begin("admission")
@@ -99,7 +102,12 @@ class Record:
         self._generated_tokens += count
         totals.generated_tokens += count
 
-    def sign(self, response: GenerateResponse) -> None:
+    def inferred(self, prompt_tokens: int) -> None:
+        """A one-shot model's whole reply counts as its first token."""
+        self._prompt_tokens = prompt_tokens
+        self.produced(0, 0)
+
+    def sign(self, response: Signed) -> None:
         """Complete the last response."""
         timings, routing = response.timings, response.routing
         timings.queue_seconds, timings.first_token_seconds = self._queue_seconds, self._first_token_seconds or 0.0
@@ -107,16 +115,15 @@ class Record:
         routing.worker, routing.predicted_cached_tokens, routing.moves = self._worker, self._predicted, self._moves
         routing.request_id = self.caller.request_id
 
-    def end(self, code: grpc.StatusCode, error: BaseException | None, cached_tokens: int) -> None:
+    def end(self, code: grpc.StatusCode, error: BaseException | None) -> None:
         totals, seconds, is_ok = self._totals, time.monotonic() - self._arrived, code is grpc.StatusCode.OK
         totals.codes[code.name] += 1
         if reason := error.reason if isinstance(error, RefusalError) else None:
             totals.refusals[reason] += 1
         if is_ok:
             totals.total_seconds.add(seconds)
-        if self._first_token_seconds is None:
-            cached_tokens = 0
-        else:
+        cached_tokens = 0 if self._first_token_seconds is None else self.cached_tokens
+        if self._first_token_seconds is not None:
             totals.prompt_tokens += self._prompt_tokens
             totals.cached_tokens += cached_tokens
             totals.predicted_tokens += self._predicted

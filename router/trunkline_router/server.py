@@ -11,9 +11,13 @@ from prometheus_client import CollectorRegistry
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.errors import TrunklineError
-from trunkline_protos.wire import MAX_REQUEST_BYTES
 from trunkline_router.api.grpc import SERVICE, InferenceService
+from trunkline_router.api.http import HttpFront
+from trunkline_router.api.kserve import service as kserve
+from trunkline_router.api.kserve.front import KServeFront
+from trunkline_router.api.methods import add_service
 from trunkline_router.api.openai.front import OpenAIFront
+from trunkline_router.api.openai.one_shots import OneShotRoutes
 from trunkline_router.config import RouterConfig
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.metrics import RouterMetrics
@@ -27,13 +31,19 @@ class Router:
         registry = CollectorRegistry()
         registry.register(RouterMetrics(self.dispatcher.pool, self.dispatcher.totals))
         options = (
-            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+            ("grpc.max_receive_message_length", config.max_message_bytes),
             # Clients then reconnect, and so spread over new routers. Calls in flight finish on the old connection.
             ("grpc.max_connection_age_ms", round(config.max_connection_age_seconds * 1000)),
         )
-        self.endpoint = Endpoint(SERVICE.full_name, registry, options)
-        self._http = OpenAIFront(self.dispatcher, self.endpoint.app)
-        InferenceService(self.dispatcher).add_to(self.endpoint.server)
+        services = SERVICE.full_name, kserve.SERVICE.full_name
+        self.endpoint = Endpoint(services, registry, options, config.max_message_bytes)
+        dispatcher, tensors = self.dispatcher, kserve.KServeService(self.dispatcher)
+        add_service(self.endpoint.server, SERVICE, InferenceService(dispatcher), dispatcher)
+        add_service(self.endpoint.server, kserve.SERVICE, tensors, dispatcher, kserve.OPEN_METHODS)
+        self._http = HttpFront(dispatcher, self.endpoint.app)
+        OpenAIFront(dispatcher, self._http)
+        OneShotRoutes(dispatcher, self._http)
+        KServeFront(tensors, self._http)
 
     @contextlib.asynccontextmanager
     async def running(self, listen: ListenConfig) -> AsyncIterator[None]:
@@ -75,4 +85,4 @@ class Router:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            await self.endpoint.set_ready(bool(self.dispatcher.pool.models) and not self.dispatcher.draining.is_set())
+            await self.endpoint.set_ready(self.dispatcher.is_ready)

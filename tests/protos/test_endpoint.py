@@ -15,6 +15,7 @@ from trunkline import TrunklineError
 from trunkline_protos.endpoint import ListenConfig, ListenError
 from trunkline_protos.v1.inference_pb2 import GenerateRequest
 from trunkline_worker.config import ServiceConfig
+from trunkline_worker.served import Models
 from trunkline_worker.server import Worker
 
 SERVICE = "trunkline.v1.InferenceService"
@@ -61,7 +62,7 @@ async def test_a_router_is_live_without_workers_and_ready_with_one(cluster):
 
 async def test_a_worker_is_live_while_it_loads():
     loaded = threading.Event()
-    worker = Worker(lambda: loaded.wait() and fake_model(GatedRunner(hashed_token)), ServiceConfig())
+    worker = Worker(lambda: loaded.wait() and Models(fake_model(GatedRunner(hashed_token))), ServiceConfig())
     async with worker.running(ANY_PORTS):
         assert await probes(worker.endpoint) == (False, 503, 200)
         loaded.set()

@@ -19,6 +19,7 @@ from trunkline_router.config import AdmissionConfig, RouterConfig
 from trunkline_router.server import Router
 from trunkline_worker.config import ServiceConfig
 from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.served import Models
 from trunkline_worker.server import Worker
 
 PAGE = 16
@@ -100,7 +101,7 @@ class Cluster:
 
     async def add_worker(self, choose=hashed_token, step_seconds=0.0, listen=ANY_PORTS, options=(), **model):
         runner = GatedRunner(choose, step_seconds)
-        worker = Worker(lambda: fake_model(runner, **model), ServiceConfig(**dict(options)), self.tracer)
+        worker = Worker(lambda: Models(fake_model(runner, **model)), ServiceConfig(**dict(options)), self.tracer)
         worker.runner, worker.stack = runner, contextlib.AsyncExitStack()
         self.stack.push_async_callback(self.stop_worker, worker)
         await worker.stack.enter_async_context(worker.running(listen))

@@ -1,6 +1,6 @@
 """What a worker is asked to run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 
@@ -36,3 +36,58 @@ class EngineConfig:
     worker_index: int = 0  # Among the workers that share a machine, which spread over its GPUs.
     num_workers: int = 1
     measures_peaks: bool = False  # Of a CPU, for the metrics. It takes half a second.
+
+
+@dataclass(frozen=True)
+class BatchingConfig:
+    """For one-shot models that are not in a repository."""
+
+    max_batch_size: int | None = None
+    preferred_batch_size: tuple[int, ...] = ()
+    max_queue_delay_microseconds: int = 0
+    priority_levels: int = 0
+    max_queue_size: int = 0
+    queue_timeout_microseconds: int = 0
+    instance_count: int = 1
+
+
+@dataclass(frozen=True)
+class OneShotConfig:
+    models: tuple[str, ...]
+    repositories: tuple[Path, ...] = ()
+    batching: BatchingConfig = field(default_factory=BatchingConfig)
+    served_model_name: str | None = None
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """`engine` has the device and the budget for all of the models. Its own `model` is not used."""
+
+    models: tuple[str, ...]
+    engine: EngineConfig
+    repositories: tuple[Path, ...] = ()
+    batching: BatchingConfig = field(default_factory=BatchingConfig)
+
+    def check_flags(self, has_language_model: bool, has_named_one_shots: bool) -> None:
+        """A flag that would apply to nothing is an error."""
+        idle = (
+            []
+            if has_named_one_shots
+            else [each.name for each in fields(self.batching) if getattr(self.batching, each.name) != each.default]
+        )
+        if not has_language_model:
+            names = (
+                "kernels",
+                "kv_cache_dtype",
+                "kv_cache_tokens",
+                "max_model_len",
+                "max_num_seqs",
+                "max_num_batched_tokens",
+            )
+            idle += [name for name in names if getattr(self.engine, name) not in (None, "auto")]
+        if self.engine.served_model_name and len(self.models) != 1:
+            raise StartupError("--served-model-name needs exactly one MODEL")
+        if idle:
+            raise StartupError(
+                f"--{idle[0].replace('_', '-')} applies to none of these models; see its group in --help"
+            )

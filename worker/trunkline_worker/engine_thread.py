@@ -18,11 +18,11 @@ Command = Callable[[Scheduler], None]
 class EngineThread:
     """Loads the model and then steps it. Commands apply between steps, and each step wakes the loop once."""
 
-    def __init__(self, load: Callable[[], LoadedModel], on_report: Callable[[Report, float], None]) -> None:
+    def __init__(self, load: Callable[[], LoadedModel | None], on_report: Callable[[Report, float], None]) -> None:
         self.meter = SpeedMeter()
         self.current_step: int | None = None  # None while it waits for work.
         self._loop = asyncio.get_running_loop()
-        self.loaded: asyncio.Future[LoadedModel] = self._loop.create_future()
+        self.loaded: asyncio.Future[LoadedModel | None] = self._loop.create_future()
         self.ended: asyncio.Future[None] = self._loop.create_future()  # Holds the exception that killed it.
         self._load = load
         self._on_report = on_report
@@ -40,7 +40,8 @@ class EngineThread:
 
     def send(self, commands: list[Command]) -> None:
         """These take effect together, before the next step."""
-        self._inbox.put(commands)
+        if commands:
+            self._inbox.put(commands)
 
     def stop(self) -> None:
         self._stopping = True
@@ -49,9 +50,10 @@ class EngineThread:
     def _run(self) -> None:
         try:
             model = self._load()
-            self.meter = calibrate(model.engine, model.max_model_len, time.perf_counter)
+            if model is not None:
+                self.meter = calibrate(model.engine, model.max_model_len, time.perf_counter)
             self._notify(self.loaded.set_result, model)
-            while not self._stopping:
+            while model is not None and not self._stopping:
                 self._step(model.engine)
         except BaseException as error:
             self._notify(self.ended.set_exception, error)

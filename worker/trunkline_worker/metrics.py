@@ -23,8 +23,13 @@ class WorkerMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         if not self._service.engine.loaded.done():
             return iter(())
-        model = self._service.engine.loaded.result()
-        return families({model.name: [*self._load(model), *self._totals(), *self._effort(model)]})
+        rows, model = self._service.host.metrics(), self._service.engine.loaded.result()
+        if model is not None:
+            rows[model.name] = [*self._load(model), *self._totals(), *self._effort(model)]
+        elif rows:  # The card's sensors go with one model, so that sums count them once.
+            self._sensors = self._sensors or open_sensors(self._service.host.gpu_uuid)
+            rows[min(rows)] += _sensor_rows(self._sensors())
+        return families(rows)
 
     def _load(self, model: LoadedModel) -> Iterator[Row]:
         load, pages = self._service.load, model.engine.scheduler.cache.num_pages
@@ -67,12 +72,16 @@ class WorkerMetrics(Collector):
             _ratio(recent.bytes / seconds, peaks.bytes_per_second),
         )
         yield "flops_ratio", "Recent share of the peak.", _ratio(recent.flops / seconds, peaks.flops_per_second)
-        yield "gpu_utilization_ratio", "Share of time in which a kernel ran on the card.", gpu.utilization
-        yield "gpu_memory_used_bytes", "On the card, by all processes.", gpu.used_bytes
-        yield "gpu_memory_total_bytes", "On the card.", gpu.total_bytes
-        yield "gpu_temperature_celsius", "Of the card's chip.", gpu.celsius
-        yield "gpu_power_watts", "Of the card.", gpu.watts
-        yield "gpu_energy_joules_total", "Of the card, since its driver was loaded.", gpu.joules
-        yield "gpu_pcie_replays_total", "Packets that the card's link had to send again.", gpu.pcie_replays
+        yield from _sensor_rows(gpu)
         if gpu.joules is not None:
             yield "gpu_joules_per_token", "Recent energy for a generated token.", _ratio(recent.joules, recent.tokens)
+
+
+def _sensor_rows(gpu: Readings) -> Iterator[Row]:
+    yield "gpu_utilization_ratio", "Share of time in which a kernel ran on the card.", gpu.utilization
+    yield "gpu_memory_used_bytes", "On the card, by all processes.", gpu.used_bytes
+    yield "gpu_memory_total_bytes", "On the card.", gpu.total_bytes
+    yield "gpu_temperature_celsius", "Of the card's chip.", gpu.celsius
+    yield "gpu_power_watts", "Of the card.", gpu.watts
+    yield "gpu_energy_joules_total", "Of the card, since its driver was loaded.", gpu.joules
+    yield "gpu_pcie_replays_total", "Packets that the card's link had to send again.", gpu.pcie_replays

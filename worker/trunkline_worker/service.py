@@ -6,7 +6,7 @@ import itertools
 import time
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from operator import methodcaller
@@ -17,11 +17,14 @@ from opentelemetry.trace import Tracer
 
 from trunkline_protos import errors
 from trunkline_protos.channels import bearer_tokens, metadata_values
+from trunkline_protos.kserve import kserve_pb2
 from trunkline_protos.load import Load
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_protos.wire import AUTHORIZATION_KEY
 from trunkline_worker import translate
 from trunkline_worker.activity import Activity
+from trunkline_worker.batching.host import Host
+from trunkline_worker.batching.model import OneShotModel
 from trunkline_worker.config import ServiceConfig
 from trunkline_worker.core.engine import Report
 from trunkline_worker.core.scheduler import Totals
@@ -29,6 +32,7 @@ from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.engine_thread import Command, EngineThread
 from trunkline_worker.guides import GuideCompiler, GuideError
 from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.served import Models
 from trunkline_worker.traces import Traces
 
 MAX_SEQUENCES = 16384  # Over all routers, which do not see each other's queues.
@@ -50,8 +54,11 @@ class _Router:
 
 
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, load: Callable[[], LoadedModel], config: ServiceConfig, tracer: Tracer | None) -> None:
+    def __init__(self, load: Callable[[], Models], config: ServiceConfig, tracer: Tracer | None) -> None:
         self.engine = EngineThread(partial(self._load, load), self._on_report)
+        self.host = Host(tracer)
+        self._one_shots: Iterable[OneShotModel] = ()
+        self.engine.loaded.add_done_callback(lambda _: self.host.start(self._one_shots))
         self.load = Load()
         self.totals = Totals()
         self.draining = False
@@ -91,13 +98,26 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self, request: worker_pb2.FetchTokenizerRequest, context: _Context
     ) -> AsyncIterator[worker_pb2.FileChunk]:
         model = await self._admit(context)
-        for name, data in model.tokenizer_files.items():
+        for name, data in model.tokenizer_files.items() if model else ():
             for start in range(0, len(data) or 1, _FILE_CHUNK_BYTES):
                 yield worker_pb2.FileChunk(name=name, data=data[start : start + _FILE_CHUNK_BYTES])
 
+    async def Infer(self, request: worker_pb2.InferRequest, context: _Context) -> worker_pb2.InferResponse:
+        await self._admit(context)
+        try:
+            return worker_pb2.InferResponse(has_no_room=True) if self.draining else await self.host.infer(request)
+        except errors.TrunklineError as error:
+            return worker_pb2.InferResponse(error=errors.to_proto(error))
+
+    async def Statistics(
+        self, request: kserve_pb2.ModelStatisticsRequest, context: _Context
+    ) -> kserve_pb2.ModelStatisticsResponse:
+        await self._admit(context)
+        return kserve_pb2.ModelStatisticsResponse(model_stats=self.host.statistics())
+
     def send_heartbeat(self) -> None:
         for router in list(self._routers):
-            self._send_step(router, worker_pb2.Step())
+            self._send_step(router, worker_pb2.Step(one_shot_loads=self.host.loads()))
 
     def drain(self) -> None:
         """Refuse new requests, and tell the routers so."""
@@ -108,22 +128,27 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         for router in list(self._routers):
             self._detach(router)
         self.engine.stop()
+        self.host.stop()
 
-    async def _admit(self, context: _Context) -> LoadedModel:
+    async def _admit(self, context: _Context) -> LoadedModel | None:
         if secret := self._config.secret:
             tokens = bearer_tokens(metadata_values(context, AUTHORIZATION_KEY))
             if len(tokens) != 1 or not hmac.compare_digest(tokens[0], secret.encode()):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the worker secret is missing or wrong")
         return await asyncio.shield(self.engine.loaded)
 
-    def _load(self, load: Callable[[], LoadedModel]) -> LoadedModel:
-        self._guides.prepare(model := load())
-        return model
+    def _load(self, load: Callable[[], Models]) -> LoadedModel | None:
+        models = load()
+        self._one_shots = models.one_shots
+        if models.language is not None:
+            self._guides.prepare(models.language)
+        return models.language
 
-    def _attach(self, model: LoadedModel) -> _Router:
+    def _attach(self, model: LoadedModel | None) -> _Router:
         router = _Router()
         self._routers.add(router)
         hello = translate.hello(model, self._boot_id, self._config.batch_pool, self.engine.meter.speeds)
+        hello.one_shot_models.extend(self.host.describe())
         self._send(router, worker_pb2.WorkerMessage(hello=hello))
         self._send_snapshot(router)
         self._send_step(router, worker_pb2.Step())
@@ -165,14 +190,14 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             self._detach(router)
 
     async def _read(
-        self, router: _Router, messages: AsyncIterator[worker_pb2.RouterMessage], model: LoadedModel
+        self, router: _Router, messages: AsyncIterator[worker_pb2.RouterMessage], model: LoadedModel | None
     ) -> None:
         async for message in messages:
             commands: list[Command] = []
             for command in message.commands:
                 request_id = command.request_id
                 match command.WhichOneof("action"):
-                    case "submit":
+                    case "submit" if model is not None:
                         commands += self._submit(router, request_id, command.submit, model)
                     case "cancel":
                         choice = command.cancel.choice if command.cancel.HasField("choice") else None
@@ -243,7 +268,9 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             del router.requests[request_id]
 
     def _on_report(self, report: Report, seconds: float) -> None:
-        self.activity.observe(report, seconds, self.engine.loaded.result().costs)
+        model = self.engine.loaded.result()
+        assert model is not None
+        self.activity.observe(report, seconds, model.costs)
         self._traces.observe(report, seconds)
         self.load, self.totals = report.load, report.totals
         self._cached_hashes.difference_update(report.evicted_hashes)

@@ -25,7 +25,14 @@ _FAILURES = {
 }
 
 
-def hello(model: LoadedModel, boot_id: str, batch_pool: bool, speeds: Speeds) -> worker_pb2.Hello:
+def hello(model: LoadedModel | None, boot_id: str, batch_pool: bool, speeds: Speeds) -> worker_pb2.Hello:
+    message = worker_pb2.Hello() if model is None else _describe(model, speeds)
+    message.protocol_version, message.boot_id = PROTOCOL_VERSION, boot_id
+    message.info.pool = inference_pb2.POOL_BATCH if batch_pool else inference_pb2.POOL_INTERACTIVE
+    return message
+
+
+def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
     cache = model.engine.scheduler.cache
     language_model = worker_pb2.LanguageModel(
         name=model.name,
@@ -45,11 +52,8 @@ def hello(model: LoadedModel, boot_id: str, batch_pool: bool, speeds: Speeds) ->
         kv_cache_dtype=model.kv_cache_dtype,
         kv_cache_tokens=model.kv_cache_tokens,
         threads=model.threads,
-        pool=inference_pb2.POOL_BATCH if batch_pool else inference_pb2.POOL_INTERACTIVE,
     )
     return worker_pb2.Hello(
-        protocol_version=PROTOCOL_VERSION,
-        boot_id=boot_id,
         language_model=language_model,
         info=info,
         speeds=worker_pb2.Speeds(**speeds._asdict()),

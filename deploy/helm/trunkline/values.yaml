@@ -74,8 +74,11 @@ router:
 
 # The one group of workers or, with `workerGroups`, what each group starts from.
 worker:
-  # A Hugging Face id, or a folder under /models.
+  # A Hugging Face id, or a folder or file under /models. Empty, if there is a modelRepository.
   model: HuggingFaceTB/SmolLM2-135M-Instruct
+  # One-shot models that share the worker, and a Triton repository under /models.
+  extraModels: []
+  modelRepository: ""
   # The name that clients use. Default: `model`.
   servedModelName: ""
   # interactive or batch
@@ -88,7 +91,7 @@ worker:
   # How long a worker may take to download, load and compile before it is restarted.
   startupSeconds: 1800
   # Flags of `trunkline worker`: dtype, kvCacheDtype, kernels, gpuMemoryUtilization, kvCacheTokens, maxModelLen,
-  # maxNumSeqs, maxNumBatchedTokens and threads.
+  # maxNumSeqs, maxNumBatchedTokens and threads; and maxBatchSize, maxQueueDelayMicroseconds and instanceCount.
   options: {}
   extraArgs: []
   env: []

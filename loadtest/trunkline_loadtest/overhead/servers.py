@@ -6,7 +6,7 @@ import multiprocessing
 import signal
 from collections.abc import AsyncIterator, Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import psutil
@@ -66,6 +66,12 @@ class InstantWorker(worker_pb2_grpc.WorkerServiceServicer):
     async def FetchTokenizer(self, request: Any, context: Any) -> AsyncIterator[worker_pb2.FileChunk]:
         for name, data in self._files.items():
             yield worker_pb2.FileChunk(name=name, data=data)
+
+    async def Infer(self, request: Any, context: Any) -> NoReturn:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "it has no one-shot model")
+        raise AssertionError
+
+    Statistics = Infer
 
     async def _read(self, messages: AsyncIterator[worker_pb2.RouterMessage]) -> None:
         async for message in messages:

@@ -827,6 +827,216 @@ class Error(google.protobuf.message.Message):
 global___Error = Error
 
 @typing.final
+class EmbedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TEXTS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    PRIORITY_LEVEL_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """May be left out when only one embedding model is served."""
+    truncate: builtins.bool
+    """Cut a text that is too long for the model. By default it is refused."""
+    priority_level: builtins.int
+    """From 1, the highest, to the model's number of priority levels. Default: the model's."""
+    pool: global___Pool.ValueType
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """1 to 2,048."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+        truncate: builtins.bool = ...,
+        priority_level: builtins.int = ...,
+        pool: global___Pool.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "pool", b"pool", "priority_level", b"priority_level", "texts", b"texts", "truncate", b"truncate"]) -> None: ...
+
+global___EmbedRequest = EmbedRequest
+
+@typing.final
+class EmbedResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EMBEDDINGS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
+    ROUTING_FIELD_NUMBER: builtins.int
+    BATCHING_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    @property
+    def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Embedding]:
+        """In the order of the texts."""
+
+    @property
+    def usage(self) -> global___Usage: ...
+    @property
+    def timings(self) -> global___Timings: ...
+    @property
+    def routing(self) -> global___Routing: ...
+    @property
+    def batching(self) -> global___Batching: ...
+    def __init__(
+        self,
+        *,
+        embeddings: collections.abc.Iterable[global___Embedding] | None = ...,
+        usage: global___Usage | None = ...,
+        timings: global___Timings | None = ...,
+        routing: global___Routing | None = ...,
+        batching: global___Batching | None = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["batching", b"batching", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batching", b"batching", "embeddings", b"embeddings", "model", b"model", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> None: ...
+
+global___EmbedResponse = EmbedResponse
+
+@typing.final
+class Embedding(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+global___Embedding = Embedding
+
+@typing.final
+class RerankRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERY_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    TOP_N_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    PRIORITY_LEVEL_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """May be left out when only one reranker is served."""
+    query: builtins.str
+    top_n: builtins.int
+    """Return only this many. Default: all."""
+    truncate: builtins.bool
+    """These three are as in EmbedRequest. The longer of a query and a document is cut first."""
+    priority_level: builtins.int
+    pool: global___Pool.ValueType
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """1 to 2,048."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        query: builtins.str = ...,
+        documents: collections.abc.Iterable[builtins.str] | None = ...,
+        top_n: builtins.int = ...,
+        truncate: builtins.bool = ...,
+        priority_level: builtins.int = ...,
+        pool: global___Pool.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["documents", b"documents", "model", b"model", "pool", b"pool", "priority_level", b"priority_level", "query", b"query", "top_n", b"top_n", "truncate", b"truncate"]) -> None: ...
+
+global___RerankRequest = RerankRequest
+
+@typing.final
+class RerankResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
+    ROUTING_FIELD_NUMBER: builtins.int
+    BATCHING_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Ranked]:
+        """Best first."""
+
+    @property
+    def usage(self) -> global___Usage: ...
+    @property
+    def timings(self) -> global___Timings: ...
+    @property
+    def routing(self) -> global___Routing: ...
+    @property
+    def batching(self) -> global___Batching: ...
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___Ranked] | None = ...,
+        usage: global___Usage | None = ...,
+        timings: global___Timings | None = ...,
+        routing: global___Routing | None = ...,
+        batching: global___Batching | None = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["batching", b"batching", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batching", b"batching", "model", b"model", "results", b"results", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> None: ...
+
+global___RerankResponse = RerankResponse
+
+@typing.final
+class Ranked(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    SCORE_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Among the documents."""
+    score: builtins.float
+    """After the activation that the model is configured with."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        score: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "score", b"score"]) -> None: ...
+
+global___Ranked = Ranked
+
+@typing.final
+class Batching(google.protobuf.message.Message):
+    """How a worker batched a one-shot request."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    PADDING_TOKENS_FIELD_NUMBER: builtins.int
+    wait_seconds: builtins.float
+    """From joining the batcher's queue to its first batch."""
+    size: builtins.int
+    """The rows of the largest batch that it was in."""
+    padding_tokens: builtins.int
+    """What its texts were padded with."""
+    def __init__(
+        self,
+        *,
+        wait_seconds: builtins.float = ...,
+        size: builtins.int = ...,
+        padding_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["padding_tokens", b"padding_tokens", "size", b"size", "wait_seconds", b"wait_seconds"]) -> None: ...
+
+global___Batching = Batching
+
+@typing.final
 class TokenizeRequest(google.protobuf.message.Message):
     """Give exactly one of prompt and messages."""
 
@@ -920,15 +1130,18 @@ class Model(google.protobuf.message.Message):
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
     TOOL_FORMAT_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
-    """The most tokens that a prompt and its answer may have together."""
+    """The most tokens that a prompt and its answer, or a one-shot model's text, may have."""
     vocab_size: builtins.int
     has_chat_template: builtins.bool
     tool_format: builtins.str
     """How it writes tool calls: "hermes", "llama3", "mistral" or "mistral-args". It is "prompted" when its template
     knows none of these, and the router describes the tools itself.
     """
+    task: builtins.str
+    """"generate", "embed", "rerank", "classify-text", "classify-image" or "tensors". All but the first also answer KServe."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
         """Those that take new requests."""
@@ -942,8 +1155,9 @@ class Model(google.protobuf.message.Message):
         has_chat_template: builtins.bool = ...,
         workers: collections.abc.Iterable[global___WorkerInfo] | None = ...,
         tool_format: builtins.str = ...,
+        task: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "name", b"name", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "name", b"name", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___Model = Model
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Generates text with the models that a router's workers serve.
+    """Generates, embeds and ranks text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
     that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
@@ -54,6 +54,16 @@ class InferenceServiceStub(object):
                 request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.SessionRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.SessionResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/trunkline.v1.InferenceService/Embed',
+                request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/trunkline.v1.InferenceService/Rerank',
+                request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/trunkline.v1.InferenceService/Tokenize',
                 request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -67,7 +77,7 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Generates text with the models that a router's workers serve.
+    """Generates, embeds and ranks text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
     that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
@@ -91,6 +101,20 @@ class InferenceServiceServicer(object):
     def Session(self, request_iterator, context):
         """Runs many requests at once on one call. A request that fails does not end the call. After the client
         half-closes, pending requests finish and then the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well each answers a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +152,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.SessionRequest.FromString,
                     response_serializer=trunkline__protos_dot_v1_dot_inference__pb2.SessionResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -147,7 +181,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Generates text with the models that a router's workers serve.
+    """Generates, embeds and ranks text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
     that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
@@ -225,6 +259,60 @@ class InferenceService(object):
             '/trunkline.v1.InferenceService/Session',
             trunkline__protos_dot_v1_dot_inference__pb2.SessionRequest.SerializeToString,
             trunkline__protos_dot_v1_dot_inference__pb2.SessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.InferenceService/Embed',
+            trunkline__protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.InferenceService/Rerank',
+            trunkline__protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class InferenceServiceStub:
-    """Generates text with the models that a router's workers serve.
+    """Generates, embeds and ranks text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
     that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
@@ -46,6 +46,18 @@ class InferenceServiceStub:
     half-closes, pending requests finish and then the call ends.
     """
 
+    Embed: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.EmbedRequest,
+        trunkline_protos.v1.inference_pb2.EmbedResponse,
+    ]
+    """Returns a vector for each text."""
+
+    Rerank: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.RerankRequest,
+        trunkline_protos.v1.inference_pb2.RerankResponse,
+    ]
+    """Orders documents by how well each answers a query."""
+
     Tokenize: grpc.UnaryUnaryMultiCallable[
         trunkline_protos.v1.inference_pb2.TokenizeRequest,
         trunkline_protos.v1.inference_pb2.TokenizeResponse,
@@ -59,7 +71,7 @@ class InferenceServiceStub:
     """Lists the models that have a worker now."""
 
 class InferenceServiceAsyncStub:
-    """Generates text with the models that a router's workers serve.
+    """Generates, embeds and ranks text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
     that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
@@ -86,6 +98,18 @@ class InferenceServiceAsyncStub:
     half-closes, pending requests finish and then the call ends.
     """
 
+    Embed: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.EmbedRequest,
+        trunkline_protos.v1.inference_pb2.EmbedResponse,
+    ]
+    """Returns a vector for each text."""
+
+    Rerank: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.RerankRequest,
+        trunkline_protos.v1.inference_pb2.RerankResponse,
+    ]
+    """Orders documents by how well each answers a query."""
+
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         trunkline_protos.v1.inference_pb2.TokenizeRequest,
         trunkline_protos.v1.inference_pb2.TokenizeResponse,
@@ -99,7 +123,7 @@ class InferenceServiceAsyncStub:
     """Lists the models that have a worker now."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
-    """Generates text with the models that a router's workers serve.
+    """Generates, embeds and ranks text with the models that a router's workers serve.
 
     A failed call carries a google.rpc.Status in its trailers, with a BadRequest that names the field or a RetryInfo
     that gives the delay. An API key goes in the metadata, as "authorization: Bearer KEY". On a router without keys,
@@ -131,6 +155,22 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         """Runs many requests at once on one call. A request that fails does not end the call. After the client
         half-closes, pending requests finish and then the call ends.
         """
+
+    @abc.abstractmethod
+    def Embed(
+        self,
+        request: trunkline_protos.v1.inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.v1.inference_pb2.EmbedResponse, collections.abc.Awaitable[trunkline_protos.v1.inference_pb2.EmbedResponse]]:
+        """Returns a vector for each text."""
+
+    @abc.abstractmethod
+    def Rerank(
+        self,
+        request: trunkline_protos.v1.inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.v1.inference_pb2.RerankResponse, collections.abc.Awaitable[trunkline_protos.v1.inference_pb2.RerankResponse]]:
+        """Orders documents by how well each answers a query."""
 
     @abc.abstractmethod
     def Tokenize(

@@ -23,55 +23,76 @@ _sym_db = _symbol_database.Default()
 
 
 from trunkline_protos.v1 import inference_pb2 as trunkline__protos_dot_v1_dot_inference__pb2
+from trunkline_protos.kserve import kserve_pb2 as trunkline__protos_dot_kserve_dot_kserve__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n trunkline_protos/v1/worker.proto\x12\x0ctrunkline.v1\x1a#trunkline_protos/v1/inference.proto\"Q\n\rRouterMessage\x12\'\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x15.trunkline.v1.Command\x12\x17\n\x0fresend_snapshot\x18\x02 \x01(\x08\"\xc5\x01\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.trunkline.v1.SubmitH\x00\x12&\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x14.trunkline.v1.CancelH\x00\x12$\n\x05pause\x18\x04 \x01(\x0b\x32\x13.trunkline.v1.PauseH\x00\x12&\n\x06resume\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.ResumeH\x00\x42\x08\n\x06\x61\x63tion\"\xea\x02\n\x06Submit\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\r\x12.\n\x08sampling\x18\x02 \x01(\x0b\x32\x1c.trunkline.v1.SamplingParams\x12*\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x19.trunkline.v1.ChoiceState\x12\x17\n\x0f\x63\x61\x63he_namespace\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12\x12\n\nbackground\x18\x06 \x01(\x08\x12\x0f\n\x07suspect\x18\x07 \x01(\x08\x12&\n\x07grammar\x18\x08 \x01(\x0b\x32\x15.trunkline.v1.Grammar\x12=\n\rtrace_headers\x18\t \x03(\x0b\x32&.trunkline.v1.Submit.TraceHeadersEntry\x1a\x33\n\x11TraceHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\x07Grammar\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x15\n\reos_token_ids\x18\x02 \x03(\r\"/\n\x0b\x43hoiceState\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"(\n\x06\x43\x61ncel\x12\x13\n\x06\x63hoice\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_choice\"\x07\n\x05Pause\"\x08\n\x06Resume\"\x8e\x01\n\rWorkerMessage\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.trunkline.v1.HelloH\x00\x12*\n\x08snapshot\x18\x02 \x01(\x0b\x32\x16.trunkline.v1.SnapshotH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.trunkline.v1.StepH\x00\x42\x07\n\x05\x65vent\"\xb5\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x33\n\x0elanguage_model\x18\x03 \x01(\x0b\x32\x1b.trunkline.v1.LanguageModel\x12&\n\x04info\x18\x04 \x01(\x0b\x32\x18.trunkline.v1.WorkerInfo\x12$\n\x06speeds\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Speeds\"\xb4\x01\n\rLanguageModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x07 \x01(\r\x12\x10\n\x08revision\x18\x08 \x01(\t\"-\n\x08Snapshot\x12\x13\n\x0bpage_hashes\x18\x01 \x03(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\"\xf6\x01\n\x04Step\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.trunkline.v1.Output\x12 \n\x04load\x18\x02 \x01(\x0b\x32\x12.trunkline.v1.Load\x12\x1a\n\x12stored_page_hashes\x18\x03 \x03(\x0c\x12\x1b\n\x13\x65victed_page_hashes\x18\x04 \x03(\x0c\x12$\n\x06speeds\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Speeds\x12\x1f\n\x17\x61\x63knowledged_request_id\x18\x06 \x01(\x04\x12\x10\n\x08\x64raining\x18\x07 \x01(\x08\x12\x13\n\x0bhas_suspect\x18\x08 \x01(\x08\"\x90\x02\n\x06Output\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.trunkline.v1.TokenLogprob\x12\x33\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x1a.trunkline.v1.TokenLogprob\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x31\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x1a.trunkline.v1.FinishReason\x12\"\n\x05\x65rror\x18\x08 \x01(\x0b\x32\x13.trunkline.v1.Error\"\x97\x02\n\x04Load\x12\x19\n\x11running_sequences\x18\x01 \x01(\r\x12\x19\n\x11waiting_sequences\x18\x02 \x01(\r\x12\x18\n\x10paused_sequences\x18\x03 \x01(\r\x12\x12\n\nused_pages\x18\x04 \x01(\r\x12\x17\n\x0f\x65victable_pages\x18\x05 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x06 \x01(\r\x12\x15\n\rwaiting_pages\x18\x07 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x08 \x01(\x04\x12\x15\n\rqueued_tokens\x18\t \x01(\x04\x12\x1c\n\x14\x62\x61\x63kground_sequences\x18\n \x01(\r\x12\x18\n\x10\x62\x61\x63kground_pages\x18\x0b \x01(\r\"t\n\x06Speeds\x12\x14\n\x0cstep_seconds\x18\x01 \x01(\x01\x12\x15\n\rtoken_seconds\x18\x02 \x01(\x01\x12\x1d\n\x15\x63ontext_token_seconds\x18\x03 \x01(\x01\x12\x1e\n\x16\x61ttention_pair_seconds\x18\x04 \x01(\x01\"\x17\n\x15\x46\x65tchTokenizerRequest\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32\xaa\x01\n\rWorkerService\x12G\n\x07\x43onnect\x12\x1b.trunkline.v1.RouterMessage\x1a\x1b.trunkline.v1.WorkerMessage(\x01\x30\x01\x12P\n\x0e\x46\x65tchTokenizer\x12#.trunkline.v1.FetchTokenizerRequest\x1a\x17.trunkline.v1.FileChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n trunkline_protos/v1/worker.proto\x12\x0ctrunkline.v1\x1a#trunkline_protos/v1/inference.proto\x1a$trunkline_protos/kserve/kserve.proto\"\x84\x02\n\x0cInferRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.inference.ModelInferRequest\x12\x0e\n\x06\x63harge\x18\x02 \x01(\x04\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x43\n\rtrace_headers\x18\x06 \x03(\x0b\x32,.trunkline.v1.InferRequest.TraceHeadersEntry\x1a\x33\n\x11TraceHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xba\x01\n\rInferResponse\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1d.inference.ModelInferResponse\x12(\n\x08\x62\x61tching\x18\x02 \x01(\x0b\x32\x16.trunkline.v1.Batching\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x04\x12\"\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x13.trunkline.v1.Error\x12\x13\n\x0bhas_no_room\x18\x05 \x01(\x08\"\xec\x01\n\x0cOneShotModel\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12:\n\x08versions\x18\x03 \x03(\x0b\x32(.trunkline.v1.OneShotModel.VersionsEntry\x12\x12\n\nmax_length\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x13\n\x0brow_seconds\x18\x06 \x01(\x01\x1aG\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.inference.ModelConfig:\x02\x38\x01\"P\n\x0bOneShotLoad\x12\x13\n\x0bheld_tokens\x18\x01 \x01(\x04\x12\x1a\n\rtoken_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_token_seconds\"Q\n\rRouterMessage\x12\'\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x15.trunkline.v1.Command\x12\x17\n\x0fresend_snapshot\x18\x02 \x01(\x08\"\xc5\x01\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.trunkline.v1.SubmitH\x00\x12&\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x14.trunkline.v1.CancelH\x00\x12$\n\x05pause\x18\x04 \x01(\x0b\x32\x13.trunkline.v1.PauseH\x00\x12&\n\x06resume\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.ResumeH\x00\x42\x08\n\x06\x61\x63tion\"\xea\x02\n\x06Submit\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\r\x12.\n\x08sampling\x18\x02 \x01(\x0b\x32\x1c.trunkline.v1.SamplingParams\x12*\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x19.trunkline.v1.ChoiceState\x12\x17\n\x0f\x63\x61\x63he_namespace\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12\x12\n\nbackground\x18\x06 \x01(\x08\x12\x0f\n\x07suspect\x18\x07 \x01(\x08\x12&\n\x07grammar\x18\x08 \x01(\x0b\x32\x15.trunkline.v1.Grammar\x12=\n\rtrace_headers\x18\t \x03(\x0b\x32&.trunkline.v1.Submit.TraceHeadersEntry\x1a\x33\n\x11TraceHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\x07Grammar\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x15\n\reos_token_ids\x18\x02 \x03(\r\"/\n\x0b\x43hoiceState\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"(\n\x06\x43\x61ncel\x12\x13\n\x06\x63hoice\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_choice\"\x07\n\x05Pause\"\x08\n\x06Resume\"\x8e\x01\n\rWorkerMessage\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.trunkline.v1.HelloH\x00\x12*\n\x08snapshot\x18\x02 \x01(\x0b\x32\x16.trunkline.v1.SnapshotH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.trunkline.v1.StepH\x00\x42\x07\n\x05\x65vent\"\xea\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x33\n\x0elanguage_model\x18\x03 \x01(\x0b\x32\x1b.trunkline.v1.LanguageModel\x12&\n\x04info\x18\x04 \x01(\x0b\x32\x18.trunkline.v1.WorkerInfo\x12$\n\x06speeds\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Speeds\x12\x33\n\x0fone_shot_models\x18\x06 \x03(\x0b\x32\x1a.trunkline.v1.OneShotModel\"\xb4\x01\n\rLanguageModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x07 \x01(\r\x12\x10\n\x08revision\x18\x08 \x01(\t\"-\n\x08Snapshot\x12\x13\n\x0bpage_hashes\x18\x01 \x03(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\"\x84\x03\n\x04Step\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.trunkline.v1.Output\x12 \n\x04load\x18\x02 \x01(\x0b\x32\x12.trunkline.v1.Load\x12\x1a\n\x12stored_page_hashes\x18\x03 \x03(\x0c\x12\x1b\n\x13\x65victed_page_hashes\x18\x04 \x03(\x0c\x12$\n\x06speeds\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Speeds\x12\x1f\n\x17\x61\x63knowledged_request_id\x18\x06 \x01(\x04\x12\x10\n\x08\x64raining\x18\x07 \x01(\x08\x12\x13\n\x0bhas_suspect\x18\x08 \x01(\x08\x12<\n\x0eone_shot_loads\x18\t \x03(\x0b\x32$.trunkline.v1.Step.OneShotLoadsEntry\x1aN\n\x11OneShotLoadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.trunkline.v1.OneShotLoad:\x02\x38\x01\"\x90\x02\n\x06Output\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.trunkline.v1.TokenLogprob\x12\x33\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x1a.trunkline.v1.TokenLogprob\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x31\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x1a.trunkline.v1.FinishReason\x12\"\n\x05\x65rror\x18\x08 \x01(\x0b\x32\x13.trunkline.v1.Error\"\x97\x02\n\x04Load\x12\x19\n\x11running_sequences\x18\x01 \x01(\r\x12\x19\n\x11waiting_sequences\x18\x02 \x01(\r\x12\x18\n\x10paused_sequences\x18\x03 \x01(\r\x12\x12\n\nused_pages\x18\x04 \x01(\r\x12\x17\n\x0f\x65victable_pages\x18\x05 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x06 \x01(\r\x12\x15\n\rwaiting_pages\x18\x07 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x08 \x01(\x04\x12\x15\n\rqueued_tokens\x18\t \x01(\x04\x12\x1c\n\x14\x62\x61\x63kground_sequences\x18\n \x01(\r\x12\x18\n\x10\x62\x61\x63kground_pages\x18\x0b \x01(\r\"t\n\x06Speeds\x12\x14\n\x0cstep_seconds\x18\x01 \x01(\x01\x12\x15\n\rtoken_seconds\x18\x02 \x01(\x01\x12\x1d\n\x15\x63ontext_token_seconds\x18\x03 \x01(\x01\x12\x1e\n\x16\x61ttention_pair_seconds\x18\x04 \x01(\x01\"\x17\n\x15\x46\x65tchTokenizerRequest\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32\xc1\x02\n\rWorkerService\x12G\n\x07\x43onnect\x12\x1b.trunkline.v1.RouterMessage\x1a\x1b.trunkline.v1.WorkerMessage(\x01\x30\x01\x12P\n\x0e\x46\x65tchTokenizer\x12#.trunkline.v1.FetchTokenizerRequest\x1a\x17.trunkline.v1.FileChunk0\x01\x12@\n\x05Infer\x12\x1a.trunkline.v1.InferRequest\x1a\x1b.trunkline.v1.InferResponse\x12S\n\nStatistics\x12!.inference.ModelStatisticsRequest\x1a\".inference.ModelStatisticsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'trunkline_protos.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_INFERREQUEST_TRACEHEADERSENTRY']._loaded_options = None
+  _globals['_INFERREQUEST_TRACEHEADERSENTRY']._serialized_options = b'8\001'
+  _globals['_ONESHOTMODEL_VERSIONSENTRY']._loaded_options = None
+  _globals['_ONESHOTMODEL_VERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_SUBMIT_TRACEHEADERSENTRY']._loaded_options = None
   _globals['_SUBMIT_TRACEHEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_ROUTERMESSAGE']._serialized_start=87
-  _globals['_ROUTERMESSAGE']._serialized_end=168
-  _globals['_COMMAND']._serialized_start=171
-  _globals['_COMMAND']._serialized_end=368
-  _globals['_SUBMIT']._serialized_start=371
-  _globals['_SUBMIT']._serialized_end=733
-  _globals['_SUBMIT_TRACEHEADERSENTRY']._serialized_start=682
-  _globals['_SUBMIT_TRACEHEADERSENTRY']._serialized_end=733
-  _globals['_GRAMMAR']._serialized_start=735
-  _globals['_GRAMMAR']._serialized_end=787
-  _globals['_CHOICESTATE']._serialized_start=789
-  _globals['_CHOICESTATE']._serialized_end=836
-  _globals['_CANCEL']._serialized_start=838
-  _globals['_CANCEL']._serialized_end=878
-  _globals['_PAUSE']._serialized_start=880
-  _globals['_PAUSE']._serialized_end=887
-  _globals['_RESUME']._serialized_start=889
-  _globals['_RESUME']._serialized_end=897
-  _globals['_WORKERMESSAGE']._serialized_start=900
-  _globals['_WORKERMESSAGE']._serialized_end=1042
-  _globals['_HELLO']._serialized_start=1045
-  _globals['_HELLO']._serialized_end=1226
-  _globals['_LANGUAGEMODEL']._serialized_start=1229
-  _globals['_LANGUAGEMODEL']._serialized_end=1409
-  _globals['_SNAPSHOT']._serialized_start=1411
-  _globals['_SNAPSHOT']._serialized_end=1456
-  _globals['_STEP']._serialized_start=1459
-  _globals['_STEP']._serialized_end=1705
-  _globals['_OUTPUT']._serialized_start=1708
-  _globals['_OUTPUT']._serialized_end=1980
-  _globals['_LOAD']._serialized_start=1983
-  _globals['_LOAD']._serialized_end=2262
-  _globals['_SPEEDS']._serialized_start=2264
-  _globals['_SPEEDS']._serialized_end=2380
-  _globals['_FETCHTOKENIZERREQUEST']._serialized_start=2382
-  _globals['_FETCHTOKENIZERREQUEST']._serialized_end=2405
-  _globals['_FILECHUNK']._serialized_start=2407
-  _globals['_FILECHUNK']._serialized_end=2446
-  _globals['_WORKERSERVICE']._serialized_start=2449
-  _globals['_WORKERSERVICE']._serialized_end=2619
+  _globals['_STEP_ONESHOTLOADSENTRY']._loaded_options = None
+  _globals['_STEP_ONESHOTLOADSENTRY']._serialized_options = b'8\001'
+  _globals['_INFERREQUEST']._serialized_start=126
+  _globals['_INFERREQUEST']._serialized_end=386
+  _globals['_INFERREQUEST_TRACEHEADERSENTRY']._serialized_start=335
+  _globals['_INFERREQUEST_TRACEHEADERSENTRY']._serialized_end=386
+  _globals['_INFERRESPONSE']._serialized_start=389
+  _globals['_INFERRESPONSE']._serialized_end=575
+  _globals['_ONESHOTMODEL']._serialized_start=578
+  _globals['_ONESHOTMODEL']._serialized_end=814
+  _globals['_ONESHOTMODEL_VERSIONSENTRY']._serialized_start=743
+  _globals['_ONESHOTMODEL_VERSIONSENTRY']._serialized_end=814
+  _globals['_ONESHOTLOAD']._serialized_start=816
+  _globals['_ONESHOTLOAD']._serialized_end=896
+  _globals['_ROUTERMESSAGE']._serialized_start=898
+  _globals['_ROUTERMESSAGE']._serialized_end=979
+  _globals['_COMMAND']._serialized_start=982
+  _globals['_COMMAND']._serialized_end=1179
+  _globals['_SUBMIT']._serialized_start=1182
+  _globals['_SUBMIT']._serialized_end=1544
+  _globals['_SUBMIT_TRACEHEADERSENTRY']._serialized_start=335
+  _globals['_SUBMIT_TRACEHEADERSENTRY']._serialized_end=386
+  _globals['_GRAMMAR']._serialized_start=1546
+  _globals['_GRAMMAR']._serialized_end=1598
+  _globals['_CHOICESTATE']._serialized_start=1600
+  _globals['_CHOICESTATE']._serialized_end=1647
+  _globals['_CANCEL']._serialized_start=1649
+  _globals['_CANCEL']._serialized_end=1689
+  _globals['_PAUSE']._serialized_start=1691
+  _globals['_PAUSE']._serialized_end=1698
+  _globals['_RESUME']._serialized_start=1700
+  _globals['_RESUME']._serialized_end=1708
+  _globals['_WORKERMESSAGE']._serialized_start=1711
+  _globals['_WORKERMESSAGE']._serialized_end=1853
+  _globals['_HELLO']._serialized_start=1856
+  _globals['_HELLO']._serialized_end=2090
+  _globals['_LANGUAGEMODEL']._serialized_start=2093
+  _globals['_LANGUAGEMODEL']._serialized_end=2273
+  _globals['_SNAPSHOT']._serialized_start=2275
+  _globals['_SNAPSHOT']._serialized_end=2320
+  _globals['_STEP']._serialized_start=2323
+  _globals['_STEP']._serialized_end=2711
+  _globals['_STEP_ONESHOTLOADSENTRY']._serialized_start=2633
+  _globals['_STEP_ONESHOTLOADSENTRY']._serialized_end=2711
+  _globals['_OUTPUT']._serialized_start=2714
+  _globals['_OUTPUT']._serialized_end=2986
+  _globals['_LOAD']._serialized_start=2989
+  _globals['_LOAD']._serialized_end=3268
+  _globals['_SPEEDS']._serialized_start=3270
+  _globals['_SPEEDS']._serialized_end=3386
+  _globals['_FETCHTOKENIZERREQUEST']._serialized_start=3388
+  _globals['_FETCHTOKENIZERREQUEST']._serialized_end=3411
+  _globals['_FILECHUNK']._serialized_start=3413
+  _globals['_FILECHUNK']._serialized_end=3452
+  _globals['_WORKERSERVICE']._serialized_start=3455
+  _globals['_WORKERSERVICE']._serialized_end=3776
 # @@protoc_insertion_point(module_scope)

@@ -8,10 +8,173 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import trunkline_protos.kserve.kserve_pb2
 import trunkline_protos.v1.inference_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class InferRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TraceHeadersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    CHARGE_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    TRACE_HEADERS_FIELD_NUMBER: builtins.int
+    charge: builtins.int
+    """In tokens, as the router counts them."""
+    priority: builtins.int
+    """A lower value runs first."""
+    timeout_seconds: builtins.float
+    """For the wait in the batcher's queue. 0: none."""
+    truncate: builtins.bool
+    @property
+    def request(self) -> trunkline_protos.kserve.kserve_pb2.ModelInferRequest:
+        """Checked, with its version filled in, its inputs raw, and no parameters."""
+
+    @property
+    def trace_headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        request: trunkline_protos.kserve.kserve_pb2.ModelInferRequest | None = ...,
+        charge: builtins.int = ...,
+        priority: builtins.int = ...,
+        timeout_seconds: builtins.float = ...,
+        truncate: builtins.bool = ...,
+        trace_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["charge", b"charge", "priority", b"priority", "request", b"request", "timeout_seconds", b"timeout_seconds", "trace_headers", b"trace_headers", "truncate", b"truncate"]) -> None: ...
+
+global___InferRequest = InferRequest
+
+@typing.final
+class InferResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: builtins.int
+    BATCHING_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    HAS_NO_ROOM_FIELD_NUMBER: builtins.int
+    prompt_tokens: builtins.int
+    """Of a text model."""
+    has_no_room: builtins.bool
+    """The worker is draining, and the request may go elsewhere."""
+    @property
+    def response(self) -> trunkline_protos.kserve.kserve_pb2.ModelInferResponse: ...
+    @property
+    def batching(self) -> trunkline_protos.v1.inference_pb2.Batching: ...
+    @property
+    def error(self) -> trunkline_protos.v1.inference_pb2.Error: ...
+    def __init__(
+        self,
+        *,
+        response: trunkline_protos.kserve.kserve_pb2.ModelInferResponse | None = ...,
+        batching: trunkline_protos.v1.inference_pb2.Batching | None = ...,
+        prompt_tokens: builtins.int = ...,
+        error: trunkline_protos.v1.inference_pb2.Error | None = ...,
+        has_no_room: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["batching", b"batching", "error", b"error", "response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batching", b"batching", "error", b"error", "has_no_room", b"has_no_room", "prompt_tokens", b"prompt_tokens", "response", b"response"]) -> None: ...
+
+global___InferResponse = InferResponse
+
+@typing.final
+class OneShotModel(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> trunkline_protos.kserve.kserve_pb2.ModelConfig: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: trunkline_protos.kserve.kserve_pb2.ModelConfig | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TASK_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    MAX_LENGTH_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    ROW_SECONDS_FIELD_NUMBER: builtins.int
+    task: builtins.str
+    """As in Model."""
+    revision: builtins.str
+    """A digest of the files of all its versions."""
+    max_length: builtins.int
+    """Of a text, in tokens."""
+    device: builtins.str
+    row_seconds: builtins.float
+    """Measured in a full batch."""
+    @property
+    def versions(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, trunkline_protos.kserve.kserve_pb2.ModelConfig]: ...
+    def __init__(
+        self,
+        *,
+        task: builtins.str = ...,
+        revision: builtins.str = ...,
+        versions: collections.abc.Mapping[builtins.int, trunkline_protos.kserve.kserve_pb2.ModelConfig] | None = ...,
+        max_length: builtins.int = ...,
+        device: builtins.str = ...,
+        row_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "max_length", b"max_length", "revision", b"revision", "row_seconds", b"row_seconds", "task", b"task", "versions", b"versions"]) -> None: ...
+
+global___OneShotModel = OneShotModel
+
+@typing.final
+class OneShotLoad(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HELD_TOKENS_FIELD_NUMBER: builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    held_tokens: builtins.int
+    """The charges of its requests, from all routers."""
+    token_seconds: builtins.float
+    """Running time for each token charged. Absent until it has run a request."""
+    def __init__(
+        self,
+        *,
+        held_tokens: builtins.int = ...,
+        token_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_token_seconds", b"_token_seconds", "token_seconds", b"token_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_token_seconds", b"_token_seconds", "held_tokens", b"held_tokens", "token_seconds", b"token_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_token_seconds", b"_token_seconds"]) -> typing.Literal["token_seconds"] | None: ...
+
+global___OneShotLoad = OneShotLoad
 
 @typing.final
 class RouterMessage(google.protobuf.message.Message):
@@ -258,15 +421,20 @@ class Hello(google.protobuf.message.Message):
     LANGUAGE_MODEL_FIELD_NUMBER: builtins.int
     INFO_FIELD_NUMBER: builtins.int
     SPEEDS_FIELD_NUMBER: builtins.int
+    ONE_SHOT_MODELS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     boot_id: builtins.str
     """New at each start of the worker."""
     @property
-    def language_model(self) -> global___LanguageModel: ...
+    def language_model(self) -> global___LanguageModel:
+        """Absent when it has only one-shot models."""
+
     @property
     def info(self) -> trunkline_protos.v1.inference_pb2.WorkerInfo: ...
     @property
     def speeds(self) -> global___Speeds: ...
+    @property
+    def one_shot_models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OneShotModel]: ...
     def __init__(
         self,
         *,
@@ -275,9 +443,10 @@ class Hello(google.protobuf.message.Message):
         language_model: global___LanguageModel | None = ...,
         info: trunkline_protos.v1.inference_pb2.WorkerInfo | None = ...,
         speeds: global___Speeds | None = ...,
+        one_shot_models: collections.abc.Iterable[global___OneShotModel] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info", "language_model", b"language_model", "speeds", b"speeds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "info", b"info", "language_model", b"language_model", "protocol_version", b"protocol_version", "speeds", b"speeds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "info", b"info", "language_model", b"language_model", "one_shot_models", b"one_shot_models", "protocol_version", b"protocol_version", "speeds", b"speeds"]) -> None: ...
 
 global___Hello = Hello
 
@@ -349,6 +518,24 @@ class Step(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class OneShotLoadsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___OneShotLoad: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___OneShotLoad | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     OUTPUTS_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     STORED_PAGE_HASHES_FIELD_NUMBER: builtins.int
@@ -357,6 +544,7 @@ class Step(google.protobuf.message.Message):
     ACKNOWLEDGED_REQUEST_ID_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     HAS_SUSPECT_FIELD_NUMBER: builtins.int
+    ONE_SHOT_LOADS_FIELD_NUMBER: builtins.int
     acknowledged_request_id: builtins.int
     """The load includes this router's requests up to this id."""
     draining: builtins.bool
@@ -374,6 +562,10 @@ class Step(google.protobuf.message.Message):
     def evicted_page_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     @property
     def speeds(self) -> global___Speeds: ...
+    @property
+    def one_shot_loads(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___OneShotLoad]:
+        """By name. Only in heartbeats."""
+
     def __init__(
         self,
         *,
@@ -385,9 +577,10 @@ class Step(google.protobuf.message.Message):
         acknowledged_request_id: builtins.int = ...,
         draining: builtins.bool = ...,
         has_suspect: builtins.bool = ...,
+        one_shot_loads: collections.abc.Mapping[builtins.str, global___OneShotLoad] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["load", b"load", "speeds", b"speeds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged_request_id", b"acknowledged_request_id", "draining", b"draining", "evicted_page_hashes", b"evicted_page_hashes", "has_suspect", b"has_suspect", "load", b"load", "outputs", b"outputs", "speeds", b"speeds", "stored_page_hashes", b"stored_page_hashes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged_request_id", b"acknowledged_request_id", "draining", b"draining", "evicted_page_hashes", b"evicted_page_hashes", "has_suspect", b"has_suspect", "load", b"load", "one_shot_loads", b"one_shot_loads", "outputs", b"outputs", "speeds", b"speeds", "stored_page_hashes", b"stored_page_hashes"]) -> None: ...
 
 global___Step = Step
 

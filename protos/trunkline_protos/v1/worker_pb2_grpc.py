@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from trunkline_protos.kserve import kserve_pb2 as trunkline__protos_dot_kserve_dot_kserve__pb2
 from trunkline_protos.v1 import worker_pb2 as trunkline__protos_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
@@ -45,6 +46,16 @@ class WorkerServiceStub(object):
                 request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.FetchTokenizerRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.FileChunk.FromString,
                 _registered_method=True)
+        self.Infer = channel.unary_unary(
+                '/trunkline.v1.WorkerService/Infer',
+                request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.InferResponse.FromString,
+                _registered_method=True)
+        self.Statistics = channel.unary_unary(
+                '/trunkline.v1.WorkerService/Statistics',
+                request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -66,6 +77,20 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Infer(self, request, context):
+        """Runs a one-shot model. Routers call it on a second connection, so that a large tensor never delays a step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Statistics(self, request, context):
+        """Of every one-shot model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +103,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.FetchTokenizer,
                     request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.FetchTokenizerRequest.FromString,
                     response_serializer=trunkline__protos_dot_v1_dot_worker__pb2.FileChunk.SerializeToString,
+            ),
+            'Infer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Infer,
+                    request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_worker__pb2.InferResponse.SerializeToString,
+            ),
+            'Statistics': grpc.unary_unary_rpc_method_handler(
+                    servicer.Statistics,
+                    request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsRequest.FromString,
+                    response_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +170,60 @@ class WorkerService(object):
             '/trunkline.v1.WorkerService/FetchTokenizer',
             trunkline__protos_dot_v1_dot_worker__pb2.FetchTokenizerRequest.SerializeToString,
             trunkline__protos_dot_v1_dot_worker__pb2.FileChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Infer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.WorkerService/Infer',
+            trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_worker__pb2.InferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Statistics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.WorkerService/Statistics',
+            trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsRequest.SerializeToString,
+            trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsResponse.FromString,
             options,
             channel_credentials,
             insecure,

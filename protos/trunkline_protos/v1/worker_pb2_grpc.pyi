@@ -7,6 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import trunkline_protos.kserve.kserve_pb2
 import trunkline_protos.v1.worker_pb2
 import typing
 
@@ -35,6 +36,18 @@ class WorkerServiceStub:
     ]
     """Streams the tokenizer files and the chat template, so that a router needs no copy of the model."""
 
+    Infer: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.worker_pb2.InferRequest,
+        trunkline_protos.v1.worker_pb2.InferResponse,
+    ]
+    """Runs a one-shot model. Routers call it on a second connection, so that a large tensor never delays a step."""
+
+    Statistics: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.kserve.kserve_pb2.ModelStatisticsRequest,
+        trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse,
+    ]
+    """Of every one-shot model."""
+
 class WorkerServiceAsyncStub:
     """What a router uses to drive a worker. Clients use InferenceService."""
 
@@ -51,6 +64,18 @@ class WorkerServiceAsyncStub:
         trunkline_protos.v1.worker_pb2.FileChunk,
     ]
     """Streams the tokenizer files and the chat template, so that a router needs no copy of the model."""
+
+    Infer: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.worker_pb2.InferRequest,
+        trunkline_protos.v1.worker_pb2.InferResponse,
+    ]
+    """Runs a one-shot model. Routers call it on a second connection, so that a large tensor never delays a step."""
+
+    Statistics: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.kserve.kserve_pb2.ModelStatisticsRequest,
+        trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse,
+    ]
+    """Of every one-shot model."""
 
 class WorkerServiceServicer(metaclass=abc.ABCMeta):
     """What a router uses to drive a worker. Clients use InferenceService."""
@@ -72,5 +97,21 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[trunkline_protos.v1.worker_pb2.FileChunk], collections.abc.AsyncIterator[trunkline_protos.v1.worker_pb2.FileChunk]]:
         """Streams the tokenizer files and the chat template, so that a router needs no copy of the model."""
+
+    @abc.abstractmethod
+    def Infer(
+        self,
+        request: trunkline_protos.v1.worker_pb2.InferRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.v1.worker_pb2.InferResponse, collections.abc.Awaitable[trunkline_protos.v1.worker_pb2.InferResponse]]:
+        """Runs a one-shot model. Routers call it on a second connection, so that a large tensor never delays a step."""
+
+    @abc.abstractmethod
+    def Statistics(
+        self,
+        request: trunkline_protos.kserve.kserve_pb2.ModelStatisticsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse, collections.abc.Awaitable[trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse]]:
+        """Of every one-shot model."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -134,7 +134,7 @@ async def test_damaged_bytes_at_both_fronts(cluster, bystander):
             "key schema",
         ),
         (b'{"prompt": "' + b"a" * 500 + b'", "echo": true, "logprobs": 20, "n": 128}', 400, "would repeat"),
-        (b" " * (MAX_REQUEST_BYTES + 1), 413, "16 MiB"),
+        (b" " * (MAX_REQUEST_BYTES + 1), 413, "32 MiB"),
         (b'{"prompt": "a", "suffix": "b"}', 400, "suffix: it is not supported"),
         (b'{"prompt": "a", "best_of": 3}', 400, "best_of"),
         (b'{"prompt": "a", "top_p": 2}', 400, "top_p: 2.0 is not between"),

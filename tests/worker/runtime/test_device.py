@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import cluster as clusters
-from trunkline.flags import build_parser, engine_config
+from trunkline.flags import build_parser, worker_config
 from trunkline.launcher import divide_machine
 from trunkline_kernels.gpu import Driver
 from trunkline_worker.config import StartupError
@@ -14,7 +14,8 @@ from trunkline_worker.runtime import device
 
 def shares(num_gpus, *flags):
     args = build_parser().parse_args(["serve", *flags])
-    workers = divide_machine([engine_config(args, model) for model in args.models], args.workers)
+    plans = [replace(worker_config(args), models=(model,)) for model in args.models]
+    workers = [replace(each.engine, model=each.models[0]) for each in divide_machine(plans, args.workers)]
     found = [(config.model, device.find_gpu(config, Driver(lambda: num_gpus, None))) for config in workers]
     return [share and (model, share.index, share.fraction) for model, share in found]
 

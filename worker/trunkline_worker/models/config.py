@@ -26,6 +26,15 @@ def lfs_hint(path: Path) -> str:
     return ""
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise StartupError(f"{path.parent} has no {path.name}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"{path} cannot be read as JSON: {error}{lfs_hint(path)}") from error
+
+
 class Settings:
     """A JSON object from a checkpoint. A value of the wrong type is refused by name."""
 
@@ -35,12 +44,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> "Settings":
-        try:
-            values = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            raise StartupError(f"{path.parent} has no {path.name}") from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise StartupError(f"{path} cannot be read as JSON: {error}{lfs_hint(path)}") from error
+        values = read_json(path)
         if not isinstance(values, dict):
             raise StartupError(f"{path} must hold a JSON object")
         return cls(values, path.name)

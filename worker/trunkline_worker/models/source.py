@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
-import huggingface_hub
-
 from trunkline_worker.config import StartupError
+from trunkline_worker.files import fetch
 from trunkline_worker.models.config import Settings
 
 _WEIGHTS = "model.safetensors"
@@ -25,15 +24,8 @@ class ModelSource:
     """Small files are fetched at once and weights on demand, so that an unsupported model is refused early."""
 
     def __init__(self, model: str) -> None:
-        path = Path(os.path.expanduser(model))
-        self._hub_id: str | None = None
-        if path.is_dir():
-            self.folder = path
-        elif path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
-            raise StartupError(f"{model} is not a folder; give a model's folder or its Hugging Face id")
-        else:
-            self._hub_id = model
-            self.folder = _download(model, None, ["config.json", "generation_config.json", _INDEX, *_TOKENIZER_FILES])
+        self.folder = fetch(model, ["config.json", "generation_config.json", _INDEX, *_TOKENIZER_FILES])
+        self._model = model
         self.config = Settings.read(self.folder / "config.json")
 
     def eos_token_ids(self) -> list[int]:
@@ -68,8 +60,8 @@ class ModelSource:
             names = sorted({str(name) for name in index.get("weight_map", {}).values()})
             if not names or any(Path(name).name != name for name in names):
                 raise index.refuse("weight_map", "expected the names of files beside it")
-        if self._hub_id and not all((self.folder / name).is_file() for name in names):
-            _download(self._hub_id, self.folder.name, names)  # A snapshot's folder is named for its commit.
+        if not all((self.folder / name).is_file() for name in names):
+            fetch(self._model, names, self.folder.name)  # A snapshot's folder is named for its commit.
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.folder} has no {name}; weights must be complete and in safetensors")
@@ -82,11 +74,3 @@ class ModelSource:
             if not path.exists():
                 raise StartupError(f"{path} is a broken link")
         return paths
-
-
-def _download(model: str, revision: str | None, names: list[str]) -> Path:
-    try:
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=names))
-    except Exception as error:  # The hub's errors have no common base, and differ between its releases.
-        reason = " ".join(str(error).split())
-        raise StartupError(f"{model} is not a folder and could not be fetched from Hugging Face: {reason}") from error

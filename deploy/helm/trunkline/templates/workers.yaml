@@ -46,7 +46,12 @@ spec:
           {{- include "trunkline.container" $pod | nindent 10 }}
           args:
             - worker
-            - {{ quote $worker.model }}
+            {{- range prepend $worker.extraModels $worker.model | compact }}
+            - {{ quote . }}
+            {{- end }}
+            {{- with $worker.modelRepository }}
+            - {{ printf "--model-repository=%s" . | quote }}
+            {{- end }}
             - --pool={{ $worker.pool }}
             - --device={{ $worker.device }}
             {{- with $worker.servedModelName }}

@@ -1,40 +1,28 @@
-"""The routes. aiohttp cancels a handler when its client leaves, and that closes its jobs."""
+"""The routes for language models."""
 
 import asyncio
 import contextlib
 import json
-import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
-from grpc import StatusCode
 
-from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.errors import invalid
 from trunkline_protos.v1.inference_pb2 import GenerateResponse
-from trunkline_protos.wire import MAX_REQUEST_BYTES, REQUEST_ID_KEY
 from trunkline_router.access import Caller
-from trunkline_router.api.openai import failures
-from trunkline_router.api.openai.fields import Fields
+from trunkline_router.api import failures
+from trunkline_router.api.fields import Fields
+from trunkline_router.api.http import INLINE_BYTES, HttpFront
 from trunkline_router.api.openai.replies import Json, Reply
 from trunkline_router.api.openai.requests import Call, read_chat, read_completion, read_token_ids, read_tokenize
-from trunkline_router.catalog import ServedModel
-from trunkline_router.checks import parse_object
+from trunkline_router.catalog import Served
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.job import Job
 from trunkline_router.sampling import check_vocabulary
 
-logger = logging.getLogger(__name__)
-
-_T = TypeVar("_T")
-_Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
-_REQUEST_ID = web.RequestKey("request id", str)
-_INLINE_BYTES = 64 << 10  # A larger body is read on a thread.
-_MAX_NOTED_FIELDS = 256
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -44,83 +32,23 @@ _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class OpenAIFront:
-    def __init__(self, dispatcher: Dispatcher, app: web.Application) -> None:
+    def __init__(self, dispatcher: Dispatcher, front: HttpFront) -> None:
         self._dispatcher = dispatcher
+        self._front = front
         self._started = int(time.time())
-        self._noted: set[tuple[str, str]] = set()
-        self._num_open = 0
-        app.middlewares.append(self._answer_errors)
-        routes: tuple[tuple[str, str, _Route], ...] = (
-            ("POST", "/v1/chat/completions", partial(self._complete, read_chat)),
-            ("POST", "/v1/completions", partial(self._complete, read_completion)),
-            ("GET", "/v1/models", self._list_models),
-            ("GET", "/v1/models/{name:.+}", self._get_model),
-            ("POST", "/tokenize", self._tokenize),
-            ("POST", "/detokenize", self._detokenize),
-        )
-        for method, path, route in routes:
-            app.router.add_route(method, path, self._guarded(route))
-        app.on_response_prepare.append(_add_request_id)
-
-    async def wait_idle(self) -> None:
-        while self._num_open:
-            await asyncio.sleep(0.05)
-
-    @web.middleware
-    async def _answer_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._num_open += 1
-        try:
-            response = await handler(request)
-        except web.HTTPException as error:
-            message = f"{error.reason}: {request.method} {request.path[:200]}"
-            if error.status == web.HTTPRequestEntityTooLarge.status_code:
-                message = f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB"
-            body = failures.error_body(message, "invalid_request_error", error.reason.lower().replace(" ", "_"))
-            allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
-            response = web.json_response(body, status=error.status, headers=allowed)
-        except Exception as error:
-            response = failures.error_response(_explain(error))
-        finally:
-            self._num_open -= 1
-        if self._dispatcher.draining.is_set():
-            response.force_close()  # So that the client's next request finds another router.
-        return response
-
-    async def _read(self, request: web.Request, read: Callable[[Fields], _T]) -> _T:
-        def work(data: bytes) -> tuple[_T, set[tuple[str, str]]]:
-            body = Fields(parse_object("body", data))
-            return read(body), body.unknown()
-
-        try:
-            data = await request.read()
-        except web.RequestPayloadError as error:
-            raise invalid("body", f"it cannot be decoded: {error}") from None
-        with self._dispatcher.threads_for(len(data)) as threads:
-            is_large = len(data) > _INLINE_BYTES
-            result, unknown = await asyncio.wrap_future(threads.submit(work, data)) if is_large else work(data)
-        for parent, key in unknown:
-            if len(self._noted) < _MAX_NOTED_FIELDS and (parent, key[:64]) not in self._noted:
-                self._noted.add((parent, key[:64]))
-                logger.warning(
-                    "Requests have the unknown field %a in %s; it has no effect", key[:64], parent or "the body"
-                )
-        return result
-
-    def _guarded(self, route: _Route) -> Handler:
-        async def handle(request: web.Request) -> web.StreamResponse:
-            caller = self._dispatcher.identify(lambda name: request.headers.getall(name, []), None)
-            request[_REQUEST_ID] = caller.request_id
-            return await route(request, caller)
-
-        return handle
+        front.add("POST", "/v1/chat/completions", partial(self._complete, read_chat))
+        front.add("POST", "/v1/completions", partial(self._complete, read_completion))
+        front.add("GET", "/v1/models", self._list_models)
+        front.add("GET", "/v1/models/{name:.+}", self._get_model)
+        front.add("POST", "/tokenize", self._tokenize)
+        front.add("POST", "/detokenize", self._detokenize)
 
     async def _complete(
         self, read: Callable[[Fields], Call], request: web.Request, caller: Caller
     ) -> web.StreamResponse:
         """A stream's status waits for its first token, so that it is true. Several prompts stand or fall together."""
-        if self._dispatcher.draining.is_set():
-            raise TrunklineError(StatusCode.UNAVAILABLE, "the router is draining", retry_delay=0.1)
-        call, stream = await self._read(request, read), web.StreamResponse(headers=_STREAM_HEADERS)
+        self._front.refuse_while_draining()
+        call, stream = await self._front.read(request, read), web.StreamResponse(headers=_STREAM_HEADERS)
         try:
             async with contextlib.AsyncExitStack() as stack:
                 jobs: list[Job] = []
@@ -132,7 +60,7 @@ class OpenAIFront:
                 if not call.stream:
                     ended = {index: response async for index, response in responses}
                     whole = partial(_encode_whole, reply, [ended[index] for index in sorted(ended)])
-                    is_large = reply.echoes_logprobs or sum(each.ByteSize() for each in ended.values()) > _INLINE_BYTES
+                    is_large = reply.echoes_logprobs or sum(each.ByteSize() for each in ended.values()) > INLINE_BYTES
                     return web.json_response(text=await asyncio.to_thread(whole) if is_large else whole())
                 async for index, response in responses:
                     events = partial(_encode_events, reply.chunks(index, response))
@@ -141,7 +69,7 @@ class OpenAIFront:
         except Exception as error:
             if not stream.prepared:
                 raise
-            await _send(request, stream, _encode_events([failures.describe(_explain(error))[1]]))
+            await _send(request, stream, _encode_events([failures.describe(failures.explain(error))[1]]))
         return stream
 
     async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
@@ -149,14 +77,17 @@ class OpenAIFront:
         return web.json_response({"object": "list", "data": cards})
 
     async def _get_model(self, request: web.Request, caller: Caller) -> web.Response:
-        return web.json_response(self._card(self._dispatcher.pool.find(request.match_info["name"])))
+        pool, name = self._dispatcher.pool, request.match_info["name"]
+        return web.json_response(self._card(pool.models.get(name) or pool.find(name)))
 
-    def _card(self, model: ServedModel) -> Json:
+    def _card(self, model: Served) -> Json:
         card = {"id": model.name, "object": "model", "created": self._started, "owned_by": "trunkline"}
         return card | {"root": model.name, "max_model_len": model.max_model_len}
 
     async def _tokenize(self, request: web.Request, caller: Caller) -> web.Response:
-        given, spell = await self._read(request, lambda body: (read_tokenize(body), body.flag("return_token_strs")))
+        given, spell = await self._front.read(
+            request, lambda body: (read_tokenize(body), body.flag("return_token_strs"))
+        )
         model, tokens = self._dispatcher.pool.find(given.model), await self._dispatcher.tokenize(given)
         texts = [model.tokenizer.pieces.raw(token).decode(errors="replace") for token in tokens] if spell else None
         body = {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": texts}
@@ -166,24 +97,12 @@ class OpenAIFront:
         def read(body: Fields) -> tuple[str, list[int]]:
             return body.text("model"), read_token_ids("tokens", body.need("tokens", list))
 
-        name, tokens = await self._read(request, read)
+        name, tokens = await self._front.read(request, read)
         model = self._dispatcher.pool.find(name)
         if len(tokens) > model.max_model_len:
             raise invalid("tokens", f"{len(tokens)} exceed the context limit of {model.max_model_len}")
         check_vocabulary("tokens", tokens, model.vocab_size)
         return web.json_response({"prompt": await asyncio.to_thread(model.tokenizer.decode, tokens, False)})
-
-
-async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    if _REQUEST_ID in request:
-        response.headers[REQUEST_ID_KEY] = request[_REQUEST_ID]
-
-
-def _explain(error: Exception) -> TrunklineError:
-    if isinstance(error, TrunklineError):
-        return error
-    logger.error("A request failed", exc_info=error)
-    return TrunklineError(StatusCode.INTERNAL, "the router failed")
 
 
 async def _merge(jobs: Sequence[Job]) -> AsyncGenerator[tuple[int, GenerateResponse]]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from trunkline_protos.errors import invalid
 from trunkline_protos.v1 import inference_pb2 as pb
+from trunkline_router.api.fields import Fields, bounded, convert
 from trunkline_router.api.openai.chat_fields import read_conversation, read_tool_choice
-from trunkline_router.api.openai.fields import Fields, bounded, convert
 
 MAX_PROMPTS = 2048
 
@@ -115,15 +115,13 @@ def _call(body: Fields, requests: list[pb.GenerateRequest], is_chat: bool, echo:
 def _read_shared(body: Fields) -> pb.GenerateRequest:
     body.skip(*_NO_EFFECT, *_CACHE_HINTS)
     body.refuse_unless(_UNSUPPORTED)
-    if (pool := body.get("pool", str)) not in (None, "interactive", "batch"):
-        raise body.refuse("pool", "expected interactive or batch")
     return pb.GenerateRequest(
         model=body.text("model"),
         sampling=_read_sampling(body),
         output_format=_read_format(body),
         cache_salt=body.text("cache_salt"),
         priority=body.integer("priority", -(2**31), 2**31 - 1) or 0,
-        pool=pb.POOL_BATCH if pool == "batch" else pb.POOL_INTERACTIVE,
+        pool=body.pool(),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.v1.inference_pb2 import POOL_BATCH, POOL_INTERACTIVE, Pool
 
 _T = TypeVar("_T", bool, int, float, str, list[Any], dict[str, Any])
 _KINDS = {
@@ -75,6 +76,11 @@ class Fields:
 
     def integer(self, key: str, low: int = 0, high: int = 2**32 - 1) -> int | None:
         return None if (value := self.raw(key)) is None else bounded(self.name(key), value, low, high)
+
+    def pool(self) -> Pool.ValueType:
+        if (pool := self.get("pool", str)) not in (None, "interactive", "batch"):
+            raise self.refuse("pool", "expected interactive or batch")
+        return POOL_BATCH if pool == "batch" else POOL_INTERACTIVE
 
     def child(self, key: str) -> "Fields":
         return Fields(self.get(key, dict) or {}, self.name(key), self._family)

@@ -1,0 +1,144 @@
+"""From the Python client's arguments to requests."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+
+from trunkline_protos import errors
+from trunkline_protos.v1 import inference_pb2 as pb
+from trunkline_protos.wire import TENANT_KEY
+
+_Metadata = tuple[tuple[str, str], ...]
+_Message = TypeVar(
+    "_Message", pb.GenerateRequest, pb.SamplingParams, pb.TokenizeRequest, pb.EmbedRequest, pb.RerankRequest
+)
+_FORMATS: Mapping[str, Callable[[Any], Any]] = {
+    "json_schema": lambda schema: schema if isinstance(schema, str) else json.dumps(schema),
+    "regex": str,
+    "choice": lambda values: {"values": [values] if isinstance(values, str) else values},
+    "grammar": str,
+}
+
+
+class Message(TypedDict):
+    """The fields of ChatMessage."""
+
+    role: str
+    content: NotRequired[str]
+    name: NotRequired[str]
+    tool_calls: NotRequired[Sequence[pb.ToolCall]]
+    tool_call_id: NotRequired[str]
+    reasoning: NotRequired[str]
+
+
+class Tool(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[Mapping[str, Any]]
+    strict: NotRequired[bool]
+
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class Sampling(TypedDict, total=False):
+    """The fields of SamplingParams. None leaves a field at its default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    n: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    min_tokens: int | None
+    skip_special_tokens: bool | None
+    include_stop: bool | None
+
+
+class Options(Sampling, total=False):
+    """Sampling, the answer's form, and how the request is queued."""
+
+    json_schema: Mapping[str, Any]
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+    tools: Sequence[Tool]
+    tool_choice: Literal["auto", "none", "required"] | pb.ToolChoice
+    template_variables: Mapping[str, Any]
+    cache_salt: str
+    priority: int
+    pool: Literal["interactive", "batch"]
+    tenant: str
+
+
+def listed(texts: str | Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def prompt_fields(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, bytes | bytearray | Mapping):
+        raise errors.invalid(
+            "prompt", f"give text, a list of messages or a list of token ids, not {type(prompt).__name__}"
+        )
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    return {"messages": prompt} if len(prompt) and isinstance(prompt[0], Mapping) else {"token_ids": prompt}
+
+
+def build(kind: type[_Message], fields: Mapping[str, Any]) -> _Message:
+    """protobuf's own errors do not say which field they are about."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError) as error:
+            raise errors.invalid(name, str(error)) from None
+    return message
+
+
+def _form_fields(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the options that it knows out of `options`."""
+    fields: dict[str, Any] = {"tools": [dict(tool) for tool in options.pop("tools", ())]}
+    for tool in fields["tools"]:
+        tool["parameters_json"] = json.dumps(tool.pop("parameters")) if "parameters" in tool else ""
+    if mode := options.pop("tool_choice", None):
+        fields["tool_choice"] = {"mode": f"TOOL_MODE_{mode}".upper()} if isinstance(mode, str) else mode
+    if variables := options.pop("template_variables", None):
+        fields["template"] = {"variables_json": json.dumps(variables)}
+    for kind, spell in _FORMATS.items():
+        if (value := options.pop(kind, None)) is not None:
+            if "output_format" in fields:
+                raise errors.invalid(kind, "give only one format")
+            fields["output_format"] = {kind: spell(value)}
+    return fields
+
+
+def generate_call(
+    prompt: Prompt, model: str, timeout: float | None, options: Options, metadata: _Metadata
+) -> dict[str, Any]:
+    sampling: dict[str, Any] = dict(options)
+    tenant, pool = sampling.pop("tenant", None), sampling.pop("pool", "interactive")
+    fields = {"model": model, "priority": sampling.pop("priority", 0), "pool": f"POOL_{pool}".upper()}
+    fields |= _form_fields(sampling) | {"cache_salt": sampling.pop("cache_salt", "")}
+    if isinstance(stop := sampling.get("stop"), str):
+        sampling["stop"] = [stop]  # Or each of its characters would be a stop string.
+    request = build(
+        pb.GenerateRequest, fields | prompt_fields(prompt) | {"sampling": build(pb.SamplingParams, sampling)}
+    )
+    if tenant and not (tenant.isascii() and tenant.isprintable()):
+        raise errors.invalid("tenant", "gRPC metadata must be printable ASCII")
+    return {
+        "request": request,
+        "timeout": timeout,
+        "metadata": (*metadata, (TENANT_KEY, tenant)) if tenant else metadata,
+    }

@@ -1,0 +1,132 @@
+"""KServe's HTTP bodies: JSON, followed by raw tensors in the binary extension."""
+
+import json
+import struct
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from google.protobuf.internal.containers import MessageMap
+from google.protobuf.message import Message
+
+from trunkline_protos import tensors
+from trunkline_protos.errors import invalid
+from trunkline_protos.kserve.kserve_pb2 import InferParameter, ModelInferRequest, ModelInferResponse
+from trunkline_router.api.fields import Fields, bounded, convert
+from trunkline_router.checks import parse_object
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+MAX_TENSORS = 1024
+
+
+@dataclass(frozen=True)
+class Call:
+    request: ModelInferRequest
+    binary_by_default: bool
+    binary: dict[str, bool]  # By output.
+
+
+def read_call(data: bytes, header_length: str | None) -> tuple[Call, Fields]:
+    if header_length is not None and not (
+        header_length.isascii() and header_length.isdigit() and len(header_length) < 12
+    ):
+        raise invalid(HEADER_LENGTH, "expected a number")
+    offset = len(data) if header_length is None else int(header_length)
+    body = Fields(parse_object("body", data[:offset]))
+    request, parameters = ModelInferRequest(id=body.text("id")), body.get("parameters", dict) or {}
+    binary_by_default = bool(parameters.pop("binary_data_output", False))
+    _set_parameters("parameters", parameters, request.parameters)
+    for given in body.children("inputs", MAX_TENSORS):
+        shape = [bounded(given.name("shape"), size) for size in given.need("shape", list)]
+        tensor = request.inputs.add(name=given.need("name", str), datatype=given.need("datatype", str), shape=shape)
+        parameters = given.get("parameters", dict) or {}
+        if (size := parameters.pop("binary_data_size", None)) is None:
+            request.raw_input_contents.append(_pack(given.name("data"), tensor.datatype, given.need("data", list)))
+        else:
+            request.raw_input_contents.append(
+                data[offset : (offset := offset + bounded(given.name("binary_data_size"), size))]
+            )
+        _set_parameters(given.name("parameters"), parameters, tensor.parameters)
+    if offset != len(data):
+        raise invalid("body", f"it has {len(data)} bytes, and its header and binary_data_size add up to {offset}")
+
+    binary = {}
+    for wanted in body.children("outputs", MAX_TENSORS):
+        output, parameters = request.outputs.add(name=wanted.need("name", str)), wanted.get("parameters", dict) or {}
+        binary[output.name] = bool(parameters.pop("binary_data", binary_by_default))
+        _set_parameters(wanted.name("parameters"), parameters, output.parameters)
+    return Call(request, binary_by_default, binary), body
+
+
+def write_reply(call: Call, response: ModelInferResponse) -> tuple[bytes, list[bytes]]:
+    """The JSON, and the raw tensors that follow it."""
+    outputs, raw = [], []
+    for output, data in zip(response.outputs, response.raw_output_contents, strict=True):
+        entry: dict[str, Any] = {"name": output.name, "datatype": output.datatype, "shape": list(output.shape)}
+        if call.binary.get(output.name, call.binary_by_default):
+            entry["parameters"] = {"binary_data_size": len(data)}
+            raw.append(data)
+        else:
+            entry["data"] = tensors.unpack(output.datatype, data)
+        outputs.append(entry)
+    head = {"model_name": response.model_name, "model_version": response.model_version} | (
+        {"id": response.id} if response.id else {}
+    )
+    try:
+        return json.dumps(head | {"outputs": outputs}, allow_nan=False, default=bytes.decode).encode(), raw
+    except ValueError:
+        raise invalid(
+            "outputs", "JSON cannot hold a NaN, an infinity or bytes that are not UTF-8; ask for binary_data"
+        ) from None
+
+
+def to_json(message: Message) -> dict[str, Any]:
+    """As Triton writes a message: with its defaults, and with 64-bit integers as numbers."""
+
+    def spell(field: Any, value: Any) -> Any:
+        return (
+            to_json(value)
+            if field.message_type
+            else field.enum_type.values_by_number[value].name
+            if field.enum_type
+            else value
+        )
+
+    found: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if hasattr(value, "items"):
+            found[field.name] = dict(value)
+        elif hasattr(value, "extend"):
+            found[field.name] = [spell(field, each) for each in value]
+        elif not field.message_type or message.HasField(field.name):
+            found[field.name] = spell(field, value)
+    return found
+
+
+def _set_parameters(field: str, given: dict[str, Any], target: MessageMap[str, InferParameter]) -> None:
+    if len(given) > MAX_TENSORS:
+        raise invalid(field, f"there are more than {MAX_TENSORS}")
+    for key, value in given.items():
+        parameter = target[convert(field, key, str)]
+        if isinstance(value, bool):
+            parameter.bool_param = value
+        elif isinstance(value, str):
+            parameter.string_param = convert(field, value, str)
+        else:
+            parameter.int64_param = bounded(f"{field}.{key[:60]}", value, 0, 2**63 - 1)
+
+
+def _pack(field: str, datatype: str, values: list[Any]) -> bytes:
+    while values and all(type(each) is list for each in values):
+        values = list(chain.from_iterable(values))
+    if datatype == tensors.BYTES:
+        return tensors.pack(datatype, [convert(field, each, str).encode() for each in values])
+    if datatype not in tensors.CODES:
+        raise invalid(field, f"{datatype[:20]!r} is not a supported datatype")
+    try:
+        if datatype == "BOOL" and not all(each in (0, 1) for each in values):
+            raise struct.error("expected true or false")
+        return tensors.pack(datatype, values)
+    except (struct.error, OverflowError) as error:
+        raise invalid(field, f"a value is not {datatype}: {error}") from None

@@ -1,0 +1,1 @@
+"""Requests to models that answer in one pass."""

@@ -1,0 +1,89 @@
+"""One one-shot request's life in the router, on however many workers that takes."""
+
+import asyncio
+from typing import Any
+
+import grpc
+
+from trunkline_protos import errors
+from trunkline_protos.v1.worker_pb2 import InferRequest, InferResponse
+from trunkline_router.link import CRASH, DRAIN, Link
+from trunkline_router.oneshot.served import ServedOneShot
+from trunkline_router.record import Record
+from trunkline_router.ticket import Ticket
+from trunkline_router.view import WorkerView
+
+
+class OneShotJob:
+    def __init__(self, call: InferRequest, background: bool, model: ServedOneShot, record: Record) -> None:
+        caller = record.caller
+        self.ticket = Ticket(
+            self, [], call.charge, 0, 1, False, caller.account.tenant, call.priority, background, caller.deadline
+        )
+        self._call = call
+        self._call.priority += 2**30 * background  # Batch work yields in the batcher too.
+        self._model = model
+        self._record = record
+        self._link: Link | None = None
+        self._attempt: asyncio.Task[None] | None = None
+        self._outcome: InferResponse | errors.TrunklineError | None = None
+        self._ended = asyncio.Event()
+
+    async def result(self) -> InferResponse:
+        await self._ended.wait()
+        if not isinstance(self._outcome, InferResponse):
+            raise self._outcome or AssertionError
+        return self._outcome
+
+    def start(self, view: WorkerView, request_id: int) -> None:
+        self._link = self._model.links[view]
+        self._link.one_shots.add(self)
+        self._call.trace_headers.update(self._record.sent(self._link.address, 0))
+        self._attempt = asyncio.create_task(self._try(self._link, view))
+
+    def fail(self, error: errors.TrunklineError) -> None:
+        self._end(error)
+
+    def close(self) -> None:
+        """Give back whatever it holds. Every exit comes here."""
+        self._leave_link()
+        self._model.balancer.finish(self.ticket)
+
+    def on_lost(self, loss: str | None) -> None:
+        self._leave_link()
+        self._record.returned(loss)
+        self._model.balancer.requeue(self.ticket, crashed=loss not in (None, DRAIN))
+
+    async def _try(self, link: Link, view: WorkerView) -> None:
+        call: Any = link.infer(self._call)
+        try:
+            reply: InferResponse = await call
+        except grpc.aio.AioRpcError as error:
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                self._retry(view, DRAIN if link.draining else CRASH)
+            else:
+                self._end(errors.TrunklineError(grpc.StatusCode.INTERNAL, f"the worker failed: {error.details()}"))
+            return
+        finally:
+            call.cancel()
+        if reply.has_no_room:
+            self._retry(view, None)
+        else:
+            self._end(errors.from_proto(reply.error) if reply.HasField("error") else reply)
+
+    def _retry(self, view: WorkerView, loss: str | None) -> None:
+        view.refusing = True  # Until its next heartbeat, if there is one.
+        self.on_lost(loss)
+        self._model.balancer.dispatch()
+
+    def _end(self, outcome: InferResponse | errors.TrunklineError) -> None:
+        self._outcome = self._outcome or outcome
+        self._ended.set()
+        self.close()
+
+    def _leave_link(self) -> None:
+        if self._attempt is not None and self._attempt is not asyncio.current_task():
+            self._attempt.cancel()
+        if self._link is not None:
+            self._link.one_shots.remove(self)
+        self._attempt = self._link = None

@@ -1,0 +1,161 @@
+"""Real one-shot models beside a language model on one worker, against their own libraries and real clients."""
+
+import asyncio
+import io
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from PIL import Image
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from tests.support import ROOT, oneshots
+from tests.support.checkpoints import make_checkpoint
+from tests.support.oneshots import image_bytes, outputs_of, request
+from tests.support.processes import running, serving, trunkline
+from trunkline import AsyncClient, Client
+from trunkline_protos.kserve.kserve_pb2_grpc import GRPCInferenceServiceStub
+
+MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+RERANKER, RESNET = "cross-encoder/ms-marco-MiniLM-L6-v2", "microsoft/resnet-50"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TEXTS = ["blue mug", "Paris is the capital of France.", "雨の日 🦊", "A dull film. " * 9, "A dull film. " * 9 + "Yes"]
+CONFIG = """
+platform: "onnxruntime_onnx"
+max_batch_size: 32
+input [ { name: "x", data_type: TYPE_INT64, dims: [ -1 ] } ]
+output [ { name: "y", data_type: TYPE_FP32, dims: [ -1 ], label_filename: "labels.txt" } ]
+dynamic_batching { max_queue_delay_microseconds: 100 }
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("repository")
+    for version in "12":
+        oneshots.save_onnx(root / "squares" / version / "model.onnx")
+    (root / "squares/config.pbtxt").write_text(CONFIG)
+    (root / "squares/labels.txt").write_bytes(b"\xef\xbb\xbffirst\r\nmiddle\r\nlast\r\n")
+    models = MINILM, MINILM_ONNX, RERANKER, SENTIMENT, RESNET, make_checkpoint(tmp_path_factory.mktemp("tiny"))
+    with serving(*models, "--model-repository", root) as server:
+        yield server
+
+
+@pytest.fixture
+def infer(server):
+    with grpc.insecure_channel(server.address) as channel:
+        yield lambda *arguments, **inputs: outputs_of(
+            GRPCInferenceServiceStub(channel).ModelInfer(request(*arguments, **inputs))
+        )
+
+
+def test_they_share_one_worker_with_the_language_model(server):
+    with Client(server.address) as client:
+        assert client.generate("a", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+        models = client.list_models()
+    assert (len(models), len({model.workers[0].address for model in models})) == (7, 1)
+
+
+@pytest.mark.parametrize("encoding", [openai.omit, "float"])
+def test_embeddings_through_the_openai_sdk(server, encoding):
+    sdk, texts = openai.OpenAI(base_url=f"http://{server.http_address}/v1", api_key="-"), [*TEXTS, "word " * 400]
+    reference = SentenceTransformer(MINILM)
+    reply = sdk.embeddings.create(model=MINILM, input=texts, encoding_format=encoding, extra_body={"truncate": True})
+    np.testing.assert_allclose([each.embedding for each in reply.data], reference.encode(texts), atol=2e-6)
+    assert reply.usage.prompt_tokens == reference.preprocess(texts)["attention_mask"].sum()
+    alone = sdk.embeddings.create(model=MINILM, input=texts[3]).data[0].embedding
+    np.testing.assert_allclose(alone, reply.data[3].embedding, atol=2e-6)
+
+
+def test_the_onnx_export_gives_the_same_means(server):
+    """It has no modules.json, and so no Normalize."""
+    expected = SentenceTransformer(modules=list(SentenceTransformer(MINILM))[:2]).encode(TEXTS)
+    with Client(server.address) as client:
+        reply = client.embed(TEXTS, model=MINILM_ONNX)
+    np.testing.assert_allclose([each.values for each in reply.embeddings], expected, atol=2e-5)
+    assert reply.batching.padding_tokens > 0
+
+
+def test_reranking_over_both_fronts(server):
+    query, sdk = (
+        "What is the capital of France?",
+        openai.OpenAI(base_url=f"http://{server.http_address}/v1", api_key="-"),
+    )
+    expected = CrossEncoder(RERANKER).rank(query, TEXTS)
+    with Client(server.address) as client:
+        results = client.rerank(query, TEXTS).results
+    assert [each.index for each in results] == [each["corpus_id"] for each in expected]
+    assert [each.score for each in results] == pytest.approx([each["score"] for each in expected], abs=1e-4)
+    (best,) = sdk.post("/rerank", body={"query": query, "documents": TEXTS, "top_n": 1}, cast_to=object)["results"]
+    assert best == {
+        "index": 1,
+        "relevance_score": pytest.approx(results[0].score, abs=1e-5),
+        "document": {"text": TEXTS[1]},
+    }
+
+
+def test_text_classes(infer):
+    found = infer(SENTIMENT, text=[text.encode() for text in TEXTS])
+    expected = transformers.pipeline("text-classification", SENTIMENT)(TEXTS)
+    assert [label.decode() for label in found["label"][:, 0]] == [each["label"] for each in expected]
+    assert found["probabilities"].max(1) == pytest.approx([each["score"] for each in expected], abs=1e-5)
+
+
+def test_image_classes_beside_images_that_are_refused(infer):
+    images = [image_bytes("JPEG"), image_bytes("PNG", (100, 300), "RGBA", 1), image_bytes("JPEG", mode="L", seed=2)]
+    pixels = transformers.AutoImageProcessor.from_pretrained(RESNET)(
+        [Image.open(io.BytesIO(each)).convert("RGB") for each in images], return_tensors="pt"
+    )
+    with torch.no_grad():
+        expected = transformers.AutoModelForImageClassification.from_pretrained(RESNET)(**pixels).logits
+    Image.new("1", (8000, 8000)).save(huge := io.BytesIO(), "PNG")
+    bad = {"cannot be decoded": images[0][:900], "not the bytes": b"GIF89a", "8000 by 8000": huge.getvalue()[:200]}
+    with ThreadPoolExecutor(6) as pool:
+        calls = [pool.submit(infer, RESNET, image=[each]) for each in (*images, *bad.values())]
+    np.testing.assert_allclose([call.result()["logits"][0] for call in calls[:3]], expected, atol=1e-3)
+    for call, message in zip(calls[3:], bad, strict=True):
+        assert (call.exception().code().name, message in call.exception().details()) == ("INVALID_ARGUMENT", True)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_tritonclient(server, protocol):
+    address = server.address if protocol == "grpc" else server.http_address
+    command = (
+        ROOT / ".venv/tritonclient/bin/python",
+        "-P",
+        Path(__file__).with_name("triton_user.py"),
+        protocol,
+        address,
+    )
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_benchmark_runs(server):
+    result = trunkline("bench", "embed", server.address, "--model", MINILM, "--seconds", 0.2, "--repeat", 1)
+    assert "throughput over that of offline loop" in result.stdout, result.stderr
+
+
+async def test_a_killed_worker_loses_no_request(tmp_path):
+    with running("serve", oneshots.save_encoder(tmp_path), "--workers", 2, "--device", "cpu") as server:
+        server.wait_for("Serving")
+        async with AsyncClient(server.address) as client:
+            expected, moves = list((await client.embed("blue mug")).embeddings[0].values), []
+
+            async def repeat():
+                while not any(moves) and len(moves) < 2000:
+                    reply = await client.embed(["blue mug"] * 64)
+                    assert list(reply.embeddings[-1].values) == pytest.approx(expected, abs=1e-5)
+                    moves.append(reply.routing.moves)
+                    if len(moves) == 20:
+                        server.children()[0].suspend()  # Frozen first, so that it surely holds requests.
+                        asyncio.get_running_loop().call_later(0.5, server.children()[0].kill)
+
+            await asyncio.gather(*(repeat() for _ in range(16)))
+    assert any(moves)

@@ -1,0 +1,138 @@
+"""Model files and Triton repositories."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import CACHE_DIR, oneshots
+from trunkline_worker.config import EngineConfig, OneShotConfig, StartupError
+from trunkline_worker.oneshot.budget import load_within_budget
+from trunkline_worker.oneshot.onnx import choose_providers
+from trunkline_worker.oneshot.place import Place
+
+SIGNATURE = (
+    'input [{name: "x" data_type: TYPE_INT64 dims: [-1]}]\noutput [{name: "y" data_type: TYPE_FP32 dims: [-1]}]\n'
+)
+BATCHED = f"max_batch_size: 4\n{SIGNATURE}"
+TENSORRT = 'optimization {execution_accelerators {gpu_execution_accelerator [{name: "tensorrt"}]}}'
+
+
+class Difference(torch.nn.Module):
+    def forward(self, first, second):
+        return first - second, first.sum(1)
+
+
+def run(model, *requests):
+    return model.backend.run([model.backend.prepare(each, False)[0].payload for each in requests])
+
+
+def repository(root, config, versions=(1,)):
+    for version in versions:
+        oneshots.save_onnx(root / "squares" / str(version) / "model.onnx")
+    if config is not None:
+        (root / "squares/config.pbtxt").write_bytes(config.encode())
+    return root
+
+
+def test_an_exported_program_describes_itself_and_is_batched(tmp_path):
+    dynamic = {0: torch.export.Dim("batch")}
+    program = torch.export.export(Difference(), (torch.ones(2, 3), torch.ones(2, 3)), dynamic_shapes=(dynamic, dynamic))
+    torch.export.save(program, tmp_path / "difference.pt2")
+    (model,) = oneshots.load(tmp_path / "difference.pt2")
+    assert (model.config.name, model.config.max_batch_size > 1, model.config.input[1].dims) == ("difference", True, [3])
+    ones = np.ones((2, 3), np.float32)
+    outputs = run(model, {"first": ones[:1], "second": ones[:1]}, {"first": 3 * ones, "second": ones})
+    assert (outputs[1]["OUTPUT__0"].tolist(), outputs[1]["OUTPUT__1"].tolist()) == ((2 * ones).tolist(), [9, 9])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_program_alone_and_with_tritons_numbered_names_and_reshape(tmp_path):
+    (tmp_path / "difference/1").mkdir(parents=True)
+    torch.jit.script(Difference()).save(path := tmp_path / "difference/1/model.pt")
+    ones = np.ones((1, 2), np.float32)
+    assert run(oneshots.load(path)[0], {"first": 3 * ones, "second": ones})[0]["OUTPUT__1"].tolist() == [6]
+    (tmp_path / "difference/config.pbtxt").write_text("""
+        backend: "pytorch" max_batch_size: 2
+        input [{name: "B__1" data_type: TYPE_FP32 dims: 2}, {name: "A__0" data_type: TYPE_FP32 dims: 2}]
+        output [{name: "SUM__1" data_type: TYPE_FP32 dims: 1 reshape {shape: []}}]""")
+    assert run(oneshots.load(repository=tmp_path)[0], {"A__0": 3 * ones, "B__1": ones})[0]["SUM__1"].tolist() == [[6]]
+
+
+@pytest.mark.parametrize(
+    ("config", "versions"),
+    [
+        (None, [10]),
+        (f"\ufeff# Saved on Windows\n\n{BATCHED}".replace("\n", "\r\n"), [10]),
+        ("version_policy { all {} }", [1, 2, 10]),
+        ("version_policy { latest { num_versions: 2 } }", [2, 10]),
+        ('version_policy: { specific: { versions: [1] } } platform: "onnxruntime_onnx"', [1]),
+    ],
+)
+def test_versions(tmp_path, config, versions):
+    models = oneshots.load(repository=repository(tmp_path, config, (1, 2, 10, "old")))
+    assert [model.version for model in models] == versions
+    assert run(models[0], {"x": np.array([[2, 3]])})[0]["y"].tolist() == [[4, 9]]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("max_batch_size: 4\nsequence_batching {}", "line 2: sequence_batching is not supported"),
+        ("dynamic_batching { preserve_ordering: true }", "preserve_ordering is not supported"),
+        ("instance_group [{kind: KIND_MODEL}]", "KIND_MODEL is not supported"),
+        ("instance_group [{kind: KIND_GPU}]", "has no GPU"),
+        ('platform: "tensorrt_plan"', "TensorRT provider"),
+        ('backend: "python"', "python cannot be served"),
+        (TENSORRT, "TensorRT needs a GPU"),
+        ('name: "other"', "not its folder's"),
+        ("max_batch_size: {", "config.pbtxt"),
+        ("version_policy { specific { versions: 7 } }", "no version 7"),
+        (BATCHED + "dynamic_batching { preferred_batch_size: 8 }", "preferred_batch_size"),
+        (BATCHED.replace("INT64", "INT32"), "x is INT64 in the model"),
+        (BATCHED.replace('"y"', '"z"'), "z is not among the model's y"),
+        (SIGNATURE, r"x has shape \[-1, -1\] in the model"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, config, message):
+    with pytest.raises(StartupError, match=message):
+        oneshots.load(repository=repository(tmp_path, config))
+
+
+def test_files_that_are_not_served(tmp_path):
+    (tmp_path / "engine/1").mkdir(parents=True)
+    (tmp_path / "engine/1/model.plan").touch()
+    with pytest.raises(StartupError, match=r"model\.plan: .*TensorRT provider"):
+        oneshots.load(repository=tmp_path)
+    torch.save({"weight": torch.ones(1)}, tmp_path / "weights.pt")
+    with pytest.raises(StartupError, match="weights alone are not a model"):
+        oneshots.load(tmp_path / "weights.pt")
+
+
+def test_a_gpu_takes_its_providers_or_says_that_they_are_missing():
+    place, every = (
+        Place(torch.device("cuda", 1), None, 1, Path()),
+        ["TensorrtExecutionProvider", "CUDAExecutionProvider"],
+    )
+    chosen = choose_providers(place, {"trt_fp16_enable": "True"}, every)
+    assert [(name[:4], options.get("device_id")) for name, options in chosen] == [
+        ("Tens", "1"),
+        ("CUDA", "1"),
+        ("CPUE", None),
+    ]
+    with pytest.raises(StartupError, match="onnxruntime-gpu"):
+        choose_providers(place, None, ["CPUExecutionProvider"])
+
+
+def test_a_language_model_gets_what_they_leave(tmp_path):
+    torch.jit.script(torch.nn.Linear(4096, 4096)).save(tmp_path / "large.pt")
+    config, engine = (
+        OneShotConfig((str(tmp_path / "large.pt"),)),
+        EngineConfig("", CACHE_DIR, device="cpu", memory_bytes=1 << 30),
+    )
+    models, left = load_within_budget(config, engine)
+    assert (len(models), left.memory_bytes < (1 << 30) - (50 << 20)) == (1, True)
+    with pytest.raises(StartupError, match="the one-shot models take"):
+        load_within_budget(config, replace(engine, memory_bytes=1 << 20))

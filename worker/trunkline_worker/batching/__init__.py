@@ -1,0 +1,1 @@
+"""The dynamic batcher, for models that answer in one pass."""

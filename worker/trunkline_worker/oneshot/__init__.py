@@ -1,0 +1,1 @@
+"""One-shot models: where they come from, and how each kind is run."""

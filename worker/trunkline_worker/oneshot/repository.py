@@ -1,0 +1,131 @@
+"""Reads a Triton model repository."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from trunkline_protos.kserve.kserve_pb2 import ModelConfig, ModelInput, ModelOutput
+from trunkline_worker.config import StartupError
+
+PLAN_ADVICE = "TensorRT engines are not supported; serve the ONNX file on ONNX Runtime's TensorRT provider instead"
+
+_ONNX, _TORCH = ("model.onnx",), ("model.pt", "model.pt2")
+_FILES = {"onnxruntime_onnx": _ONNX, "onnxruntime": _ONNX, "pytorch_libtorch": _TORCH, "pytorch": _TORCH}
+_TENSORRT_OPTIONS = {
+    "max_workspace_size_bytes": "trt_max_workspace_size",
+    "trt_engine_cache_enable": "trt_engine_cache_enable",
+    "trt_engine_cache_path": "trt_engine_cache_path",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    config: ModelConfig
+    version: int
+    path: Path
+    labels: dict[str, list[str]]
+
+
+def read_repository(root: Path) -> Iterator[Entry]:
+    if not root.is_dir() or not (
+        folders := sorted(each for each in root.iterdir() if each.is_dir() and each.name[0] != ".")
+    ):
+        raise StartupError(f"--model-repository {root}: expected a folder with a folder for each model")
+    for folder in folders:
+        config = _read_config(folder)
+        labels = {
+            each.name: _read_text(folder / each.label_filename).splitlines()
+            for each in config.output
+            if each.label_filename
+        }
+        for version in _versions(folder, config):
+            own = ModelConfig()
+            own.CopyFrom(config)
+            yield Entry(own, version, _model_file(folder / str(version), config), labels)
+
+
+def tensorrt_options(config: ModelConfig) -> dict[str, str] | None:
+    """ONNX Runtime's options for the TensorRT provider, if the config asks for it."""
+    options = None
+    for accelerator in config.optimization.execution_accelerators.gpu_execution_accelerator:
+        if accelerator.name != "tensorrt":
+            raise StartupError(f"{config.name}: the accelerator {accelerator.name!r} is not supported; tensorrt is")
+        options = {}
+        for key, value in accelerator.parameters.items():
+            if key == "precision_mode" and value in ("FP16", "FP32"):
+                options["trt_fp16_enable"] = str(value == "FP16")
+            elif key in _TENSORRT_OPTIONS:
+                options[_TENSORRT_OPTIONS[key]] = value
+            else:
+                raise StartupError(f"{config.name}: TensorRT's {key} = {value!r} is not supported")
+    return options
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"{path} cannot be read: {error}") from error
+
+
+def _read_config(folder: Path) -> ModelConfig:
+    path, config = folder / "config.pbtxt", ModelConfig()
+    if path.exists() or path.is_symlink():
+        # Some generators write out these defaults, which ask for nothing.
+        text = re.sub(
+            r"\b(optional|allow_ragged_batch|is_shape_tensor|preserve_ordering)\s*:\s*false\b,?", "", _read_text(path)
+        )
+        try:
+            text_format.Parse(text, config)
+        except text_format.ParseError as error:
+            if any(word in text for word in ('"tensorrt_plan"', 'backend: "tensorrt"')):
+                raise StartupError(f"{path}: {PLAN_ADVICE}") from None
+            unknown = re.search(r'has no (?:field|value) named "?(\w+)', str(error))
+            problem = f"line {error.GetLine()}: {unknown[1]} is not supported" if unknown else str(error)
+            raise StartupError(f"{path}: {problem}") from None
+    if config.name not in ("", folder.name):
+        raise StartupError(f"{path}: its name, {config.name!r}, is not its folder's")
+    config.name = folder.name
+    for runtime in filter(None, (config.platform, config.backend)):
+        if runtime not in _FILES:
+            advice = PLAN_ADVICE if runtime.startswith("tensorrt") else f"supported: {', '.join(_FILES)}"
+            raise StartupError(f"{path}: {runtime} cannot be served: {advice}")
+    declared: list[ModelInput | ModelOutput] = [*config.input, *config.output]
+    for each in declared:
+        if not each.data_type or any(size < -1 or size == 0 for size in each.dims):
+            raise StartupError(f"{path}: {each.name} needs a data_type, and dims that are positive or -1")
+    return config
+
+
+def _versions(folder: Path, config: ModelConfig) -> list[int]:
+    present = sorted(
+        int(each.name) for each in folder.iterdir() if each.is_dir() and re.fullmatch("0|[1-9][0-9]{0,17}", each.name)
+    )
+    policy = config.version_policy
+    if policy.HasField("specific"):
+        if missing := set(policy.specific.versions) - set(present):
+            raise StartupError(f"{folder} has no version {min(missing)}, which its version_policy names")
+        present = sorted(set(policy.specific.versions))
+    elif not policy.HasField("all"):
+        present = present[-(policy.latest.num_versions or 1) :]
+    if not present:
+        raise StartupError(f"{folder} has no version folder, such as 1")
+    return present
+
+
+def _model_file(folder: Path, config: ModelConfig) -> Path:
+    names = (
+        [config.default_model_filename]
+        if config.default_model_filename
+        else _FILES.get(config.platform or config.backend, _ONNX + _TORCH)
+    )
+    for name in names:
+        if (path := folder / name).exists():
+            return path / "model.onnx" if path.is_dir() else path  # Triton's layout for ONNX in several files.
+    if (folder / "model.plan").exists():
+        raise StartupError(f"{folder / 'model.plan'}: {PLAN_ADVICE}")
+    raise StartupError(f"{folder} has no {' or '.join(names)}")

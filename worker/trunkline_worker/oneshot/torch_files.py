@@ -1,0 +1,74 @@
+"""Exported and scripted PyTorch programs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.export.passes import move_to_device_pass
+from torch.utils import _pytree
+
+from trunkline_protos.errors import invalid
+from trunkline_worker.batching.codec import DATATYPES
+from trunkline_worker.config import StartupError
+from trunkline_worker.oneshot.graph import Spec
+from trunkline_worker.oneshot.place import Place, to_array
+
+
+class TorchGraph:
+    platform = "pytorch_libtorch"
+
+    def __init__(self, path: Path, place: Place) -> None:
+        self._place = place
+        self.inputs: list[Spec]
+        self.outputs: list[Spec] | None = None
+        try:
+            self._call = self._load_exported(path) if path.suffix == ".pt2" else self._load_scripted(path)
+        except Exception as error:  # Neither loader's errors have a common base.
+            hint = "it must come from torch.export.save, as .pt2, or torch.jit.save; weights alone are not a model"
+            raise StartupError(f"{path} cannot be loaded: {str(error).strip()[:300]} ({hint})") from error
+
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        if array.dtype == object:
+            raise invalid("inputs", "PyTorch takes no tensor of BYTES")
+        return self._place.stage(array)
+
+    def join(self, parts: Sequence[Any]) -> Tensor:
+        with self._place.own_stream():
+            return torch.cat(list(parts))
+
+    def run(self, inputs: Sequence[Any]) -> list[NDArray[Any]]:
+        with self._place.own_stream():
+            # A program may write to its inputs, and a batch that fails is run again in parts.
+            return list(map(to_array, _pytree.tree_leaves(self._call(*(each.clone() for each in inputs)))))
+
+    def _load_scripted(self, path: Path) -> Any:
+        jit: Any = torch.jit
+        module = jit.load(path, map_location=self._place.device).eval()
+        arguments = module.forward.schema.arguments[1:]
+        self.inputs = [Spec(each.name) for each in arguments if not each.has_default_value()]
+        return module
+
+    def _load_exported(self, path: Path) -> Any:
+        program = move_to_device_pass(torch.export.load(path), self._place.device)
+        values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        signature, module = program.graph_signature, program.module()
+        self.inputs = [_spec(str(name), values.get(str(name))) for name in signature.user_inputs]
+        self.outputs = [
+            _spec(f"OUTPUT__{index}", values.get(str(name))) for index, name in enumerate(signature.user_outputs)
+        ]
+
+        def call(*inputs: Tensor) -> Any:
+            arguments, keywords = _pytree.tree_unflatten(inputs, program.call_spec.in_spec)
+            return module(*arguments, **keywords)
+
+        return call
+
+
+def _spec(name: str, value: Any) -> Spec:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is not a tensor")
+    datatype = DATATYPES[to_array(torch.empty(0, dtype=value.dtype)).dtype]
+    return Spec(name, datatype, tuple(size if isinstance(size, int) else -1 for size in value.shape))
