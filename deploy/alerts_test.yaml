@@ -64,6 +64,42 @@ tests:
             exp_annotations:
               summary: "bad: over 1% of requests fail on the server"
 
+  - name: routers that were never ready or are gone, against one of two that is ready
+    interval: 1m
+    input_series:
+      - series: 'trunkline_router_ready{namespace="bad"}'
+        values: 0x20
+      - series: 'trunkline_router_ready{namespace="gone"}'
+        values: 1 1 stale
+      - series: 'trunkline_router_ready{namespace="good",instance="a"}'
+        values: 0x20
+      - series: 'trunkline_router_ready{namespace="good",instance="b"}'
+        values: 1x20
+    alert_rule_test:
+      - {alertname: TrunklineDown, eval_time: 9m, exp_alerts: []}
+      - alertname: TrunklineDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: bad}
+            exp_annotations: {summary: "No router is ready"}
+          - exp_labels: {severity: critical, namespace: gone}
+            exp_annotations: {summary: "No router is ready"}
+
+  - name: a freeze, against a drain
+    interval: 1m
+    input_series:
+      - series: 'trunkline_request_moves_total{model_name="bad",reason="freeze"}'
+        values: 0 0 3x9
+      - series: 'trunkline_request_moves_total{model_name="good",reason="drain"}'
+        values: 0 0 3x9
+    alert_rule_test:
+      - alertname: TrunklineWorkerFrozen
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, model_name: bad}
+            exp_annotations:
+              summary: "bad: a worker stopped answering with requests in hand"
+
   - name: no router has a worker, against one that has none
     interval: 1m
     input_series:

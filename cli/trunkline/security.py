@@ -10,7 +10,7 @@ from trunkline.values import host
 from trunkline_protos.channels import Credentials
 from trunkline_protos.tls import Tls
 from trunkline_router.access import parse_keys
-from trunkline_router.config import Account
+from trunkline_router.config import ANY_TENANT, Account
 from trunkline_worker.config import StartupError
 
 _MAX_FILE_BYTES = 16 << 20
@@ -27,7 +27,7 @@ def add_server_flags(parser: argparse.ArgumentParser, role: str) -> None:
     if role == "worker":
         file("--tls-client-ca", "accept only routers with a certificate from this authority")
     else:
-        file("--api-keys-file", "lines of KEY [TENANT [CACHE_GROUP]]; or set TRUNKLINE_API_KEYS")
+        file("--api-keys-file", "lines of KEY [TENANT [cache=GROUP]]; or set TRUNKLINE_API_KEYS")
     if role != "serve":
         file("--worker-secret-file", "a secret that routers and workers share; or set TRUNKLINE_WORKER_SECRET")
     if role == "router":
@@ -57,9 +57,13 @@ def listening_tls(args: argparse.Namespace) -> Tls | None:
 def accounts(args: argparse.Namespace) -> dict[bytes, Account]:
     source, text = _read(args.api_keys_file, "TRUNKLINE_API_KEYS")
     try:
-        return {} if text is None else parse_keys(text)
+        found = {} if text is None else parse_keys(text)
     except ValueError as error:
         raise StartupError(f"{source}: {error}") from None
+    named = {name for name, _ in (*args.tenant_weight, *args.tenant_tokens_per_minute)} - {ANY_TENANT}
+    if found and (unknown := named - {account.tenant for account in found.values()}):
+        raise StartupError(f"a --tenant- flag names {min(unknown)}, which no key in {source} has")
+    return found
 
 
 def worker_secret(args: argparse.Namespace) -> str | None:

@@ -41,8 +41,15 @@ def set_up_logging(role: str, log_format: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("trunkline", "trunkline_router", "trunkline_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
+    # The SDK quotes a malformed OTEL_EXPORTER_OTLP_HEADERS entry, which may hold a token.
+    logging.getLogger("opentelemetry.util.re").addFilter(_hide_arguments)
     # A gRPC client on the HTTP port, or a port scanner, is not worth a traceback.
     logging.getLogger("aiohttp.server").addFilter(lambda record: not _is_bad_http(record))
+
+
+def _hide_arguments(record: logging.LogRecord) -> bool:
+    record.args = tuple("(hidden)" for _ in record.args or ())
+    return True
 
 
 def _is_bad_http(record: logging.LogRecord) -> bool:

@@ -21,6 +21,12 @@ logger = logging.getLogger(__name__)
 
 MAX_NAME_CHARS = 128
 
+_NAME = rf"[\w.@-]{{1,{MAX_NAME_CHARS}}}"
+_ENTRY = re.compile(
+    rf"(?P<key>[A-Za-z0-9_.~+/:-]{{16,512}}={{0,2}})(?:\s+(?P<tenant>{_NAME})(?:\s+cache=(?P<group>{_NAME}))?)?"
+)
+_MIN_KEY_SYMBOLS = 5
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -34,23 +40,23 @@ class Caller:
 
 
 def parse_keys(text: str) -> dict[bytes, Account]:
-    """Lines of KEY [TENANT [CACHE_GROUP]], by each key's digest. An error never quotes a line."""
+    """By each key's digest. It is strict, so that a slip cannot turn a name into a key. No error quotes a line."""
     accounts: dict[bytes, Account] = {}
     for number, line in enumerate(text.splitlines(), start=1):
-        if not (words := re.split(r"(?:^|\s)#", line)[0].split()):
+        if not (entry := re.split(r"(?:^|\s)#", line)[0].strip()):
             continue
-        key, *names = words
-        if len(names) > 2 or not re.fullmatch(r"[\w.~+/=:-]{8,512}", key, re.ASCII):
+        if not (match := _ENTRY.fullmatch(entry)) or len(set(match["key"])) < _MIN_KEY_SYMBOLS:
             raise ValueError(
-                f"line {number}: expected KEY [TENANT [CACHE_GROUP]], with 8 to 512 letters, digits or _.~+/=:- in KEY"
+                f"line {number}: expected KEY [TENANT [cache=GROUP]], with a random KEY of 16 to 512 characters"
             )
-        if not all(map(_is_name, names)):
-            raise ValueError(f"line {number}: a name has up to {MAX_NAME_CHARS} characters, and is not {ANY_TENANT}")
+        key, tenant, group = match.group("key", "tenant", "group")
+        if tenant and len(tenant) == len(key):
+            raise ValueError(f"line {number}: its tenant is as long as its key, and looks like a second one")
         if (digest := _digest(key.encode())) in accounts:
             raise ValueError(f"line {number}: its key is on an earlier line too")
         # The prefix keeps a tenant's own cache apart from a group of the same name.
-        cache = f"{('tenant', 'group')[len(names) - 1]} {names[-1]}" if names else f"key {_digest(digest).hex()}"
-        accounts[digest] = Account(names[0] if names else f"key-{number}", cache)
+        cache = f"group {group}" if group else f"tenant {tenant}" if tenant else f"key {_digest(digest).hex()}"
+        accounts[digest] = Account(tenant or f"key-{number}", cache)
     if not accounts:
         raise ValueError("it has no key")
     return accounts

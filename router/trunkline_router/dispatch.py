@@ -107,6 +107,10 @@ class Dispatcher:
             record.end(code, failure)
             del failure  # Or its traceback, which holds this frame, would be a cycle.
 
+    def record_unread(self, caller: Caller, error: TrunklineError) -> None:
+        """For a request that a front could not make sense of."""
+        Record(caller, "unread request", "", self.totals[""], self._tracer).end(error.code, error)
+
     def identify(self, values_of: Callable[[str], list[str]], seconds_left: float | None) -> Caller:
         try:
             return self._gate.identify(values_of, seconds_left)

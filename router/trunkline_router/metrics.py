@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from prometheus_client.core import Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from trunkline_protos.measures import Row, families
@@ -17,7 +17,11 @@ class RouterMetrics(Collector):
         self._totals = totals
 
     def collect(self) -> Iterator[Metric]:
-        return families({name: self._rows(name) for name in sorted(self._pool.tasks.keys() | self._totals.keys())})
+        # It has no label, so that it is there before any worker has named a model.
+        yield GaugeMetricFamily(
+            "trunkline_router_ready", "1 if any model has a ready worker.", int(bool(self._pool.models))
+        )
+        yield from families({name: self._rows(name) for name in sorted(self._pool.tasks.keys() | self._totals.keys())})
 
     def _rows(self, name: str) -> Iterator[Row]:
         totals = self._totals[name]

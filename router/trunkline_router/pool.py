@@ -98,6 +98,11 @@ class Pool:
                     listed.update(found)
                     self.problems.pop(target, None)
                 except OSError as error:
+                    if error.errno in (
+                        socket.EAI_NONAME,
+                        socket.EAI_NODATA,
+                    ):  # No worker is left, and addresses are reused.
+                        listed.clear()
                     self._note(target, error)
                 keepers = {address: task for address, task in keepers.items() if not task.done()}
                 for address in listed - keepers.keys():

@@ -21,6 +21,15 @@ logger = logging.getLogger("trunkline_router.requests")
 
 Signed = GenerateResponse | EmbedResponse | RerankResponse
 
+_USUAL_CODES = (
+    "OK",
+    "CANCELLED",
+    "DEADLINE_EXCEEDED",
+    "INTERNAL",
+    "INVALID_ARGUMENT",
+    "RESOURCE_EXHAUSTED",
+    "UNAVAILABLE",
+)
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
@@ -29,7 +38,7 @@ class ModelTotals:
     """Every reason starts at zero, or a rate would miss its first event."""
 
     def __init__(self) -> None:
-        self.codes = Counter({"OK": 0})
+        self.codes = Counter(dict.fromkeys(_USUAL_CODES, 0))
         self.refusals = dict.fromkeys(REASONS, 0)
         self.moves = dict.fromkeys(LOSSES, 0)
         self.queue_seconds, self.first_token_seconds, self.total_seconds = (Tally(_SECONDS) for _ in range(3))
@@ -48,6 +57,7 @@ class Record:
         self._first_token_seconds: float | None = None
         self._last_tokens: dict[int, float] = {}  # When each choice had its last.
         self._worker = ""
+        self._is_admitted = False
         self._moves = self._predicted = self._prompt_tokens = self._generated_tokens = 0
         self._phases = None
         if tracer is not None:
@@ -60,13 +70,12 @@ class Record:
     def checked(self, request: ValidRequest, is_chat: bool) -> None:
         self._prompt_tokens = len(request.prompt)
         if self._phases is not None:
-            settings = {
-                name: getattr(request.sampling, name) for name in ("max_tokens", "temperature", "top_p", "seed")
-            }
+            settings = {name: getattr(request.sampling, name) for name in ("max_tokens", "temperature", "top_p")}
             self._span.set_attributes({f"gen_ai.request.{name}": value for name, value in settings.items()})
             self._span.set_attribute("gen_ai.operation.name", "chat" if is_chat else "text_completion")
 
     def queued(self) -> None:
+        self._is_admitted = True
         if self._phases is not None and self._phases.name == "admission":  # Unless it was sent on at once.
             self._phases.begin("queue")
 
@@ -120,6 +129,10 @@ class Record:
         totals.codes[code.name] += 1
         if reason := error.reason if isinstance(error, RefusalError) else None:
             totals.refusals[reason] += 1
+        if self._first_token_seconds is None and self._is_admitted:
+            # Or the percentiles would improve when clients give up on the slowest requests.
+            totals.first_token_seconds.add(seconds)
+            totals.queue_seconds.add(self._queue_seconds if self._worker else seconds)
         if is_ok:
             totals.total_seconds.add(seconds)
         cached_tokens = 0 if self._first_token_seconds is None else self.cached_tokens

@@ -20,7 +20,7 @@ from trunkline_protos.channels import Credentials
 from trunkline_protos.tls import Tls
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 
-KEY, SECRET, PROMPT = "key-of-alice", "between-us", "my private question"
+KEY, SECRET, PROMPT = "the-key-of-alice-1", "between-us", "my private question"
 TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
@@ -194,6 +194,7 @@ def test_the_workers_of_serve_are_no_way_round_its_keys(files):
         (["--worker-tls-ca", "keys"], {}, "expected unencrypted PEM"),
         (["--api-keys-file", "absent"], {}, "absent cannot be read"),
         ([], {"TRUNKLINE_API_KEYS": ""}, "TRUNKLINE_API_KEYS: it has no key"),
+        (["--tenant-weight=serach=2", "--api-keys-file", "keys"], {}, "names serach"),
         ([], {"TRUNKLINE_WORKER_SECRET": ""}, "TRUNKLINE_WORKER_SECRET: expected one secret"),
     ],
 )

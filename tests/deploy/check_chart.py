@@ -7,6 +7,7 @@ import yaml
 
 from tests.deploy.tools import CHART, PRODUCTION, helm_template, render, run
 from trunkline import flags
+from trunkline.flags import build_parser, worker_config
 
 
 def pod_of(objects, name):
@@ -119,6 +120,11 @@ WINDOW = {"start": "0 8 * * *", "end": "0 20 * * *", "timezone": "UTC", "replica
         ({"networkPolicy": {"enabled": False, "clientsFrom": [{"podSelector": {}}]}}, "need networkPolicy.enabled"),
         ({"worker": {"autoscaling": {"enabled": True}}}, "needs monitoring.prometheusUrl"),
         (scaling(minReplicas=0), "needs a schedule"),
+        ({"worker": {"rollout": {"maxUnavailable": 0}}}, "both 0"),
+        ({"worker": {"model": ""}}, "set model or modelRepository"),
+        ({"worker": {"servedModelName": "a"}, "workerGroups": {"a": {}, "b": {"model": "b"}}}, "another model as a"),
+        ({"router": {"autoscaling": {"enabled": True, "minReplicas": 99}}}, "router.autoscaling.minReplicas"),
+        (scaling(minReplicas=0) | {"workerGroups": {"a": {"pool": "batch"}}}, "needs a schedule"),
         (scaling(minReplicas=5), "above maxReplicas"),
         (scaling(schedule=[WINDOW | {"replicas": 5}]), "above maxReplicas"),
         (scaling(schedule=[WINDOW], enabled=False), "needs autoscaling.enabled"),
@@ -126,3 +132,33 @@ WINDOW = {"start": "0 8 * * *", "end": "0 20 * * *", "timezone": "UTC", "replica
 )
 def test_values_that_would_be_ignored_or_could_not_work_are_refused(values, message):
     assert message in helm_template(values, fails=True)
+
+
+def worker_container(**worker):
+    found = (
+        each for each in yaml.safe_load_all(helm_template({"worker": worker})) if each and each["kind"] == "Deployment"
+    )
+    return next(each for each in found if "worker" in each["metadata"]["name"])["spec"]["template"]["spec"][
+        "containers"
+    ][0]
+
+
+def test_resources_that_are_left_out_are_filled_in():
+    assert worker_container(device="cpu", resources={"requests": {"cpu": 4}})["resources"]["limits"] == {
+        "cpu": 4,
+        "memory": "4Gi",
+    }
+    assert worker_container(resources={"limits": {"amd.com/gpu": 1, "memory": "8Gi"}})["resources"] == {
+        "limits": {"amd.com/gpu": 1, "memory": "8Gi"},
+        "requests": {"cpu": "4", "memory": "8Gi"},
+    }
+
+
+def test_one_shot_models_reach_the_command():
+    values = {"model": "", "extraModels": ["a", "b"], "modelRepository": "/models/all", "options": {"maxBatchSize": 8}}
+    config = worker_config(build_parser().parse_args(worker_container(**values)["args"]))
+    assert (config.models, str(config.repositories[0]), config.batching.max_batch_size) == (
+        ("a", "b"),
+        "/models/all",
+        8,
+    )

@@ -94,10 +94,10 @@ async def test_a_missing_tool_is_named_and_a_key_stays_out_of_the_results(cluste
     await cluster.start(instant)
     status, output = await loadtest("--scenario steady", path=str(tmp_path / "empty"))
     assert (status, "ghz is not on PATH" in output) == (1, True)
-    assert (await loadtest("--scenario steady --call unary", TRUNKLINE_API_KEY="a-private-key"))[0] == 0
+    assert (await loadtest("--scenario steady --call unary", TRUNKLINE_API_KEY="a-very-private-key"))[0] == 0
     results = {path.name: path.read_text() for path in tmp_path.glob("results*/*")}
     assert "steady-unary.ghz.json" in results
-    assert "a-private-key" not in str(results)
+    assert "a-very-private-key" not in str(results)
 
 
 def test_scale_and_seconds_keep_the_shape_of_the_ramp(tmp_path):

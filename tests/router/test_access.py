@@ -11,18 +11,20 @@ from trunkline_router.access import parse_keys
 
 KEYS = """
 # The comment.
-alice-key-1 alice
-alice-key-2 alice   # Being rotated in.
-bob-key-1 bob research
-carol-key-1 carol research
-dave-key-1 research
-nameless-1
-nameless-2
+alice-key-1-0123456789 alice
+alice-key-2-0123456789 alice   # Being rotated in.
+bob-key-1-0123456789 bob cache=research
+carol-key-1-0123456789 carol cache=research
+dave-key-1-0123456789 research
+nameless-1-0123456789
+nameless-2-0123456789
 """
 ROUTES = ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
 
 
-@pytest.mark.parametrize("header", [None, "Bearer wrong-key", "Bearer ", "Basic alice-key-1", "alice-key-1"])
+@pytest.mark.parametrize(
+    "header", [None, "Bearer wrong-key", "Bearer ", "Basic alice-key-1-0123456789", "alice-key-1-0123456789"]
+)
 async def test_every_call_and_route_needs_a_key_and_health_does_not(cluster, header):
     await cluster.start(router={"accounts": parse_keys(KEYS)})
     headers, stub, address = (
@@ -59,12 +61,12 @@ async def test_tenants_share_a_cache_only_by_choice(cluster):
 
     keys = [line.split()[0] for line in KEYS.splitlines()[2:]]
     assert [await hits(key) for key in keys] == [False, True, False, True, False, False, False]
-    assert not await hits("bob-key-1", cache_salt="tenant alice")
+    assert not await hits("bob-key-1-0123456789", cache_salt="tenant alice")
 
 
 async def test_the_key_names_the_tenant_whatever_the_header_says(cluster, caplog):
     await cluster.start(router={"accounts": parse_keys(KEYS), "tenant_tokens_per_minute": {"alice": 1}})
-    async with AsyncClient(cluster.router.endpoint.grpc_address, api_key="alice-key-1") as client:
+    async with AsyncClient(cluster.router.endpoint.grpc_address, api_key="alice-key-1-0123456789") as client:
         assert (await client.list_models())[0].name == "fake"
         with caplog.at_level(logging.WARNING):
             await collect(client.stream("a", max_tokens=9, tenant="bob"))
@@ -78,10 +80,13 @@ async def test_the_key_names_the_tenant_whatever_the_header_says(cluster, caplog
     [
         ("# none\n\n", "no key"),
         ("\nsecret", "line 2: expected KEY"),
-        ("secret-key a b c", "line 1"),
-        ("secret-key,alice", "line 1"),
-        ("secret-key *", "a name"),
-        ("secret-key a\nsecret-key b", "line 2: its key is on an earlier line"),
+        ("production secret-key-0123456789", "line 1"),
+        ("secret-key-0123456789 Acme Corp", "line 1"),
+        ("secret-key-0123456789,alice", "line 1"),
+        ("-------------------- ------", "line 1"),
+        ("TRUNKLINE_API_KEYS=secret-key-0123456789 a", "line 1"),
+        ("secret-key-0123456789 secret-key-9876543210", "looks like a second"),
+        ("secret-key-0123456789 a\nsecret-key-0123456789 b", "line 2: its key is on an earlier line"),
     ],
 )
 def test_a_bad_list_of_keys_is_refused_without_quoting_it(text, message):

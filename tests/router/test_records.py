@@ -79,3 +79,20 @@ async def test_a_moved_request_has_one_trace_over_both_workers(cluster):
         assert [span.name for span in children(routing)] == ["worker queue", "prefill", "decode"]
     assert (spans[0].attributes["gen_ai.usage.output_tokens"], len(spans)) == (18, 12)
     assert (await read_metrics(cluster.router.endpoint.http_address))["trunkline_request_moves_total", "drain"] == 1
+
+
+async def test_requests_that_give_up_or_cannot_be_read_are_counted(cluster):
+    client = await cluster.start()
+    cluster.worker.runner.gate.clear()
+    call = asyncio.create_task(client.generate("a"))
+    await until(lambda: cluster.worker.service.num_sequences)
+    call.cancel()
+    await until(lambda: not cluster.router.dispatcher.jobs)
+    assert (await cluster.post("/v1/completions", {"max_tokens": "many"}))[0] == 400
+    found = await read_metrics(cluster.router.endpoint.http_address)
+    assert (found["trunkline_time_to_first_token_seconds_count"], found["trunkline_router_ready"]) == (1, 1)
+    assert [found["trunkline_requests_total", code] for code in ("CANCELLED", "INVALID_ARGUMENT", "INTERNAL")] == [
+        1,
+        1,
+        0,
+    ]

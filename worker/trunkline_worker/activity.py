@@ -1,5 +1,6 @@
 """How hard the engine works: its steps, their time, and the bytes and arithmetic that they had to do."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -31,6 +32,8 @@ class Activity:
     def observe(self, report: Report, seconds: float, costs: Costs) -> None:
         if (work := report.work) is None:
             return
+        if not self._readings:  # So that a first scrape has something to compare with.
+            self._readings.append(Effort(self._clock() - seconds, joules=math.nan))
         self.busy_seconds += seconds
         self.bytes += costs.step_bytes + work.context_tokens * costs.kv_token_bytes
         self.flops += work.tokens * costs.token_flops + work.attention_pairs * costs.attention_pair_flops

@@ -1,5 +1,6 @@
 """The worker's metrics, read from the engine's last report when they are scraped."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from prometheus_client.core import Metric
@@ -73,7 +74,7 @@ class WorkerMetrics(Collector):
         )
         yield "flops_ratio", "Recent share of the peak.", _ratio(recent.flops / seconds, peaks.flops_per_second)
         yield from _sensor_rows(gpu)
-        if gpu.joules is not None:
+        if gpu.joules is not None and not math.isnan(recent.joules):
             yield "gpu_joules_per_token", "Recent energy for a generated token.", _ratio(recent.joules, recent.tokens)
 
 

@@ -95,8 +95,8 @@ worker:
   options: {}
   extraArgs: []
   env: []
-  # Default: requests of 4 CPUs and 16Gi for cuda, and exactly 2 CPUs and 4Gi for cpu. A cuda worker also gets one
-  # nvidia.com/gpu, unless its limits name an nvidia.com resource.
+  # What is left out is filled in: for cuda, requests of 4 CPUs and 16Gi, and one nvidia.com/gpu unless the limits name
+  # a card; for cpu, limits equal to the requests, or else 2 CPUs and 4Gi.
   resources: {}
   # A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models. Downloads go there too.
   # Default: an emptyDir.
@@ -109,7 +109,8 @@ worker:
   rollout:
     maxSurge: 0
     maxUnavailable: 1
-  # A KEDA ScaledObject, in place of `replicas`. It needs monitoring.prometheusUrl.
+  # A KEDA ScaledObject, in place of `replicas`. It needs monitoring.prometheusUrl, and the labels that the chart's
+  # ServiceMonitors add: without them its queries are empty, and the group stays at minReplicas.
   autoscaling:
     enabled: false
     minReplicas: 1

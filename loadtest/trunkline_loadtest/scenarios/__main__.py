@@ -45,7 +45,7 @@ def _parse() -> argparse.Namespace:
 
 def _run_all(args: argparse.Namespace) -> bool:
     run = RunConfig(args.sources, args.output, args.address, args.model, args.cacert, args.scale, args.seconds)
-    key = os.environ.get("TRUNKLINE_API_KEY")
+    key = os.environ.get("TRUNKLINE_API_KEY", "").strip()
     metadata = {"authorization": f"Bearer {key}"} if key else {}
     passed = True
     for scenario, call in itertools.product(args.scenario, args.call):

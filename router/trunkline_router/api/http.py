@@ -23,7 +23,7 @@ INLINE_BYTES = 64 << 10  # A larger body is read or written on a thread.
 
 _T = TypeVar("_T")
 _Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
-_REQUEST_ID = web.RequestKey("request id", str)
+_CALLER = web.RequestKey("caller", Caller)
 _MAX_NOTED_FIELDS = 256
 
 
@@ -41,7 +41,7 @@ class HttpFront:
     def add(self, method: str, path: str, route: _Route) -> None:
         async def handle(request: web.Request) -> web.StreamResponse:
             caller = self._dispatcher.identify(lambda name: request.headers.getall(name, []), None)
-            request[_REQUEST_ID] = caller.request_id
+            request[_CALLER] = caller
             return await route(request, caller)
 
         self._app.router.add_route(method, path, handle)
@@ -62,6 +62,13 @@ class HttpFront:
         return await self.read_with(request, lambda data: (read(body := Fields(parse_object("body", data))), body))
 
     async def read_with(self, request: web.Request, read: Callable[[bytes], tuple[_T, Fields]]) -> _T:
+        try:
+            return await self._read(request, read)
+        except TrunklineError as error:
+            self._dispatcher.record_unread(request[_CALLER], error)
+            raise
+
+    async def _read(self, request: web.Request, read: Callable[[bytes], tuple[_T, Fields]]) -> _T:
         try:
             data = await request.read()
         except web.RequestPayloadError as error:
@@ -107,5 +114,5 @@ class HttpFront:
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    if _REQUEST_ID in request:
-        response.headers[REQUEST_ID_KEY] = request[_REQUEST_ID]
+    if _CALLER in request:
+        response.headers[REQUEST_ID_KEY] = request[_CALLER].request_id

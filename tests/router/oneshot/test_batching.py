@@ -136,12 +136,14 @@ async def test_one_setting_bounds_messages_both_ways(cluster, tmp_path):
 
 
 async def test_typed_tensors_and_keys(cluster, squares):
-    await oneshots.serve(cluster, squares(), accounts=parse_keys("the-only-key"))
+    await oneshots.serve(cluster, squares(), accounts=parse_keys("the-one-and-only-key"))
     stub, address = oneshots.stub(cluster), cluster.router.endpoint.http_address
     typed = pb.ModelInferRequest(
         inputs=[{"name": "x", "datatype": "INT64", "shape": [1, 2], "contents": {"int64_contents": [2, 3]}}]
     )
-    assert await outcome(stub.ModelInfer(typed, metadata=[("authorization", "Bearer the-only-key")])) == [[4, 9]]
+    assert await outcome(stub.ModelInfer(typed, metadata=[("authorization", "Bearer the-one-and-only-key")])) == [
+        [4, 9]
+    ]
     assert (await outcome(stub.ModelInfer(typed))).code is grpc.StatusCode.UNAUTHENTICATED
     assert (await stub.ServerReady(pb.ServerReadyRequest())).ready
     assert [(await http_get(address, path))[0] for path in ("/v2/health/ready", "/v2/models/squares/config")] == [

@@ -18,7 +18,7 @@ groups:
           summary: "{{ $labels.model_name }}: requests keep being refused ({{ $labels.reason }})"
       - alert: TrunklineFailingRequests
         expr: |
-          sum by (namespace, model_name) (rate(trunkline_requests_total{code=~"INTERNAL|UNAVAILABLE"}[5m]))
+          sum by (namespace, model_name) (rate(trunkline_requests_total{code=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED"}[5m]))
             / sum by (namespace, model_name) (rate(trunkline_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
@@ -31,6 +31,22 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model_name }}: no router has a ready worker"
+      # Also when no worker has ever named a model, or every router has stopped answering.
+      - alert: TrunklineDown
+        expr: |
+          max by (namespace) (trunkline_router_ready) == 0
+            or (0 * max by (namespace) (max_over_time(trunkline_router_ready[1d]))
+              unless max by (namespace) (trunkline_router_ready))
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "No router is ready"
+      # A frozen process cannot be scraped, so this is the routers' word for it.
+      - alert: TrunklineWorkerFrozen
+        expr: sum by (namespace, model_name) (increase(trunkline_request_moves_total{reason="freeze"}[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }}: a worker stopped answering with requests in hand"
       # A stalled worker soon exits, so this looks back instead of waiting for the stall to last.
       - alert: TrunklineEngineStalled
         expr: max_over_time(trunkline_engine_step_age_seconds[10m]) >= 15

@@ -26,7 +26,30 @@
 {{- fail "ports: a role's gRPC and HTTP ports must differ" }}
 {{- end }}
 
-{{- range $group, $worker := include "trunkline.workerGroups" . | fromJson }}
+{{- if not (regexMatch "^[a-z][-a-z0-9]*$" (include "trunkline.name" .)) }}
+{{- fail "the release's name goes into Services' names, so it must begin with a letter and have no dot" }}
+{{- end }}
+{{- with .Values.router.autoscaling }}
+{{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}{{ fail "router.autoscaling.minReplicas is above maxReplicas" }}{{ end }}
+{{- end }}
+
+{{- $groups := include "trunkline.workerGroups" . | fromJson }}
+{{- $models := dict }}
+{{- $awake := dict }}
+{{- range $group, $worker := $groups }}
+{{- $served := $worker.servedModelName | default $worker.model }}
+{{- if not (or $worker.model $worker.modelRepository) }}{{ fail (printf "worker group %s: set model or modelRepository" $group) }}{{ end }}
+{{- if and (hasKey $models $served) (ne (get $models $served) $worker.model) }}
+{{- fail (printf "worker group %s: another group serves another model as %s" $group $served) }}
+{{- end }}
+{{- $_ := set $models $served $worker.model }}
+{{- if has (printf "%v %v" $worker.rollout.maxSurge $worker.rollout.maxUnavailable | replace "%" "") (list "0 0") }}
+{{- fail (printf "worker group %s: rollout.maxSurge and maxUnavailable are both 0" $group) }}
+{{- end }}
+{{- with $worker.autoscaling }}{{ if or (not .enabled) .schedule (int .minReplicas) }}{{ $_ := set $awake $served true }}{{ end }}{{ end }}
+{{- end }}
+
+{{- range $group, $worker := $groups }}
 {{- $scaling := $worker.autoscaling }}
 {{- $problem := "" }}
 {{- if not $scaling.enabled }}
@@ -35,7 +58,7 @@
   {{- $problem = "enabled needs monitoring.prometheusUrl" }}
 {{- else if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
   {{- $problem = "minReplicas is above maxReplicas" }}
-{{- else if and (eq (int $scaling.minReplicas) 0) (eq $worker.pool "interactive") (not $scaling.schedule) }}
+{{- else if and (eq (int $scaling.minReplicas) 0) (or (eq $worker.pool "interactive") (not (get $awake ($worker.servedModelName | default $worker.model)))) (not $scaling.schedule) }}
   {{- $problem = "minReplicas 0 needs a schedule: requests for a model with no worker fail, so no queue would wake it" }}
 {{- end }}
 {{- range $scaling.schedule }}

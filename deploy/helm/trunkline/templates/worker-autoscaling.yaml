@@ -5,7 +5,7 @@
 {{- $suffix := printf "-worker-%s" $group }}
 {{- $queued := printf "sum(trunkline_router_queued_tokens{namespace=%q,service=%q,model_name=%q,pool=%q})"
   $.Release.Namespace $name ($worker.servedModelName | default $worker.model) $worker.pool }}
-{{- $running := printf "sum(trunkline_num_requests_running{namespace=%q,service=\"%s-workers\",trunkline_group=%q})"
+{{- $running := printf "sum({__name__=~\"trunkline_(num_requests_running|batcher_waiting)\",namespace=%q,service=\"%s-workers\",trunkline_group=%q})"
   $.Release.Namespace $name $group }}
 ---
 apiVersion: keda.sh/v1alpha1

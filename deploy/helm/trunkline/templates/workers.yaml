@@ -10,14 +10,16 @@
 {{- end }}
 
 {{- /* A CPU worker sizes its threads and its KV pool from its limits, so it must have some. */}}
-{{- $resources := $worker.resources | default (dict "limits" (dict "cpu" "2" "memory" "4Gi")) }}
-{{- if eq $worker.device "cuda" }}
-{{- $resources = $worker.resources | default (dict "requests" (dict "cpu" "4" "memory" "16Gi")) }}
+{{- $resources := deepCopy $worker.resources }}
 {{- $limits := $resources.limits | default dict }}
-{{- if not (keys $limits | join " " | contains "nvidia.com/") }}
-{{- $_ := set $resources "limits" (set $limits "nvidia.com/gpu" 1) }}
+{{- $requests := $resources.requests | default dict }}
+{{- if eq $worker.device "cuda" }}
+{{- $_ := set $resources "requests" (merge $requests (pick $limits "cpu" "memory") (dict "cpu" "4" "memory" "16Gi")) }}
+{{- if not (keys $limits | join " " | regexMatch "nvidia.com/|/gpu") }}{{ $_ := set $limits "nvidia.com/gpu" 1 }}{{ end }}
+{{- else }}
+{{- $_ := merge $limits (pick $requests "cpu" "memory") (dict "cpu" "2" "memory" "4Gi") }}
 {{- end }}
-{{- end }}
+{{- $_ := set $resources "limits" $limits }}
 
 {{- $pod := dict "root" $ "role" $worker "selector" $selector "suffix" $suffix "env" $env "scheme" "HTTP"
   "image" (printf "trunkline-worker-%s" $worker.device) "grpcPort" $.Values.ports.workerGrpc "httpPort" $.Values.ports.workerHttp }}
