@@ -42,8 +42,6 @@ def plan_workers(config: WorkerConfig) -> list[WorkerConfig]:
     from trunkline_worker.oneshot.kinds import Kind, find_kind
 
     later = [model for model in config.models if find_kind(model) is Kind.LANGUAGE][1:]
-    if config.engine.served_model_name:
-        raise StartupError("--served-model-name needs exactly one MODEL")
     first = replace(config, models=tuple(model for model in config.models if model not in later))
     return [first, *(WorkerConfig((model,), config.engine) for model in later)]
 

@@ -88,7 +88,7 @@ def test_an_unusable_tokenizer_stops_serve(tmp_path):
         (["serve", "--host", ""], "--host: '' is not a host name"),
         (["serve", "--tenant-weight", "a=0"], "'0' is not a number from"),
         (["serve", "--device", "tpu"], "--device: 'tpu' is not"),
-        (["serve", "a", "b", "--served-model-name", "c"], "each MODEL needs its own name"),
+        (["serve", "a", "b", "--served-model-name", "c"], "needs exactly one MODEL"),
         (["router", "--worker", "localhost"], "is not host:port"),
         (["chat", "127.0.0.1:1"], "UNAVAILABLE"),
     ],

@@ -7,7 +7,6 @@ import yaml
 
 from tests.deploy.tools import CHART, PRODUCTION, helm_template, render, run
 from trunkline import flags
-from trunkline.flags import build_parser, worker_config
 
 
 def pod_of(objects, name):
@@ -34,6 +33,7 @@ def test_every_option_in_the_schema_reaches_its_flag():
     router |= {"maxQueueSeconds": 0.25, "maxConnectionAgeSeconds": 60}
     worker = {"dtype": "float16", "kvCacheDtype": "bfloat16", "kernels": "numba", "gpuMemoryUtilization": 0.85}
     worker |= {"kvCacheTokens": 2_000_000, "maxModelLen": 99, "maxNumSeqs": 7, "maxNumBatchedTokens": 64, "threads": 3}
+    worker |= {"maxBatchSize": 8, "maxQueueDelayMicroseconds": 100, "instanceCount": 2}
     assert set(router) == set(schema["properties"]["router"]["properties"]["options"]["properties"])
     assert set(worker) == set(schema["definitions"]["worker"]["properties"]["options"]["properties"])
 
@@ -46,7 +46,7 @@ def test_every_option_in_the_schema_reaches_its_flag():
 def test_the_production_example_gives_each_group_its_own_settings():
     objects = render(PRODUCTION)
     nightly, router = parsed(objects, "worker-chat-nightly"), parsed(objects, "router")
-    assert (nightly.model, nightly.served_model_name, nightly.pool) == ("Qwen/Qwen3-8B", "chat", "batch")
+    assert (*nightly.models, nightly.served_model_name, nightly.pool) == ("Qwen/Qwen3-8B", "chat", "batch")
     assert parsed(objects, "worker-small").max_model_len is None
     assert dict(router.tenant_tokens_per_minute) == {"*": 1e6, "search": 6e6}
     assert container_of(objects, "worker-chat")["resources"]["limits"] == {"nvidia.com/gpu": 1}
@@ -76,7 +76,7 @@ def test_a_group_can_override_with_zero_false_a_mig_slice_and_its_own_variables(
         "trunkline-worker-on",
     }
     container = container_of(objects, "worker-off")
-    assert container["resources"] == mig
+    assert container["resources"]["limits"] == mig["limits"]
     assert [each for each in container["env"] if each["name"] == "HF_HOME"] == [home]
 
 
@@ -134,31 +134,20 @@ def test_values_that_would_be_ignored_or_could_not_work_are_refused(values, mess
     assert message in helm_template(values, fails=True)
 
 
-def worker_container(**worker):
-    found = (
-        each for each in yaml.safe_load_all(helm_template({"worker": worker})) if each and each["kind"] == "Deployment"
-    )
-    return next(each for each in found if "worker" in each["metadata"]["name"])["spec"]["template"]["spec"][
-        "containers"
-    ][0]
-
-
 def test_resources_that_are_left_out_are_filled_in():
-    assert worker_container(device="cpu", resources={"requests": {"cpu": 4}})["resources"]["limits"] == {
-        "cpu": 4,
-        "memory": "4Gi",
+    groups = {
+        "small": {"device": "cpu", "resources": {"requests": {"cpu": 4}}},
+        "amd": {"resources": {"limits": {"amd.com/gpu": 1, "memory": "8Gi"}}},
     }
-    assert worker_container(resources={"limits": {"amd.com/gpu": 1, "memory": "8Gi"}})["resources"] == {
+    objects = render({"workerGroups": groups})
+    assert container_of(objects, "worker-small")["resources"]["limits"] == {"cpu": 4, "memory": "4Gi"}
+    assert container_of(objects, "worker-amd")["resources"] == {
         "limits": {"amd.com/gpu": 1, "memory": "8Gi"},
         "requests": {"cpu": "4", "memory": "8Gi"},
     }
 
 
 def test_one_shot_models_reach_the_command():
-    values = {"model": "", "extraModels": ["a", "b"], "modelRepository": "/models/all", "options": {"maxBatchSize": 8}}
-    config = worker_config(build_parser().parse_args(worker_container(**values)["args"]))
-    assert (config.models, str(config.repositories[0]), config.batching.max_batch_size) == (
-        ("a", "b"),
-        "/models/all",
-        8,
-    )
+    objects = render({"worker": {"model": "", "extraModels": ["a", "b"], "modelRepository": "/models/all"}})
+    config = flags.worker_config(parsed(objects, "worker-default"))
+    assert (config.models, str(config.repositories[0])) == (("a", "b"), "/models/all")

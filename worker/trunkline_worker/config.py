@@ -68,6 +68,10 @@ class WorkerConfig:
     repositories: tuple[Path, ...] = ()
     batching: BatchingConfig = field(default_factory=BatchingConfig)
 
+    def __post_init__(self) -> None:
+        if self.engine.served_model_name and len(self.models) != 1:
+            raise StartupError("--served-model-name needs exactly one MODEL")
+
     def check_flags(self, has_language_model: bool, has_named_one_shots: bool) -> None:
         """A flag that would apply to nothing is an error."""
         idle = (
@@ -85,8 +89,6 @@ class WorkerConfig:
                 "max_num_batched_tokens",
             )
             idle += [name for name in names if getattr(self.engine, name) not in (None, "auto")]
-        if self.engine.served_model_name and len(self.models) != 1:
-            raise StartupError("--served-model-name needs exactly one MODEL")
         if idle:
             raise StartupError(
                 f"--{idle[0].replace('_', '-')} applies to none of these models; see its group in --help"
