@@ -119,7 +119,12 @@ def _add_batching(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="in Triton's layout; may be repeated",
     )
-    option("--max-batch-size", "rows in a batch; 1 turns batching off (measured)", 1, 16384)
+    option(
+        "--max-batch-size",
+        "rows in a batch; 1 turns batching off, and 0 says that a file has no batch dimension (measured)",
+        0,
+        16384,
+    )
     add(
         "--preferred-batch-size",
         type=integer(1, 16384),

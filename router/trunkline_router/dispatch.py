@@ -30,6 +30,7 @@ from trunkline_router.record import ModelTotals, Record, Signed
 from trunkline_router.request import validate
 
 MAX_TOKENISING_BYTES = 256 << 20
+MAX_ONE_SHOT_BYTES = 1 << 30
 _LONG_TEXT_BYTES = 32 << 10
 
 
@@ -44,7 +45,7 @@ class Dispatcher:
         self._tracer = tracer
         self._gate = Gate(config.accounts)
         self._limiter = RateLimiter(config.tenant_tokens_per_minute, time.monotonic)
-        self._tokenising_bytes = 0
+        self._tokenising_bytes = self._one_shot_bytes = 0
         self._threads = {is_long: ThreadPoolExecutor(2) for is_long in (False, True)}
 
     @contextlib.asynccontextmanager
@@ -73,7 +74,7 @@ class Dispatcher:
             if call.priority and self.config.scheduling_policy == "fcfs":
                 raise invalid("parameters.priority", "this router runs with --scheduling-policy fcfs")
             job = OneShotJob(call, background, model, record)
-            with self._admitted(job, model, record):
+            with self._holding(size), self._admitted(job, model, record):
                 reply = await job.result()
             if (size := reply.response.ByteSize()) > self.config.max_message_bytes:
                 problem = f"the reply has {size} bytes, which is more than --max-message-mib allows"
@@ -150,6 +151,19 @@ class Dispatcher:
             yield self._threads[size > _LONG_TEXT_BYTES]
         finally:
             self._tokenising_bytes -= size
+
+    @contextlib.contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        """A one-shot request's charge says little of its size, so the queue's bound is none on memory."""
+        if self._one_shot_bytes + size > MAX_ONE_SHOT_BYTES:
+            raise RefusalError(
+                "queue_full", f"the router holds {MAX_ONE_SHOT_BYTES >> 20} MiB of one-shot requests", 1.0
+            )
+        self._one_shot_bytes += size
+        try:
+            yield
+        finally:
+            self._one_shot_bytes -= size
 
     @contextlib.contextmanager
     def _admitted(self, job: Job | OneShotJob, model: Served, record: Record) -> Iterator[None]:

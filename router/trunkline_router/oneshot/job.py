@@ -1,6 +1,7 @@
 """One one-shot request's life in the router, on however many workers that takes."""
 
 import asyncio
+import time
 from typing import Any
 
 import grpc
@@ -28,9 +29,15 @@ class OneShotJob:
         self._attempt: asyncio.Task[None] | None = None
         self._outcome: InferResponse | errors.TrunklineError | None = None
         self._ended = asyncio.Event()
+        self._timeout, self._created = call.timeout_seconds, time.monotonic()
 
     async def result(self) -> InferResponse:
-        await self._ended.wait()
+        timer = asyncio.get_running_loop().call_later(self._timeout, self._expire) if self._timeout else None
+        try:
+            await self._ended.wait()
+        finally:
+            if timer is not None:
+                timer.cancel()
         if not isinstance(self._outcome, InferResponse):
             raise self._outcome or AssertionError
         return self._outcome
@@ -38,6 +45,8 @@ class OneShotJob:
     def start(self, view: WorkerView, request_id: int) -> None:
         self._link = self._model.links[view]
         self._link.one_shots.add(self)
+        if self._timeout:  # The wait here counts too.
+            self._call.timeout_seconds = max(min(self._timeout, 1e-3), self._created + self._timeout - time.monotonic())
         self._call.trace_headers.update(self._record.sent(self._link.address, 0))
         self._attempt = asyncio.create_task(self._try(self._link, view))
 
@@ -70,6 +79,11 @@ class OneShotJob:
             self._retry(view, None)
         else:
             self._end(errors.from_proto(reply.error) if reply.HasField("error") else reply)
+
+    def _expire(self) -> None:
+        if self._link is None:
+            problem = f"the request waited {self._timeout:g} s in the router's queue, which is its timeout"
+            self._end(errors.TrunklineError(grpc.StatusCode.DEADLINE_EXCEEDED, problem))
 
     def _retry(self, view: WorkerView, loss: str | None) -> None:
         view.refusing = True  # Until its next heartbeat, if there is one.

@@ -10,9 +10,10 @@ from trunkline_protos import tensors
 from trunkline_protos.errors import invalid
 from trunkline_protos.kserve.kserve_pb2 import DataType, InferParameter, ModelConfig, ModelInferRequest, ModelInput
 from trunkline_protos.v1.worker_pb2 import InferRequest
-from trunkline_router.oneshot.served import ServedOneShot
+from trunkline_router.oneshot.served import TEXT_TASKS, ServedOneShot
 
-MAX_ROWS = 2048  # Texts or images in a request.
+MAX_ROWS = 2048  # Texts in a request.
+MAX_IMAGES = 32
 MAX_STRINGS = 1 << 18
 MAX_RANK = 32
 
@@ -42,7 +43,9 @@ def check_request(request: ModelInferRequest, model: ServedOneShot) -> tuple[Inf
         call.request.raw_input_contents.append(data)
 
     rows = {each.shape[0] for each in call.request.inputs} if config.max_batch_size else {1}
-    most = config.max_batch_size or 1 if model.task == "tensors" else MAX_ROWS
+    most = (
+        config.max_batch_size or 1 if model.task == "tensors" else MAX_ROWS if model.task in TEXT_TASKS else MAX_IMAGES
+    )
     if len(rows) > 1 or not 1 <= min(rows) <= most:
         raise invalid("inputs", f"their first dimensions are {sorted(rows)}; give one batch size, from 1 to {most}")
     _check_outputs(request, config)

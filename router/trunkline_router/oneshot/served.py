@@ -28,8 +28,10 @@ class ServedOneShot(Served):
         return version, versions[version]
 
     def charge(self, rows: int, num_bytes: int) -> int:
-        """By size, so that the bound on the queue's tokens also bounds its memory."""
-        return max(rows, num_bytes // (4 if self.task in TEXT_TASKS else 256))
+        """A model's time follows a text's length, but not an image's or a tensor's bytes."""
+        if self.task not in TEXT_TASKS:
+            return rows * _TYPICAL_ROW_TOKENS
+        return min(max(rows, num_bytes // 4), rows * self.description.max_length)
 
 
 def new_view(description: worker_pb2.OneShotModel, boot_id: str, batch_pool: bool) -> WorkerView:

@@ -103,7 +103,7 @@ async def test_admission_applies_and_a_lost_workers_requests_move_in_one_trace(c
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     cluster.tracer = provider.get_tracer("test")
-    worker, stub, _, _, first = await held(cluster, squares(max_batch_size=4), max_queued_tokens=5)
+    worker, stub, _, _, first = await held(cluster, squares(max_batch_size=4), max_queued_tokens=160)
     calls = [asyncio.ensure_future(outcome(stub.ModelInfer(request(x=[[index]])))) for index in range(90)]
     await until(lambda: waiting(worker) + cluster.num_waiting() + sum(call.done() for call in calls) == 90)
     refused = [call.result() for call in calls if call.done()]
@@ -206,3 +206,13 @@ async def test_odd_values_are_never_the_servers_fault(cluster, encoder):
             holder, key = rng.choice(list(places(changed := copy.deepcopy(body))))
             holder[key] = rng.choice([each for each in ODD if not (key == "binary_data" and each)])
             assert (await cluster.post(path, changed))[0] in (200, 400, 404), (key, holder[key])
+
+
+async def test_the_queue_timeout_covers_the_wait_in_the_router(cluster, squares):
+    worker, stub, gate, _, _ = await held(cluster, squares(max_batch_size=4))
+    calls = [stub.ModelInfer(request(x=[[1]])) for _ in range(63)]
+    await until(lambda: waiting(worker) == 63)
+    late = await outcome(stub.ModelInfer(request(x=[[1]], parameters={"timeout": {"int64_param": 1000}})))
+    assert (late.code.name, "router's queue" in late.message) == ("DEADLINE_EXCEEDED", True)
+    gate.set()
+    await asyncio.gather(*calls)

@@ -46,3 +46,8 @@ def test_every_item_runs_once_within_the_limits(items):
         assert (rows <= 8, rows * longest <= 200, len({item.group for item in batch})) == (True, True, 1)
         assert sum(item.rows * item.length for item in batch) >= rows * longest * (1 - MAX_PADDING)
     assert sorted(map(id, taken)) == sorted(map(id, items))
+
+
+def test_a_full_batch_does_not_wait_for_another_shapes_delay():
+    queue = filled([Item(None, group=group) for group in "abbb"], max_rows=3, delay_seconds=9)
+    assert ([item.group for item in queue.take(0)], queue.take(0)) == (["b"] * 3, 9)

@@ -136,3 +136,34 @@ def test_a_language_model_gets_what_they_leave(tmp_path):
     assert (len(models), left.memory_bytes < (1 << 30) - (50 << 20)) == (1, True)
     with pytest.raises(StartupError, match="the one-shot models take"):
         load_within_budget(config, replace(engine, memory_bytes=1 << 20))
+
+
+class Named(torch.nn.Module):
+    def forward(self, x, shift: torch.Tensor | None = None):
+        return {"scores": x + 100, "boxes": x if shift is None else x + shift}
+
+
+@pytest.mark.parametrize("file", ["model.pt", "model.pt2"])
+def test_named_outputs_keep_their_names_and_are_checked_at_the_start(tmp_path, file):
+    (folder := tmp_path / "named/1").mkdir(parents=True)
+    ones, config = np.ones(2, np.float32), tmp_path / "named/config.pbtxt"
+    if file == "model.pt":
+        torch.jit.script(Named()).save(folder / file)
+    else:
+        torch.export.save(torch.export.export(Named(), (torch.ones(2), torch.ones(2))), folder / file)
+    parts = (("input", "x"), ("input", "shift"), ("output", "boxes"), ("output", "scores"))
+    text = "".join(f'{kind} {{name: "{name}" data_type: TYPE_FP32 dims: 2}}\n' for kind, name in parts)
+    config.write_text(text)
+    found = run(oneshots.load(repository=tmp_path)[0], {"x": ones, "shift": ones})[0]
+    assert (found["boxes"].tolist(), found["scores"].tolist()) == ([2, 2], [101, 101])
+    for old, new in (('"boxes"', '"labels"'), ('"scores" data_type: TYPE_FP32', '"scores" data_type: TYPE_INT64')):
+        config.write_text(text.replace(old, new))
+        with pytest.raises(StartupError, match=r"labels is not among|scores is FP32"):
+            oneshots.load(repository=tmp_path)
+
+
+def test_a_first_dimension_that_is_no_batch_is_not_batched(tmp_path):
+    softmax = oneshots.save_onnx(tmp_path / "softmax.onnx", "(float[T] x) => (float[T] y) { y = Softmax(x) }")
+    assert oneshots.load(softmax)[0].config.max_batch_size == 0
+    assert oneshots.load(repository=repository(tmp_path, "# max_batch_size: 0"))[0].config.max_batch_size > 1
+    assert oneshots.load(repository=repository(tmp_path, "max_batch_size: 0"))[0].config.max_batch_size == 0

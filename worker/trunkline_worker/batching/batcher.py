@@ -76,7 +76,7 @@ class Batcher:
                 item.arrived, self._works[item] = now, work
                 self.queue.add(item)
             self._changed.notify()
-        timer = self._loop.call_later(timeout, self._expire, work, timeout) if timeout else None
+        timer = self._loop.call_later(timeout, self._expire, work) if timeout else None
         try:
             await work.done
             return work
@@ -97,11 +97,11 @@ class Batcher:
         self.unstarted.discard(work)
         self.queue.discard(work.items)
 
-    def _expire(self, work: Work, timeout: float) -> None:
+    def _expire(self, work: Work) -> None:
         with self._changed:
             if work in self.unstarted and not work.done.done():
                 self._withdraw(work)
-                problem = f"the request waited {timeout:g} s in the model's queue, which is its timeout"
+                problem = "the request reached its timeout in the model's queue"
                 work.done.set_exception(TrunklineError(grpc.StatusCode.DEADLINE_EXCEEDED, problem))
 
     def _serve(self) -> None:

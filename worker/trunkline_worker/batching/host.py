@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import grpc
 from opentelemetry.trace import Tracer
@@ -28,6 +29,8 @@ _KEPT = 0.98
 class _Served:
     batcher: Batcher
     statistics: kserve_pb2.ModelStatistics
+    # Its own, so that one model's slow decoding holds up no other.
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(count_threads() + 1, "prepare"))
     held_tokens: int = 0
     recent: list[float] = field(default_factory=lambda: [0.0, 0.0])  # Seconds of running, and the tokens charged.
 
@@ -42,7 +45,6 @@ class Host:
         self.num_requests = 0
         self._tracer = tracer
         self._served: dict[str, dict[int, _Served]] = {}
-        self._threads = ThreadPoolExecutor(count_threads() + 1, "prepare")
 
     def start(self, models: Iterable[OneShotModel]) -> None:
         for model in sorted(models, key=lambda model: model.version):
@@ -123,15 +125,18 @@ class Host:
     ) -> worker_pb2.InferResponse:
         model, loop, began = served.batcher.model, asyncio.get_running_loop(), time.monotonic()
 
+        task = asyncio.current_task()
+
         def prepare() -> list[Item]:
-            return model.backend.prepare(codec.read_inputs(call.request), call.truncate)
+            made = model.backend.prepare(codec.read_inputs(call.request), call.truncate)
+            return list(takewhile(lambda _: not (task and task.cancelling()), made))
 
         def write() -> kserve_pb2.ModelInferResponse:
             return codec.write_outputs(call.request, [work.outputs[item] for item in items], model)
 
         if phases is not None:
             phases.begin("prepare")
-        items = await loop.run_in_executor(self._threads, prepare)
+        items = await loop.run_in_executor(served.threads, prepare)
         for item in items:
             item.priority = call.priority
         if phases is not None:
@@ -142,7 +147,7 @@ class Host:
         if phases is not None:
             phases.begin("batch", time.time_ns() - round((ran - work.started) * 1e9))
         is_small = len(items) <= _INLINE_ITEMS and model.max_length
-        response = write() if is_small else await loop.run_in_executor(self._threads, write)
+        response = write() if is_small else await loop.run_in_executor(served.threads, write)
 
         durations = served.statistics.inference_stats
         _add(durations.compute_input, items[0].arrived - began)

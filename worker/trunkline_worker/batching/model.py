@@ -1,6 +1,6 @@
 """What the batcher needs of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ TOKEN_COUNT = "token_count"
 
 
 class Backend(Protocol):
-    def prepare(self, inputs: Tensors, truncate: bool) -> list[Item]:
+    def prepare(self, inputs: Tensors, truncate: bool) -> Iterable[Item]:
         """Decode, tokenise or copy one request, while another batch runs. Raises TrunklineError if it is bad."""
 
     def run(self, payloads: Sequence[Any]) -> list[Tensors]:

@@ -11,6 +11,7 @@ from typing import Any
 MAX_PADDING = 0.08  # Of a batch's tokens.
 _LOOKAHEAD = 1024
 _MAX_OVERTAKES = 8
+_MAX_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,25 @@ class BatchQueue:
             return math.inf
         oldest = next(iter(self._by_arrival))
         head = oldest if self._overtakes >= _MAX_OVERTAKES else self._by_priority[0]
+        heads = {head.group: head}
+        for item in self._by_priority[:_LOOKAHEAD] if now < oldest.arrived + self.limits.delay_seconds else ():
+            if len(heads) < _MAX_GROUPS:  # While the head waits, another group may be ready.
+                heads.setdefault(item.group, item)
+        for each in heads.values():
+            if batch := self._ready(each, is_due=now >= oldest.arrived + self.limits.delay_seconds):
+                self._overtakes = 0 if oldest in batch else self._overtakes + 1
+                self.discard(batch)
+                return batch
+        return oldest.arrived + self.limits.delay_seconds
+
+    def _ready(self, head: Item, is_due: bool) -> list[Item]:
+        """As in Triton: a full batch or the largest preferred size goes at once, and anything else waits."""
         batch, is_full = self._gather(head)
-        # As in Triton: the largest preferred size goes at once, and anything else waits for company.
         sizes = list(itertools.accumulate(item.rows for item in batch))
         preferred = [index for index, size in enumerate(sizes) if size in self.limits.preferred_rows]
         if preferred and sizes[-1] < self.limits.max_rows:
-            batch = batch[: preferred[-1] + 1]
-        elif not is_full and now < (due := oldest.arrived + self.limits.delay_seconds):
-            return due
-        self._overtakes = 0 if oldest in batch else self._overtakes + 1
-        self.discard(batch)
-        return batch
+            return batch[: preferred[-1] + 1]
+        return batch if is_full or is_due else []
 
     def _gather(self, head: Item) -> tuple[list[Item], bool]:
         """The head and its company, nearest in length first, and whether the batch can grow no more."""

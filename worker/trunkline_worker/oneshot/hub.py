@@ -68,7 +68,8 @@ def _network(folder: Path, loader: Any, place: Place) -> tuple[_Network, Any]:
         names = [spec.name for spec in graph.inputs]
 
         def through_onnx(batch: dict[str, Tensor]) -> Tensor:
-            return torch.from_numpy(graph.run([to_array(batch[name]) for name in names])[0]).to(place.device)
+            first, *_ = graph.run([to_array(batch[name]) for name in names]).values()
+            return torch.from_numpy(first).to(place.device)
 
         return through_onnx, transformers.AutoConfig.from_pretrained(folder, **options)
 

@@ -1,7 +1,7 @@
 """Image classifiers that take JPEG or PNG bytes."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,9 @@ class ImageBackend:
         self._head = head
         self._place = place
 
-    def prepare(self, inputs: Tensors, truncate: bool) -> list[Item]:
-        return [self._item(_decode(f"image[{index}]", data)) for index, data in enumerate(inputs["image"].flat)]
+    def prepare(self, inputs: Tensors, truncate: bool) -> Iterator[Item]:
+        """One at a time, so that a request that is cancelled stops."""
+        return (self._item(_decode(f"image[{index}]", data)) for index, data in enumerate(inputs["image"].flat))
 
     def run(self, payloads: Sequence[Any]) -> list[Tensors]:
         with self._place.own_stream():

@@ -29,10 +29,7 @@ def load_one_shot_models(config: OneShotConfig, place: Place) -> list[OneShotMod
     entries = [entry for root in config.repositories for entry in read_repository(root)]
     try:
         models = [_load_named(name, config, place) for name in config.models]
-        models += [
-            _load_file(entry, _place_of(entry.config, place), rows_given=_has_signature(entry.config))
-            for entry in entries
-        ]
+        models += [_load_file(entry, _place_of(entry.config, place)) for entry in entries]
     except ModuleNotFoundError as error:
         raise StartupError(f"{error.name} is not installed; in a clone, run: pip install '.[oneshot]'") from error
     except torch.OutOfMemoryError as error:
@@ -41,11 +38,6 @@ def load_one_shot_models(config: OneShotConfig, place: Place) -> list[OneShotMod
     if repeated := {name for name, version in keys if keys.count((name, version)) > 1}:
         raise StartupError(f"two models are both called {min(repeated)}")
     return models
-
-
-def _has_signature(config: ModelConfig) -> bool:
-    """As in Triton, a max_batch_size of 0 means what it says only beside inputs or outputs."""
-    return bool(config.max_batch_size or config.input or config.output)
 
 
 def _place_of(config: ModelConfig, place: Place) -> Place:
@@ -77,7 +69,7 @@ def _load_named(model: str, given: OneShotConfig, place: Place) -> OneShotModel:
     path = Path(os.path.expanduser(model))
     config = _config_from_flags(given.served_model_name or (path.stem if kind is Kind.FILE else model), given.batching)
     if kind is Kind.FILE:
-        return _load_file(Entry(config, 1, path, {}), place, rows_given)
+        return _load_file(Entry(config, 1, path, {}, rows_given), place)
     from trunkline_worker.oneshot import linears
     from trunkline_worker.oneshot.hub import load_hub_model
 
@@ -99,7 +91,7 @@ def _load_named(model: str, given: OneShotConfig, place: Place) -> OneShotModel:
     return _finish(config, 1, kind, hub.files, hub.backend, place, rows_given, labels, hub.description, hub.max_length)
 
 
-def _load_file(entry: Entry, place: Place, rows_given: bool) -> OneShotModel:
+def _load_file(entry: Entry, place: Place) -> OneShotModel:
     config, path, tensorrt = entry.config, entry.path, tensorrt_options(entry.config)
     if path.suffix in (".plan", ".engine", ".trt"):
         raise StartupError(f"{path}: {PLAN_ADVICE}")
@@ -116,14 +108,17 @@ def _load_file(entry: Entry, place: Place, rows_given: bool) -> OneShotModel:
     else:
         from trunkline_worker.oneshot.torch_files import TorchGraph
 
-        graph = TorchGraph(path, place)
-    if not rows_given:
-        rows_given = not signature.can_batch(graph)
+        graph = TorchGraph(path, place, len(config.input))
+    if not (rows_given := entry.rows_given):
+        rows_given = not signature.can_batch(graph, config)
         config.max_batch_size = 0 if rows_given else 2**30
     config.platform = graph.platform
     sizing.check_settings(config)
     backend = signature.bind(graph, config)
-    return _finish(config, entry.version, Kind.FILE, [path], backend, place, rows_given, entry.labels, graph.platform)
+    files = sorted(
+        each for each in path.parent.iterdir() if each.name.startswith(path.name) and each.is_file()
+    )  # With its weights.
+    return _finish(config, entry.version, Kind.FILE, files, backend, place, rows_given, entry.labels, graph.platform)
 
 
 def _finish(
@@ -139,7 +134,11 @@ def _finish(
     max_length: int = 0,
 ) -> OneShotModel:
     limits, row_seconds = sizing.measure(backend, config, rows_given, max_length)
-    size = f"up to {limits.max_rows} rows" if config.max_batch_size else "one request, as it has no batch dimension"
+    size = (
+        f"up to {limits.max_rows} rows"
+        if config.max_batch_size
+        else "one request, as it has no batch dimension that it is known to keep apart"
+    )
     budget = f" and {limits.max_tokens} tokens, texts of up to {max_length} tokens" if max_length else ""
     logger.info(
         f"Loaded {config.name} version {version}: task {kind.value}, {description}, device {place.device}, "

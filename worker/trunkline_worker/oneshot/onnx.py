@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from trunkline_protos import tensors
 from trunkline_protos.errors import invalid
-from trunkline_worker.batching.model import strings
+from trunkline_worker.batching.model import Tensors, strings
 from trunkline_worker.config import StartupError
 from trunkline_worker.oneshot.graph import Spec
 from trunkline_worker.oneshot.place import Place
@@ -66,12 +66,14 @@ class OnnxGraph:
     def join(self, parts: Sequence[Any]) -> NDArray[Any]:
         return np.concatenate(parts)
 
-    def run(self, inputs: Sequence[Any]) -> list[NDArray[Any]]:
+    def run(self, inputs: Sequence[Any]) -> Tensors:
         results = self._session.run(None, {spec.name: each for spec, each in zip(self.inputs, inputs, strict=True)})
-        return [
-            strings([text.encode() for text in each.flat]).reshape(each.shape) if each.dtype == object else each
-            for each in results
-        ]
+        return {
+            spec.name: strings([text.encode() for text in each.flat]).reshape(each.shape)
+            if each.dtype == object
+            else each
+            for spec, each in zip(self.outputs or (), results, strict=True)
+        }
 
 
 def _spec(path: Path, value: Any) -> Spec:

@@ -27,6 +27,7 @@ class Entry:
     version: int
     path: Path
     labels: dict[str, list[str]]
+    rows_given: bool  # Otherwise the file decides whether there is a batch dimension.
 
 
 def read_repository(root: Path) -> Iterator[Entry]:
@@ -35,16 +36,18 @@ def read_repository(root: Path) -> Iterator[Entry]:
     ):
         raise StartupError(f"--model-repository {root}: expected a folder with a folder for each model")
     for folder in folders:
-        config = _read_config(folder)
+        config, path = _read_config(folder), folder / "config.pbtxt"
+        is_written = path.exists() and re.search(r"(?m)^[^#\n]*\bmax_batch_size\b", _read_text(path))  # Also a 0.
+        rows_given = bool(is_written or config.input or config.output)
         labels = {
-            each.name: _read_text(folder / each.label_filename).splitlines()
+            each.name: re.split(r"\r\n?|\n", _read_text(folder / each.label_filename).rstrip("\r\n"))
             for each in config.output
             if each.label_filename
         }
         for version in _versions(folder, config):
             own = ModelConfig()
             own.CopyFrom(config)
-            yield Entry(own, version, _model_file(folder / str(version), config), labels)
+            yield Entry(own, version, _model_file(folder / str(version), config), labels, rows_given)
 
 
 def tensorrt_options(config: ModelConfig) -> dict[str, str] | None:

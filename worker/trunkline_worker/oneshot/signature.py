@@ -1,19 +1,19 @@
 """Completes a config's inputs and outputs from the model's file, and checks that the two agree."""
 
-import re
 from collections.abc import Sequence
 
 from trunkline_protos import tensors
 from trunkline_protos.kserve.kserve_pb2 import ModelConfig, ModelInput, ModelOutput
 from trunkline_worker.config import StartupError
-from trunkline_worker.oneshot.graph import Graph, GraphBackend, Spec, datatype_in
+from trunkline_worker.oneshot.graph import Graph, GraphBackend, Spec, datatype_in, find_tensor, fits
 
 _Declared = Sequence[ModelInput | ModelOutput]
 
 
-def can_batch(graph: Graph) -> bool:
+def can_batch(graph: Graph, config: ModelConfig) -> bool:
     specs = [*graph.inputs, *(graph.outputs or [Spec("unknown")])]
-    return all(spec.shape and spec.shape[0] == -1 for spec in specs)
+    trial = ModelConfig(name=config.name, max_batch_size=2)
+    return all(spec.shape and spec.shape[0] == -1 for spec in specs) and bind(graph, trial).keeps_rows_apart()
 
 
 def bind(graph: Graph, config: ModelConfig) -> GraphBackend:
@@ -28,20 +28,19 @@ def bind(graph: Graph, config: ModelConfig) -> GraphBackend:
     inputs = _match(config, config.input, graph.inputs, by_name)
     if not inputs or sorted(inputs) != list(range(len(graph.inputs))):
         raise StartupError(f"{config.name}: its inputs must be the model's: {', '.join(s.name for s in graph.inputs)}")
-    outputs = _match(config, config.output, graph.outputs, by_name) if config.output else None
-    return GraphBackend(graph, config, [inputs.index(index) for index in range(len(inputs))], outputs)
+    if graph.outputs is not None:
+        _match(config, config.output, graph.outputs, by_name, in_order=None)
+    return GraphBackend(graph, config, [inputs.index(index) for index in range(len(inputs))])
 
 
-def _match(config: ModelConfig, declared: _Declared, specs: list[Spec] | None, by_name: bool) -> list[int]:
-    """For PyTorch, as in Triton: by name, or else by the number after two underscores, or else in order."""
-    names, indices = [spec.name for spec in specs or ()], []
+def _match(
+    config: ModelConfig, declared: _Declared, specs: list[Spec], by_name: bool, in_order: bool | None = True
+) -> list[int]:
+    names, indices = [spec.name for spec in specs], []
     for position, each in enumerate(declared):
-        number = re.search(r"__([0-9]{1,4})$", each.name)
-        index = names.index(each.name) if each.name in names else int(number[1]) if number else position
-        if specs is not None:
-            if index >= len(specs) or (by_name and each.name not in names):
-                raise StartupError(f"{config.name}: {each.name} is not among the model's {', '.join(names)}")
-            _check(config, each, specs[index])
+        if (index := find_tensor(each.name, position, names, in_order)) is None or (by_name and each.name not in names):
+            raise StartupError(f"{config.name}: {each.name} is not among the model's {', '.join(names)}")
+        _check(config, each, specs[index])
         indices.append(index)
     return indices
 
@@ -55,10 +54,7 @@ def _check(config: ModelConfig, declared: ModelInput | ModelOutput, spec: Spec) 
         declared.reshape.shape if declared.HasField("reshape") else declared.dims
     )
     # ONNX Runtime gives no dimensions both for a scalar and when it does not know them.
-    if spec.shape and (
-        len(shape) != len(spec.shape)
-        or any(real not in (-1, size) for real, size in zip(spec.shape, shape, strict=True))
-    ):
+    if spec.shape and not fits(shape, spec.shape):
         problem = (
             f"{declared.name} has shape {list(spec.shape)} in the model, but its dims and max_batch_size make {shape}"
         )

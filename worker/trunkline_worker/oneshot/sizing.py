@@ -8,6 +8,7 @@ from trunkline_protos.kserve.kserve_pb2 import ModelConfig
 from trunkline_worker.batching.model import Backend
 from trunkline_worker.batching.queue import Limits
 from trunkline_worker.config import StartupError
+from trunkline_worker.oneshot.graph import MismatchError
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ def measure(backend: Backend, config: ModelConfig, rows_given: bool, max_length:
             if rows == most or (not rows_given and seconds > _BATCH_SECONDS and rows >= _UNMEASURED_ROWS):
                 break
             rows = most if rows_given else 2 * rows
+    except MismatchError as error:
+        raise StartupError(f"{config.name}: {error}") from None
     except Exception as error:  # A model may need inputs with a meaning, such as indices in range.
         logger.warning("%s could not be timed on made-up inputs: %s", config.name, " ".join(str(error).split())[-200:])
         rows = most if rows_given else max(_UNMEASURED_ROWS if seconds == math.inf else 1, rows // 2)

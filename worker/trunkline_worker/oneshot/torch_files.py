@@ -12,6 +12,7 @@ from torch.utils import _pytree
 
 from trunkline_protos.errors import invalid
 from trunkline_worker.batching.codec import DATATYPES
+from trunkline_worker.batching.model import Tensors
 from trunkline_worker.config import StartupError
 from trunkline_worker.oneshot.graph import Spec
 from trunkline_worker.oneshot.place import Place, to_array
@@ -20,7 +21,9 @@ from trunkline_worker.oneshot.place import Place, to_array
 class TorchGraph:
     platform = "pytorch_libtorch"
 
-    def __init__(self, path: Path, place: Place) -> None:
+    def __init__(self, path: Path, place: Place, num_declared: int = 0) -> None:
+        """A scripted program's optional arguments count as far as its config declares inputs."""
+        self._num_declared = num_declared
         self._place = place
         self.inputs: list[Spec]
         self.outputs: list[Spec] | None = None
@@ -39,16 +42,21 @@ class TorchGraph:
         with self._place.own_stream():
             return torch.cat(list(parts))
 
-    def run(self, inputs: Sequence[Any]) -> list[NDArray[Any]]:
+    def run(self, inputs: Sequence[Any]) -> Tensors:
         with self._place.own_stream():
             # A program may write to its inputs, and a batch that fails is run again in parts.
-            return list(map(to_array, _pytree.tree_leaves(self._call(*(each.clone() for each in inputs)))))
+            results = _by_name(self._call(*(each.clone() for each in inputs)))
+            return {name: to_array(each) for name, each in results.items()}
 
     def _load_scripted(self, path: Path) -> Any:
         jit: Any = torch.jit
         module = jit.load(path, map_location=self._place.device).eval()
         arguments = module.forward.schema.arguments[1:]
-        self.inputs = [Spec(each.name) for each in arguments if not each.has_default_value()]
+        self.inputs = [
+            Spec(each.name)
+            for index, each in enumerate(arguments)
+            if index < self._num_declared or not each.has_default_value()
+        ]
         return module
 
     def _load_exported(self, path: Path) -> Any:
@@ -56,8 +64,9 @@ class TorchGraph:
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature, module = program.graph_signature, program.module()
         self.inputs = [_spec(str(name), values.get(str(name))) for name in signature.user_inputs]
+        results = [values.get(str(name)) for name in signature.user_outputs]
         self.outputs = [
-            _spec(f"OUTPUT__{index}", values.get(str(name))) for index, name in enumerate(signature.user_outputs)
+            _spec(*each) for each in _by_name(_pytree.tree_unflatten(results, program.call_spec.out_spec)).items()
         ]
 
         def call(*inputs: Tensor) -> Any:
@@ -65,6 +74,14 @@ class TorchGraph:
             return module(*arguments, **keywords)
 
         return call
+
+
+def _by_name(result: Any) -> dict[str, Any]:
+    """A flat dict or named tuple keeps its names."""
+    named = result._asdict() if hasattr(result, "_asdict") else result
+    if isinstance(named, dict) and all(isinstance(each, Tensor) for each in named.values()):
+        return {str(name): each for name, each in named.items()}
+    return {f"OUTPUT__{index}": each for index, each in enumerate(_pytree.tree_leaves(result))}
 
 
 def _spec(name: str, value: Any) -> Spec:
