@@ -19,6 +19,7 @@ from trunkline_kernels.operations import (
     SamplingBatch,
     Spans,
 )
+from trunkline_kernels.quantized import Code, Quantized
 
 Step = Sequence[tuple[int, int, int]]  # Each sequence's (row, start, end).
 _GUARD = 64
@@ -100,6 +101,38 @@ class ActivateCase:
 
 
 @dataclass(frozen=True)
+class NarrowCase:
+    """A product with quantised weights. Shuffled groups are those of GPTQ's act-order."""
+
+    code: Code
+    rows: int
+    inputs: int
+    outputs: int
+    group: int = 32
+    shuffled: bool = False
+    has_bias: bool = False
+
+    def operands(self, setup: Setup) -> tuple[Tensor, Quantized, Tensor | None]:
+        def draw(limit: int, *shape: int) -> Tensor:
+            return ((setup.normal(*shape) * 1e4).long() % limit).byte()
+
+        codes = draw(1 << self.code.bits, self.outputs, self.inputs)
+        if self.code is Code.FP8:
+            codes[codes & 127 == 127] = 0  # Those are NaN.
+        groups = (setup.normal(self.inputs).argsort() if self.shuffled else torch.arange(self.inputs)) // self.group
+        shape = self.outputs, -(-self.inputs // self.group)
+        zeros = draw(256, *shape) if self.code in (Code.UINT8, Code.UINT4) else None
+        weight = Quantized(self.code, codes, setup.normal(*shape).half().float() / 1024, zeros, groups)
+        bias = setup.activations(setup.normal(self.outputs)) if self.has_bias else None
+        return setup.activations(setup.normal(self.rows, self.inputs)), weight, bias
+
+    def run(self, setup: Setup) -> Tensor:
+        x, weight, bias = self.operands(setup)
+        matrix = setup.kernels.matrix(weight, bias)
+        return setup.output_of(lambda out: setup.kernels.linear(x, matrix, out), self.rows, self.outputs)
+
+
+@dataclass(frozen=True)
 class PagedCase:
     """`store_kv` and `attend` on shuffled pages, with NaN in every slot that is not written."""
 
@@ -126,8 +159,8 @@ class PagedCase:
         page_table = setup.place(setup.normal(num_pages).argsort().int().view(len(sequences), -1))
         rotary = self._rotary(setup) if self.rotated else None
         cache = kernels.kv_layer(num_pages, self.kv_heads, self.head_dim, setup.kv_dtype)
-        cache.keys.fill_(math.nan)
-        cache.values.fill_(math.nan)
+        for pool in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):
+            pool.fill_(math.nan)
 
         def compute(step: Step) -> Sequence[Tensor]:
             qkv = setup.activations(torch.cat([sequences[row][start:end] for row, start, end in step]))
@@ -178,6 +211,14 @@ _HEAD_SHAPES = ((9, 3, 64), (4, 4, 12), (7, 1, 80), (2, 2, 128), (2, 1, 256))
 
 NORM_CASES = tuple(NormCase(*each) for each in product((5, 48, 577, 4104), _BOTH, _BOTH))
 ACTIVATE_CASES = tuple(ActivateCase(*each) for each in product((83, 1032), Activation, (1, 2), (1, 200)))
+_NARROW_SHAPES = (
+    (1, 64, 64),
+    (7, 37, 21, 16, False, True),
+    (19, 1120, 70, 128, True, True),
+    (90, 160, 48, 160, False, True),
+    (70, 96, 40, 64, True, False),
+)
+NARROW_CASES = tuple(NarrowCase(code, *shape) for code in Code for shape in _NARROW_SHAPES)
 ATTENTION_CASES = (
     *(PagedCase(*shape, window) for shape in _HEAD_SHAPES for window in (None, 1, 37, 150)),
     PagedCase(18, 1, 64, lengths=(2, 33, 70), num_cached=31),

@@ -9,6 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from trunkline_kernels.quantized import Coding, Quantized
+
 PAGE_SIZE = 16
 INVALID_TOKEN = -1
 
@@ -30,6 +32,12 @@ class Matrix:
     bias: Tensor | None
     num_outputs: int
     num_inputs: int
+    coding: Coding | None = None  # When `data` holds quantised codes.
+
+    @property
+    def num_bytes(self) -> int:
+        extras = (self.coding.scales, self.coding.zeros, self.coding.order) if self.coding else ()
+        return sum(part.nbytes for part in (self.data, self.bias, *extras) if part is not None)
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,7 @@ class KVLayer:
     values: Tensor
     num_kv_heads: int
     head_dim: int
+    scales: Tensor | None = None  # float32, when the pages are 8 bits wide: one for each key and value of each head.
 
 
 @dataclass(frozen=True)
@@ -117,8 +126,8 @@ class Kernels(Protocol):
     device: torch.device
     activation_dtype: torch.dtype
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Take a [outputs, inputs] weight to the device, keeping its type."""
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+        """Take a [outputs, inputs] weight to the device, keeping its type. A quantised embedding must be INT8."""
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
         """The size of one page of one layer, keys and values together."""

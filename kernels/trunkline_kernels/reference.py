@@ -23,14 +23,19 @@ from trunkline_kernels.operations import (
     Scores,
     Spans,
 )
+from trunkline_kernels.quantized import GROUP, KV_LIMITS, Code, Coding, Quantized, align, narrow_kv
 
 _GATHERED_ELEMENTS = 1 << 27  # Of the keys that one attention call copies out of their pages.
+_WIDENED_WEIGHTS = 1 << 24  # Of a quantised matrix, at a time.
 # Not cuDNN, which builds a plan for each new shape. Contexts grow at every step.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TorchKernels:
-    """Weights and activations share one type. Pages are [pages, PAGE_SIZE, kv_heads, head_dim]."""
+    """Weights and activations share one type. Quantised weights are [outputs, inputs], low nibble first.
+
+    Pages are [pages, PAGE_SIZE, kv_heads, head_dim], and the scales of 8-bit ones [pages, PAGE_SIZE, kv_heads, 2].
+    """
 
     name = "torch"
 
@@ -38,28 +43,45 @@ class TorchKernels:
         self.device = device
         self.activation_dtype = dtype
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        data = weight.to(self.device, self.activation_dtype, copy=True).contiguous()
-        return Matrix(data, None if bias is None else bias.to(data, copy=True), *weight.shape)
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+        def place(part: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+            return part.to(self.device, dtype, copy=True).contiguous()
+
+        (num_outputs, num_inputs), bias = weight.shape, None if bias is None else place(bias, self.activation_dtype)
+        if isinstance(weight, Tensor):
+            return Matrix(place(weight, self.activation_dtype), bias, num_outputs, num_inputs)
+        codes, coding = align(weight)
+        zeros, order = (None if part is None else place(part) for part in (coding.zeros, coding.order))
+        data = place(codes[:, ::2] | codes[:, 1::2] << 4 if coding.code is Code.UINT4 else codes)
+        return Matrix(data, bias, num_outputs, num_inputs, Coding(coding.code, place(coding.scales), zeros, coding.unit, order))
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
-        return 2 * PAGE_SIZE * num_kv_heads * head_dim * dtype.itemsize
+        return 2 * PAGE_SIZE * num_kv_heads * (head_dim * dtype.itemsize + 4 * (dtype in KV_LIMITS))
 
     def kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVLayer:
         keys, values = torch.empty(2, num_pages, PAGE_SIZE, num_kv_heads, head_dim, dtype=dtype, device=self.device)
-        return KVLayer(keys, values, num_kv_heads, head_dim)
+        scales = keys.new_empty(*keys.shape[:3], 2, dtype=torch.float32) if dtype in KV_LIMITS else None
+        return KVLayer(keys, values, num_kv_heads, head_dim, scales)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         return operations
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
-        self.gather(table.data, ids, out)
+        if table.coding is None:
+            self.gather(table.data, ids, out)
+        else:
+            out.copy_(_widen(table.data, table.coding, ids)[:, : table.num_inputs])
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         torch.index_select(x, 0, indices, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if matrix.bias is None:
+        if matrix.coding is not None:
+            x, count = in_column_order(x, matrix.coding), max(1, _WIDENED_WEIGHTS // matrix.num_inputs)
+            for rows in (slice(first, first + count) for first in range(0, matrix.num_outputs, count)):
+                weight = _widen(matrix.data, matrix.coding, rows).to(x.dtype)
+                out[:, rows] = functional.linear(x, weight, None if matrix.bias is None else matrix.bias[rows])
+        elif matrix.bias is None:
             torch.mm(x, matrix.data.T, out=out)
         else:
             torch.addmm(matrix.bias, x, matrix.data.T, out=out)
@@ -81,8 +103,12 @@ class TorchKernels:
             queries.copy_(_rotate(queries, rotary.query_norm, angles))
             keys = _rotate(keys, rotary.key_norm, angles)
         slots = batch.page_table[batch.rows, batch.positions // PAGE_SIZE], batch.positions % PAGE_SIZE
-        cache.keys[slots] = keys.to(cache.keys.dtype)
-        cache.values[slots] = values.to(cache.values.dtype)
+        for index, (pool, heads) in enumerate(((cache.keys, keys), (cache.values, values))):
+            if cache.scales is None:
+                pool[slots] = heads.to(pool.dtype)
+            else:
+                codes, cache.scales[..., index][slots] = narrow_kv(heads, pool.dtype)
+                pool.view(torch.uint8)[slots] = codes.view(torch.uint8)
 
     def attend(
         self, qkv: Tensor, batch: ForwardBatch, cache: KVLayer, scale: float, window: int | None, out: Tensor
@@ -130,6 +156,18 @@ class TorchKernels:
         out.top_logprobs.copy_(top.values)
 
 
+def in_column_order(x: Tensor, coding: Coding) -> Tensor:
+    return x if coding.order is None else functional.pad(x, (0, 1)).index_select(1, coding.order)
+
+
+def _widen(data: Tensor, coding: Coding, rows: slice | Tensor) -> Tensor:
+    codes = torch.stack([data[rows] & 15, data[rows] >> 4], dim=2) if coding.code is Code.UINT4 else data[rows]
+    groups = coding.code.worth(codes).view(len(codes), -1, GROUP)
+    if coding.zeros is not None:
+        groups -= coding.zeros[rows][..., None]
+    return groups.mul_(coding.scales[rows][..., None].float() * coding.unit).flatten(1)
+
+
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
     with sdpa_kernel(_ATTENTION_BACKENDS) if queries.device.type == "cuda" else nullcontext():
         return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
@@ -167,7 +205,13 @@ def _decoding_groups(spans: Spans, max_slots: int) -> Iterator[tuple[slice, int]
 
 def _gather(cache: KVLayer, pages: Tensor, length: int) -> list[Tensor]:
     """Copies of the keys and values of [sequences, pages], as [sequences, kv_heads, length, head_dim]."""
-    return [pool[pages].flatten(1, 2)[:, :length].transpose(1, 2) for pool in (cache.keys, cache.values)]
+    pools = cache.keys, cache.values
+    if cache.scales is None:
+        parts = [pool[pages] for pool in pools]
+    else:
+        scales = cache.scales[pages].chunk(2, dim=-1)
+        parts = [pool.view(torch.uint8)[pages].view(pool.dtype).float() * scales[i] for i, pool in enumerate(pools)]
+    return [part.flatten(1, 2)[:, :length].transpose(1, 2) for part in parts]
 
 
 def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:

@@ -130,3 +130,24 @@ def test_a_recording_reads_its_tensors_anew_at_each_replay(cpu):
 def test_a_tensor_that_a_kernel_would_misread_is_refused(cpu, x):
     with pytest.raises(ValueError, match=r"expected contiguous torch\.float32 \(2, 8\)"):
         cpu.linear(x, cpu.matrix(torch.zeros(4, 8)), torch.zeros(2, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("window", [None, 200])
+def test_sequences_that_share_pages_get_the_same_bits_together_as_alone(cpu, dtype, window):
+    shared_pages = [0, 30, 30, 17, 8, 7, 16, 30, 30, 30, 24, 30, 9, 30]
+    table = torch.arange(40 * len(shared_pages)).view(-1, 40).int()
+    for row, count in enumerate(shared_pages):
+        table[row, :count] = table[0, :count]
+    setup, cache = Setup(cpu, torch.float32), cpu.kv_layer(table.numel(), 2, 64, dtype)
+    for row in range(len(table)):
+        cpu.store_kv(torch.randn(640, 640), None, cases.make_batch(setup, [(row, 0, 640)], table), cache)
+    step = [(row, start, start + (5 if row == 8 else 1)) for row in range(len(table)) for start in [630 - 37 * row]]
+    queries = [torch.randn(end - start, 640) for _, start, end in step]
+
+    def attend(spans, qkv):
+        batch = cases.make_batch(setup, spans, table)
+        return output_of(lambda out: cpu.attend(qkv, batch, cache, 0.1, window, out), len(qkv), 384)
+
+    alone = [attend([span], qkv) for span, qkv in zip(step, queries, strict=True)]
+    assert torch.equal(attend(step, torch.cat(queries)), torch.cat(alone))

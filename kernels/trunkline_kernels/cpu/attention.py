@@ -3,7 +3,9 @@
 Keys are [pages, kv_heads, padded_dim, PAGE_SIZE], so that a vector holds one dimension of adjacent positions.
 Values are [pages, kv_heads, PAGE_SIZE, padded_dim]: head_dim, padded to whole vectors. Both products are then
 sums of outer products in a fixed order. The running softmax moves in blocks fixed by absolute position, and a
-hidden position adds an exact zero, so a query's result does not depend on which queries share its task.
+hidden position adds an exact zero, so a query's result does not depend on which queries share its task. So
+sequences with one prefix can share a task, and read its pages once. 8-bit pages have scales [pages, kv_heads, 2,
+PAGE_SIZE], for keys and then for values.
 """
 
 import math
@@ -14,6 +16,7 @@ from trunkline_kernels.cpu.primitives import (
     add_outer,
     as_longs,
     float_from_bits,
+    is_null,
     lane_numbers,
     load,
     load_row,
@@ -47,6 +50,11 @@ def padded_head_dim(head_dim: int) -> int:
 
 def tokens_per_task(group: int) -> int:
     return max(1, _QUERIES_PER_TASK // group)
+
+
+def sequences_per_task(group: int, num_tasks: int, num_threads: int) -> int:
+    """Few enough that every thread gets work when all the sequences share one prefix."""
+    return max(1, min(tokens_per_task(group), 8, num_tasks // (2 * num_threads)))
 
 
 def scratch_floats(group: int, head_dim: int) -> int:
@@ -135,6 +143,92 @@ def _soften(scores: Floats, width: int, first: int, end: int, state: Floats, out
     store(state + LANES, total)
 
 
+@helper
+def _rescale(scores: Floats, num_queries: int, scales: Floats, pages: Ints, page_stride: int, end: int) -> None:
+    """Multiply each of a block's columns by the scale of its 8-bit key or value."""
+    for i in range(0, end, LANES):
+        factor = load(scales + (pages[i // PAGE_SIZE] * page_stride + i % PAGE_SIZE))
+        for query in range(num_queries):
+            store(scores + (query * _BLOCK + i), load(scores + (query * _BLOCK + i)) * factor)
+
+
+@helper
+def _attend_block(
+    positions: Ints,
+    count: int,
+    group: int,
+    block: int,
+    window: int,
+    pages: Ints,
+    offsets: Longs,
+    work: tuple[Floats, Floats, Floats, Floats],
+    pool: tuple[Stored, Stored, Floats, int, int, int],
+) -> None:
+    """Carry the running softmax of `count` tokens through one block of positions, which they all read from `pages`."""
+    queries, outputs, states, scores = work
+    keys, values, scales, num_kv_heads, head_dim, padded_dim = pool
+    num_queries, page_stride = count * group, num_kv_heads * PAGE_SIZE * padded_dim
+    first, end = _BLOCK, 0
+    for index in range(count):
+        first = min(first, max(positions[index] + 1 - window - block, 0))
+        end = max(end, min(positions[index] + 1 - block, _BLOCK))
+    if first >= end:
+        return
+
+    width = (end + _TILE_WIDTH - 1) // _TILE_WIDTH * _TILE_WIDTH
+    for column in range(0, width, _TILE_WIDTH):
+        for vector in range(_TILE_VECTORS):
+            # Past the end, read the last position's vector again: those scores are hidden.
+            start = min(column + vector * LANES, (end - 1) // LANES * LANES)
+            offsets[vector] = pages[start // PAGE_SIZE] * page_stride + start % PAGE_SIZE
+        _score_rows(0, num_queries, (queries, keys, values, offsets, scores + column, head_dim, padded_dim))
+    if not is_null(scales):
+        _rescale(scores, num_queries, scales, pages, num_kv_heads * 2 * PAGE_SIZE, end)
+    for index in range(count):
+        stop = positions[index] + 1 - block
+        for query in range(index * group, (index + 1) * group):
+            state, output = states + query * 2 * LANES, outputs + query * padded_dim
+            _soften(scores + query * _BLOCK, width, stop - window, stop, state, output, padded_dim)
+    if not is_null(scales):
+        _rescale(scores, num_queries, scales + PAGE_SIZE, pages, num_kv_heads * 2 * PAGE_SIZE, end)
+
+    d, last_page = 0, (positions[count - 1] - block) // PAGE_SIZE
+    while d < padded_dim:
+        arguments = (scores, keys + d, values + d, pages, last_page, page_stride, first, end, outputs + d, padded_dim)
+        if d + _TILE_WIDTH <= padded_dim:
+            _weigh_rows(0, num_queries, arguments)
+            d += _TILE_WIDTH
+        else:
+            _weigh_narrow_rows(0, num_queries, arguments)
+            d += LANES
+
+
+@helper
+def _shares_block(token: int, block: int, positions: Ints, rows: Ints, page_table: Ints, table_width: int) -> bool:
+    """Whether a token reads the same pages there as the token before it."""
+    if rows[token] == rows[token - 1]:
+        return True
+    if min(positions[token - 1], positions[token]) < block + _BLOCK:
+        return False
+    own, other = page_table + rows[token] * table_width, page_table + rows[token - 1] * table_width
+    index = block // PAGE_SIZE
+    while index < (block + _BLOCK) // PAGE_SIZE and own[index] == other[index]:
+        index += 1
+    return index == (block + _BLOCK) // PAGE_SIZE
+
+
+@helper
+def _joins_run(token: int, run_length: int, most_sharers: int, places: tuple[Ints, Ints, Ints, int], end: int) -> bool:
+    """A run is adjacent tokens of one sequence, or the single tokens of adjacent sequences with one beginning."""
+    positions, rows = places[:2]
+    if token == 0 or token == end:
+        return False
+    if rows[token] == rows[token - 1]:
+        return bool(positions[token] % run_length != 0)
+    in_chunk = (token > 1 and rows[token - 2] == rows[token - 1]) or (token + 1 < end and rows[token + 1] == rows[token])
+    return not in_chunk and token % most_sharers != 0 and _shares_block(token, 0, *places)
+
+
 def attend(
     task: int,
     scratch: Floats,
@@ -145,29 +239,31 @@ def attend(
     table_width: int,
     keys: Stored,
     values: Stored,
+    scales: Floats,
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
     padded_dim: int,
     num_tokens: int,
     run_length: int,
+    most_sharers: int,
     scale_bits: int,
     window: int,
     out: Floats,
 ) -> None:
-    """out: [tokens, heads, head_dim]. A task is one KV head for a run of up to `run_length` tokens of a sequence.
+    """out: [tokens, heads, head_dim]. A task is one KV head for a run of up to `run_length` tokens.
 
     There is a task for every token, so that their number does not depend on what the batch holds. Those that do
     not begin a run return at once.
     """
     kv_head = task // num_tokens
     token = task % num_tokens
-    row = rows[token]
-    position = positions[token]
-    if token > 0 and rows[token - 1] == row and position % run_length != 0:
+    places = (positions, rows, page_table, table_width)
+    if _joins_run(token, run_length, most_sharers, places, num_tokens):
         return
-    count = 1
-    while token + count < num_tokens and rows[token + count] == row and (position + count) % run_length != 0:
+    count, earliest, latest = 1, positions[token], positions[token]
+    while _joins_run(token + count, run_length, most_sharers, places, num_tokens):
+        earliest, latest = min(earliest, positions[token + count]), max(latest, positions[token + count])
         count += 1
 
     group = num_heads // num_kv_heads
@@ -190,38 +286,19 @@ def attend(
 
     head_keys = keys + kv_head * PAGE_SIZE * padded_dim
     head_values = values + kv_head * PAGE_SIZE * padded_dim
-    page_stride = num_kv_heads * PAGE_SIZE * padded_dim
-    oldest = max(0, position + 1 - window)
-    for block in range(oldest // _BLOCK * _BLOCK, position + count, _BLOCK):
-        pages = page_table + (row * table_width + block // PAGE_SIZE)
-        first = max(oldest - block, 0)
-        end = min(position + count - block, _BLOCK)
-        width = (end + _TILE_WIDTH - 1) // _TILE_WIDTH * _TILE_WIDTH
-        for column in range(0, width, _TILE_WIDTH):
-            for vector in range(_TILE_VECTORS):
-                # Past the end, read the last position's vector again: those scores are hidden.
-                start = min(column + vector * LANES, (end - 1) // LANES * LANES)
-                offsets[vector] = pages[start // PAGE_SIZE] * page_stride + start % PAGE_SIZE
-            _score_rows(
-                0, num_queries, (queries, head_keys, head_values, offsets, scores + column, head_dim, padded_dim)
-            )
-        for index in range(count):
-            stop = position + index + 1 - block
-            for query in range(index * group, (index + 1) * group):
-                state = states + query * 2 * LANES
-                _soften(
-                    scores + query * _BLOCK, width, stop - window, stop, state, outputs + query * padded_dim, padded_dim
-                )
-        d = 0
-        while d < padded_dim:
-            source = (head_keys + d, head_values + d, pages, (position + count - 1 - block) // PAGE_SIZE, page_stride)
-            arguments = (scores, *source, first, end, outputs + d, padded_dim)
-            if d + _TILE_WIDTH <= padded_dim:
-                _weigh_rows(0, num_queries, arguments)
-                d += _TILE_WIDTH
-            else:
-                _weigh_narrow_rows(0, num_queries, arguments)
-                d += LANES
+    head_scales = scales if is_null(scales) else scales + kv_head * 2 * PAGE_SIZE
+    pool = (head_keys, head_values, head_scales, num_kv_heads, head_dim, padded_dim)
+    for block in range(max(0, earliest + 1 - window) // _BLOCK * _BLOCK, latest + 1, _BLOCK):
+        start = 0
+        while start < count:
+            stop = start + 1
+            while stop < count and _shares_block(token + stop, block, *places):
+                stop += 1
+            pages = page_table + (rows[token + stop - 1] * table_width + block // PAGE_SIZE)
+            query = start * group
+            work = (queries + query * padded_dim, outputs + query * padded_dim, states + query * 2 * LANES, scores)
+            _attend_block(positions + (token + start), stop - start, group, block, window, pages, offsets, work, pool)
+            start = stop
 
     for query in range(num_queries):
         head = (token + query // group) * num_heads + kv_head * group + query % group

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cpu import attention, linear, rowwise, vocabulary
+from trunkline_kernels.cpu import attention, linear, narrow_linear, rowwise, vocabulary
 from trunkline_kernels.cpu.compiler import Compiler
 from trunkline_kernels.cpu.host import INSTRUCTION_SET, LANES
 from trunkline_kernels.cpu.memory import Arena
@@ -23,8 +23,19 @@ from trunkline_kernels.operations import (
     SamplingBatch,
     Scores,
 )
+from trunkline_kernels.quantized import FLOAT8, GROUP, KV_LIMITS, Code, Coding, Quantized
 
-_STORED = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_STORED: dict[torch.dtype | Code, str] = {
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.int8: "int8",
+    FLOAT8: "float8",
+    Code.INT8: "int8",
+    Code.UINT8: "uint8",
+    Code.UINT4: "uint4",
+    Code.FP8: "float8",
+}
 _NO_WINDOW = 1 << 30
 
 
@@ -63,6 +74,7 @@ def _paged_arguments(qkv: Tensor, batch: ForwardBatch, cache: KVLayer) -> tuple[
         batch.page_table.shape[1],
         cache.keys,
         cache.values,
+        cache.scales,
         num_heads,
         cache.num_kv_heads,
         cache.head_dim,
@@ -81,22 +93,29 @@ class CpuKernels:
         self.activation_dtype = torch.float32
         self._compiler = Compiler(cache_dir)
         self._team = Team(self._compiler, num_threads)
+        self._num_threads = num_threads
         self._arena = Arena()
+        self._records = torch.empty(0)  # The inputs of a quantised product.
         self._recording: list[Call] | None = None
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
         if bias is not None:
             bias = torch.nn.functional.pad(bias.to(torch.float32, copy=True), (0, -len(bias) % linear.PANEL))
-        return Matrix(linear.pack(weight, self._arena), bias, *weight.shape)
+        num_outputs, num_inputs = weight.shape
+        if isinstance(weight, Quantized):
+            codes, coding = narrow_linear.pack(weight, self._arena)
+            return Matrix(codes, bias, num_outputs, num_inputs, coding)
+        return Matrix(linear.pack(weight, self._arena), bias, num_outputs, num_inputs)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
-        return 2 * PAGE_SIZE * num_kv_heads * attention.padded_head_dim(head_dim) * dtype.itemsize
+        return 2 * PAGE_SIZE * num_kv_heads * (attention.padded_head_dim(head_dim) * dtype.itemsize + 4 * (dtype in KV_LIMITS))
 
     def kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVLayer:
         padded = attention.padded_head_dim(head_dim)
         keys = self._arena.zeros((num_pages, num_kv_heads, padded, PAGE_SIZE), dtype)
         values = self._arena.zeros((num_pages, num_kv_heads, PAGE_SIZE, padded), dtype)
-        return KVLayer(keys, values, num_kv_heads, head_dim)
+        scales = self._arena.zeros((num_pages, num_kv_heads, 2, PAGE_SIZE), torch.float32) if dtype in KV_LIMITS else None
+        return KVLayer(keys, values, num_kv_heads, head_dim, scales)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         self._recording = []
@@ -109,7 +128,12 @@ class CpuKernels:
     def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
         width = table.num_inputs
         arguments = _ints(ids, len(ids)), table.data, _checked(out, len(ids), width), width
-        self._call(linear.embed, len(ids), arguments, table.data, linear.PANEL)
+        if (coding := table.coding) is None:
+            self._call(linear.embed, len(ids), arguments, table.data.dtype, linear.PANEL)
+        elif coding.code is Code.INT8:
+            self._call(narrow_linear.embed, len(ids), (*arguments, coding.scales, coding.unit), coding.code)
+        else:
+            raise ValueError(f"an embedding cannot be {coding.code.name}")
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         count, width = out.shape
@@ -117,12 +141,15 @@ class CpuKernels:
         self._call(rowwise.gather, count, arguments)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if matrix.coding is not None:
+            self._narrow_linear(x, matrix, matrix.coding, out)
+            return
         num_rows, num_inputs, num_outputs = len(x), matrix.num_inputs, matrix.num_outputs
-        block_rows = linear.rows_per_block(num_rows, num_inputs)
+        block_rows = linear.rows_per_block(num_rows, num_inputs, linear.TILE_ROWS)
         tensors = _checked(x, num_rows, num_inputs), matrix.data, matrix.bias, _checked(out, num_rows, num_outputs)
         arguments = *tensors, num_rows, num_inputs, num_outputs, block_rows
         num_tasks = -(-num_rows // block_rows) * len(matrix.data)
-        self._call(linear.linear, num_tasks, arguments, matrix.data, block_rows * linear.PANEL)
+        self._call(linear.linear, num_tasks, arguments, matrix.data.dtype, block_rows * linear.PANEL)
 
     def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         count, width = out.shape
@@ -141,8 +168,8 @@ class CpuKernels:
         norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
         weights = [_checked(norm.weight, cache.head_dim) if norm else None for norm in norms]
         epsilons = [float(norm.eps) if norm else None for norm in norms]
-        arguments = *_paged_arguments(qkv, batch, cache), angles, *weights, None, *epsilons
-        self._call(rowwise.store_kv, len(qkv), arguments, cache.keys)
+        arguments = *_paged_arguments(qkv, batch, cache), angles, *weights, *epsilons, KV_LIMITS.get(cache.keys.dtype)
+        self._call(rowwise.store_kv, len(qkv), arguments, cache.keys.dtype)
 
     def attend(
         self, qkv: Tensor, batch: ForwardBatch, cache: KVLayer, scale: float, window: int | None, out: Tensor
@@ -153,12 +180,13 @@ class CpuKernels:
             *_paged_arguments(qkv, batch, cache),
             len(qkv),
             attention.tokens_per_task(group),
+            attention.sequences_per_task(group, len(qkv) * cache.num_kv_heads, self._num_threads),
             float(scale),
             window or _NO_WINDOW,
             _checked(out, len(qkv), num_heads * cache.head_dim),
         )
         scratch_floats = attention.scratch_floats(group, cache.head_dim)
-        self._call(attention.attend, len(qkv) * cache.num_kv_heads, arguments, cache.keys, scratch_floats)
+        self._call(attention.attend, len(qkv) * cache.num_kv_heads, arguments, cache.keys.dtype, scratch_floats)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch, out: Tensor) -> None:
         count, vocab_size = logits.shape
@@ -181,15 +209,29 @@ class CpuKernels:
         top = _ints(out.top_ids, count, num_top), _checked(out.top_logprobs, count, num_top)
         self._call(vocabulary.score, count, (*inputs, _checked(out.logprobs, count), *top, num_top))
 
+    def _narrow_linear(self, x: Tensor, matrix: Matrix, coding: Coding, out: Tensor) -> None:
+        num_rows, num_inputs, num_outputs = len(x), matrix.num_inputs, matrix.num_outputs
+        num_groups, tile_rows = coding.scales.shape[1], narrow_linear.TILE_ROWS
+        if len(self._records) < (needed := (num_rows + tile_rows) * num_groups * (GROUP + 1)):
+            self._records = torch.empty(2 * needed)  # Earlier recordings keep the old one alive.
+        source = _checked(x, num_rows, num_inputs), coding.order, num_inputs, coding.unit
+        self._call(narrow_linear.prepare, num_rows, (*source, matrix.data, self._records, num_groups), coding.code, GROUP)
+
+        block_rows = linear.rows_per_block(num_rows, num_inputs, tile_rows)
+        tensors = self._records, matrix.data, coding.scales, coding.zeros, matrix.bias, _checked(out, num_rows, num_outputs)
+        arguments = *tensors, num_rows, num_groups, num_outputs, block_rows
+        num_tasks = -(-num_rows // block_rows) * len(matrix.data)
+        self._call(narrow_linear.linear, num_tasks, arguments, coding.code, block_rows * linear.PANEL)
+
     def _call(
         self,
         kernel: Callable[..., None],
         num_tasks: int,
         arguments: tuple[Argument, ...],
-        stored: Tensor | None = None,
+        stored: torch.dtype | Code | None = None,
         scratch_floats: int = 0,
     ) -> None:
-        address = self._compiler.address(kernel, None if stored is None else _STORED[stored.dtype])
+        address = self._compiler.address(kernel, None if stored is None else _STORED[stored])
         call = Call(address, num_tasks, arguments, scratch_floats)
         if self._recording is None:
             self._team.run(Program([call]))

@@ -28,7 +28,7 @@ class Compiler:
     def __init__(self, cache_dir: Path) -> None:
         # Numba checks only a kernel's own file for edits, so the folder is named for all of them.
         package = Path(__file__).parent
-        sources = [package.parent / "operations.py", *sorted(package.glob("*.py"))]
+        sources = [package.parent / "operations.py", package.parent / "quantized.py", *sorted(package.glob("*.py"))]
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
         self._cache_dir = cache_dir / f"cpu-{digest[:16]}"
         self._cache_dir.mkdir(parents=True, exist_ok=True)

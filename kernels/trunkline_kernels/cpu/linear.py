@@ -44,12 +44,12 @@ def pack(weight: Tensor, arena: Arena) -> Tensor:
     return panels
 
 
-def rows_per_block(num_rows: int, num_inputs: int) -> int:
+def rows_per_block(num_rows: int, num_inputs: int, tile_rows: int) -> int:
     """Split rows evenly into blocks that stay in the L2 cache while all panels pass over them."""
-    most_tiles = max(8, _BLOCK_BYTES // (4 * num_inputs * TILE_ROWS))
-    num_tiles = -(-num_rows // TILE_ROWS)
+    most_tiles = max(8, _BLOCK_BYTES // (4 * num_inputs * tile_rows))
+    num_tiles = -(-num_rows // tile_rows)
     num_blocks = -(-num_tiles // most_tiles)
-    return -(-num_tiles // num_blocks) * TILE_ROWS
+    return -(-num_tiles // num_blocks) * tile_rows
 
 
 @helper
@@ -67,6 +67,13 @@ def _multiply(
 
 
 _multiply_rows = over_rows(_multiply, TILE_ROWS, 2)
+
+
+@helper
+def copy_partial_panel(source: Floats, target: Floats, height: int, width: int, stride: int) -> None:
+    for row in range(height):
+        for i in range(width):
+            target[row * stride + i] = source[row * PANEL + i]
 
 
 def linear(
@@ -95,9 +102,7 @@ def linear(
     target, stride = (corner, num_outputs) if width == PANEL else (scratch, PANEL)
     _multiply_rows(0, height, (block, panel, panel_bias, target, num_inputs, stride))
     if width < PANEL:
-        for row in range(height):
-            for i in range(width):
-                corner[row * num_outputs + i] = scratch[row * PANEL + i]
+        copy_partial_panel(scratch, corner, height, width, num_outputs)
 
 
 def embed(task: int, scratch: Floats, ids: Ints, panels: Stored, out: Floats, width: int) -> None:

@@ -4,9 +4,9 @@ import math
 
 from trunkline_kernels.cpu.compiler import helper
 from trunkline_kernels.cpu.host import LANES
-from trunkline_kernels.cpu.primitives import float_from_bits, fma, is_null, splat, sum_lanes
+from trunkline_kernels.cpu.primitives import float_from_bits, fma, is_null, null_floats, splat, sum_lanes
 from trunkline_kernels.cpu.types import Floats, Ints, Stored
-from trunkline_kernels.cpu.vectors import exp, load_up_to, store_up_to
+from trunkline_kernels.cpu.vectors import exp, largest_magnitude, load_up_to, store_up_to
 from trunkline_kernels.operations import PAGE_SIZE, Activation
 
 _SILU = int(Activation.SILU)
@@ -83,6 +83,16 @@ def _rotate(head: Floats, angles: Floats, half: int) -> None:
         store_up_to(head + (half + i), half - i, high * cos + low * sin)
 
 
+@helper
+def _scale_to(head: Floats, head_dim: int, limit: float) -> float:
+    """Make the largest magnitude `limit`, and return the factor that undoes it."""
+    scale = largest_magnitude(head, head_dim) / limit
+    inverse = 1 / scale if scale > 0 else 0.0
+    for i in range(0, head_dim, LANES):
+        store_up_to(head + i, head_dim - i, load_up_to(head + i, head_dim - i, 0.0) * inverse)
+    return scale
+
+
 def store_kv(
     task: int,
     scratch: Floats,
@@ -93,6 +103,7 @@ def store_kv(
     table_width: int,
     keys: Stored,
     values: Stored,
+    scales: Floats,
     num_heads: int,
     num_kv_heads: int,
     head_dim: int,
@@ -100,9 +111,9 @@ def store_kv(
     angles: Floats,
     query_norm: Floats,
     key_norm: Floats,
-    null: Floats,
     query_eps_bits: int,
     key_eps_bits: int,
+    limit_bits: int,
 ) -> None:
     """qkv: [tokens, heads + 2 * kv_heads, head_dim]. attention.py has the layout of the pages."""
     position = positions[task]
@@ -112,15 +123,19 @@ def store_kv(
             head = heads + index * head_dim
             weight, eps_bits = (query_norm, query_eps_bits) if index < num_heads else (key_norm, key_eps_bits)
             if not is_null(weight):
-                _normalize(head, weight, null, float_from_bits(eps_bits), head, head_dim)
+                _normalize(head, weight, null_floats(), float_from_bits(eps_bits), head, head_dim)
             _rotate(head, angles + position * head_dim, head_dim // 2)
     page = page_table[rows[task] * table_width + position // PAGE_SIZE]
     slot = position % PAGE_SIZE
     for index in range(num_kv_heads):
         key = heads + (num_heads + index) * head_dim
         value = key + num_kv_heads * head_dim
-        key_column = keys + ((page * num_kv_heads + index) * padded_dim * PAGE_SIZE + slot)
-        value_row = values + ((page * num_kv_heads + index) * PAGE_SIZE + slot) * padded_dim
+        own_page = page * num_kv_heads + index
+        if not is_null(scales):
+            scales[2 * own_page * PAGE_SIZE + slot] = _scale_to(key, head_dim, float_from_bits(limit_bits))
+            scales[(2 * own_page + 1) * PAGE_SIZE + slot] = _scale_to(value, head_dim, float_from_bits(limit_bits))
+        key_column = keys + (own_page * padded_dim * PAGE_SIZE + slot)
+        value_row = values + (own_page * PAGE_SIZE + slot) * padded_dim
         for d in range(head_dim):
             key_column[d * PAGE_SIZE] = key[d]
         for d in range(head_dim):

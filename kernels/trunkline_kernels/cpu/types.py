@@ -26,6 +26,8 @@ VECTOR = TileType(1, 1)
 
 # A kernel's annotations are its native signature. `Stored` points at weights or KV of the type it is compiled for.
 Floats = Annotated[Any, "float32"]
+Halves = Annotated[Any, "float16"]
+Bytes = Annotated[Any, "uint8"]
 Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
 Stored = Annotated[Any, "stored"]

@@ -11,7 +11,9 @@ from trunkline_kernels.cpu.primitives import (
     load,
     load_masked,
     low_bits_as_exponent,
+    max_lanes,
     splat,
+    sum_lanes,
     store,
     store_masked,
     where_less,
@@ -41,6 +43,18 @@ def store_up_to(target: Floats, count: int, vector: Vector) -> None:
 @helper
 def maximum(x: Vector, y: Vector) -> Vector:
     return where_less(x, y, y, x)
+
+
+@helper
+def largest_magnitude(x: Floats, count: int) -> float:
+    """NaN unless every element is finite."""
+    largest, invalid = splat(0.0), splat(0.0)
+    for i in range(0, count, LANES):
+        value = load_up_to(x + i, count - i, 0.0)
+        largest = maximum(largest, maximum(value, 0.0 - value))
+        invalid = invalid + value * 0.0
+    result: float = max_lanes(largest) + sum_lanes(invalid)
+    return result
 
 
 @helper

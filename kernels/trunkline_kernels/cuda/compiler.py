@@ -47,7 +47,8 @@ class Variant:
 def source_digest() -> str:
     """Of everything that decides the machine code. Numba's own cache misses edits to helpers."""
     package = Path(__file__).parent
-    sources = [path.read_bytes() for path in (package.parent / "operations.py", *sorted(package.glob("*.py")))]
+    shared = package.parent / "operations.py", package.parent / "quantized.py"
+    sources = [path.read_bytes() for path in (*shared, *sorted(package.glob("*.py")))]
     toolchain = f"{numba_cuda.__version__} {nvjitlink.version()}".encode()
     return hashlib.sha256(b"".join([*sources, toolchain])).hexdigest()[:16]
 
