@@ -14,7 +14,7 @@ run: install
 
 install: .venv/.installed $(if $(HAS_NVIDIA_DRIVER),.venv/.cuda-installed)
 
-test: .venv/.dev-installed .venv/tritonclient/.installed
+test: .venv/.dev-installed .venv/tritonclient/.installed .venv/packers/.installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev-installed stubs-check
@@ -87,6 +87,10 @@ $(PROTOC_ENV)/.installed: .venv/.created pyproject.toml
 .venv/tritonclient/.installed: .venv/.created pyproject.toml
 	$(PYTHON) -m venv --without-pip .venv/tritonclient
 	$(BIN)/pip --python .venv/tritonclient/bin/python install --quiet --group tritonclient
+	@touch $@
+
+.venv/packers/.installed: .venv/.created pyproject.toml
+	$(BIN)/pip install --quiet --upgrade --no-deps --only-binary :all: --target .venv/packers --group packers
 	@touch $@
 
 $(DEPLOY_TOOLS)/.installed: tests/deploy/install-tools.sh | .venv/.created

@@ -25,6 +25,7 @@ from trunkline_worker.models import llama
 from trunkline_worker.models.config import Settings
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.loader import Loader
+from trunkline_worker.models.precision import Precision
 from trunkline_worker.runtime.assembly import Assembly, Placement
 
 _DTYPE = torch.bfloat16
@@ -40,7 +41,10 @@ class _Weights:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self.tensors[name].shape)
+
+    def read(self, name: str, *shape: int, kinds: tuple[torch.dtype, ...] = ()) -> Tensor:
         return self.tensors[name].view(shape)
 
 
@@ -147,7 +151,7 @@ def check(plan: Plan) -> list[Finding]:
     shape = llama.parse(Settings(reference.config.to_dict(), "the config"))
     weights = _Weights({name.removeprefix("model."): tensor for name, tensor in reference.state_dict().items()})
     kernels = CudaKernels(gpu, _DTYPE, sizes.head_dim, plan.cache_dir)
-    model = llama.load(Loader(weights, shape, kernels, _DTYPE, sizes.prompt_tokens + sizes.output_tokens))
+    model = llama.load(Loader(weights, shape, kernels, Precision(_DTYPE), sizes.prompt_tokens + sizes.output_tokens))
     server, fallback = (
         _Server(gpu, replace(model, kernels=k), sizes) for k in (kernels, TorchKernels(gpu.device, _DTYPE))
     )

@@ -2,13 +2,16 @@
 
 import argparse
 import sys
+from dataclasses import replace
 
 import uvloop
 
 from trunkline.flags import cache_dir
 from trunkline.security import client_credentials
 from trunkline_loadtest import figures, report
-from trunkline_loadtest.targets import BenchError
+from trunkline_loadtest.errors import BenchError
+from trunkline_loadtest.files.text import UNDECODED, open_text
+from trunkline_worker.config import EngineConfig
 
 
 def run_bench(args: argparse.Namespace) -> None:
@@ -16,6 +19,8 @@ def run_bench(args: argparse.Namespace) -> None:
         if args.command == "bench":
             result = _servers(args)
             print(report.to_json(result) if args.json else report.to_table(result))
+        elif args.command == "bench quality":
+            _quality(args)
         else:
             found = {"fleet": _fleet, "router": _router, "embed": _embed}[args.command.split()[1]](args)
             print(figures.to_json(found) if args.json else figures.to_table(found))
@@ -43,6 +48,29 @@ def _servers(args: argparse.Namespace) -> report.Report:
         credentials=client_credentials(args),
     )
     return bench.run(config, _progress)
+
+
+def _quality(args: argparse.Namespace) -> None:
+    from trunkline_loadtest import quality
+
+    with open_text(args.text, args.encoding, _progress) as file:
+        text = file.read(quality.characters_needed(args.max_tokens))
+    if UNDECODED.search(text) or "\0" in text:
+        raise BenchError(f"{args.text} is not text in the encoding {file.encoding}")
+    full = EngineConfig(args.model, cache_dir(), device=args.device, threads=args.threads)
+    weights, pools = args.quantization, args.kv_cache_dtype
+    if not (weights or pools or args.checkpoint):
+        weights, pools = ("int8", "fp8", "int4"), ("int8", "fp8")
+    variants = {f"{name} weights": replace(full, quantization=name) for name in weights}
+    variants |= {f"{name} KV": replace(full, kv_cache_dtype=name) for name in pools}
+    variants |= {name: replace(full, model=name) for name in args.checkpoint}
+    results: list[quality.Quality] = []
+    try:
+        for result in quality.compare(full, variants, text, args.max_tokens, _progress):
+            results.append(result)  # One by one, so that an interruption leaves those so far.
+    finally:
+        if results:
+            print(quality.to_json(results, len(results) > len(variants)) if args.json else quality.to_table(results))
 
 
 def _fleet(args: argparse.Namespace) -> list[figures.Figure]:

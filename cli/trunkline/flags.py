@@ -9,7 +9,7 @@ from typing import Any
 
 from trunkline import security
 from trunkline.tool_flags import add_bench, add_chat
-from trunkline.values import host, integer, matching, number, tenant_value, utf8, worker_address
+from trunkline.values import device, host, integer, number, tenant_value, utf8, worker_address
 from trunkline_protos.channels import Credentials
 from trunkline_router.config import DNS_SCHEME, AdmissionConfig, RouterConfig
 from trunkline_router.policy import POLICIES
@@ -18,7 +18,14 @@ from trunkline_worker.config import BatchingConfig, EngineConfig, StartupError, 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODELS_HELP = "a Hugging Face id, a folder, or an ONNX or PyTorch file"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
-_DTYPE_ALIASES = {"half": "float16", "float": "float32", "fp16": "float16", "fp32": "float32", "bf16": "bfloat16"}
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "float": "float32",
+    "fp16": "float16",
+    "fp32": "float32",
+    "bf16": "bfloat16",
+    "fp8_e4m3": "fp8",
+}
 
 
 def _add_listening(parser: argparse.ArgumentParser, grpc_port: int, http_port: int) -> None:
@@ -73,16 +80,21 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
     def count(flag: str, text: str, high: int = 2**31 - 1) -> None:
         add(flag, type=integer(1, high), metavar="N", help=text)
 
-    def dtype(flag: str, text: str) -> None:
-        add(flag, type=lambda name: _DTYPE_ALIASES.get(name, name), choices=_DTYPES, default="auto", help=text)
+    def dtype(flag: str, text: str, *narrow: str) -> None:
+        add(flag, type=lambda name: _DTYPE_ALIASES.get(name, name), choices=_DTYPES + narrow, default="auto", help=text)
 
     add("--served-model-name", type=utf8, metavar="NAME", help="the name that clients use (MODEL)")
-    devices = "auto, cpu, cuda or cuda:N"
-    add("--device", type=matching(r"auto|cpu|cuda(:[0-9]{1,2})?", devices), default="auto", help=f"{devices} (auto)")
+    add("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N (auto)")
     kernels_help = "on a GPU, auto falls back to torch with an error in the log, and numba refuses to start (auto)"
     add("--kernels", choices=("auto", "numba", "torch"), default="auto", help=kernels_help)
     dtype("--dtype", "of the weights; auto keeps the checkpoint's")
-    dtype("--kv-cache-dtype", "auto is 16 bits wide for 16-bit weights")
+    dtype("--kv-cache-dtype", "auto is 16 bits wide for 16-bit weights", "int8", "fp8")
+    add(
+        "--quantization",
+        choices=("int8", "int4", "fp8", "awq", "gptq", "compressed-tensors"),
+        help="the first three quantise the weights as they load; a quantised checkpoint needs no flag",
+    )
+    add("--speculative", type=utf8, metavar="ngram|MODEL", help="guess tokens from the text, or with a smaller model")
     add(
         "--gpu-memory-utilization",
         type=number(0.01, 1),

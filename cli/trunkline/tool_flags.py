@@ -1,15 +1,17 @@
 """The flags of the commands that are clients of a server."""
 
 import argparse
+from pathlib import Path
 
 from trunkline.client import DEFAULT_ADDRESS
 from trunkline.security import add_client_flags
-from trunkline.values import MODEL_HELP, integer, number, utf8
+from trunkline.values import MODEL_HELP, device, integer, number, utf8
 from trunkline_loadtest.workloads import STANDARD, WORKLOADS
 
 BENCHES = {
     "fleet": "Simulate a fleet: the real routing, admission, scheduler and cache, with modelled step times.",
     "router": "Measure the router's own cost, with workers that take no time.",
+    "quality": "Measure what narrower weights and KV cost on your text, beside their speed and memory.",
     "embed": "Measure an embedding model under many clients, beside other servers and an offline loop.",
 }
 _SCENARIOS = ("shared-prefixes", "zipf-prefixes", "chat", "no-sharing", "hot-prefix", "overload")
@@ -40,7 +42,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=integer(1, 1024), metavar="N", help="for measuring this machine's limit (all allowed)")
     add("--json", action="store_true", help="print the report as JSON")
     add_client_flags(parser)
-    parser.epilog = "See also `trunkline bench NAME --help`, for embed, fleet and router."
+    parser.epilog = "See also `trunkline bench NAME --help`, for embed, fleet, quality and router."
 
 
 def bench_parser(name: str) -> argparse.ArgumentParser:
@@ -52,6 +54,17 @@ def bench_parser(name: str) -> argparse.ArgumentParser:
         add("--scenario", action="append", choices=_SCENARIOS, help="may be repeated (all)")
         add("--seeds", type=integer(1, 100), metavar="N", help="how many to run (5)")
         add("--against", metavar="ADDRESS", help="instead, compare the simulator with a real fleet on this CPU")
+    if name == "quality":
+        add("model", type=utf8, metavar="MODEL", help=f"{MODEL_HELP}, at full precision")
+        add("--text", type=Path, required=True, metavar="FILE", help="like what the model will read and write")
+        add("--encoding", metavar="NAME", help="of the file (detected)")
+        add("--max-tokens", type=integer(2, 1 << 20), default=8192, metavar="N", help="from its start (%(default)s)")
+        every = "may be repeated (with no variant named, all)"
+        add("--quantization", action="append", default=[], choices=("int8", "int4", "fp8"), help=every)
+        add("--kv-cache-dtype", action="append", default=[], choices=("int8", "fp8"), help=every)
+        add("--checkpoint", action="append", default=[], type=utf8, metavar="MODEL", help="a quantised one to compare")
+        add("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N (auto)")
+        add("--threads", type=integer(1, 1024), metavar="N", help="(all allowed)")
     if name == "embed":
         add(
             "targets",

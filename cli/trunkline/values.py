@@ -43,6 +43,10 @@ def matching(pattern: str, expected: str) -> Callable[[str], str]:
     return parse
 
 
+def device(text: str) -> str:
+    return matching(r"auto|cpu|cuda(:[0-9]{1,2})?", "auto, cpu, cuda or cuda:N")(text)
+
+
 def utf8(text: str) -> str:
     return matching(r"(?s)[^\ud800-\udfff]+", "some valid UTF-8 text")(text)
 

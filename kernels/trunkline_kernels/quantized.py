@@ -140,7 +140,9 @@ def _fit_int8(weights: Tensor) -> tuple[Tensor, Tensor, None]:
     errors = []
     for scales in torch.split(tried, 1, dim=2):
         scaled = weights * _inverse(scales)
-        errors.append(torch.linalg.vector_norm(scaled.sub_(scaled.round().clamp_(max=127)), dim=2) * scales[..., 0].abs())
+        errors.append(
+            torch.linalg.vector_norm(scaled.sub_(scaled.round().clamp_(max=127)), dim=2) * scales[..., 0].abs()
+        )
     scales = tried.gather(2, torch.stack(errors, dim=2).argmin(dim=2, keepdim=True))
     return (weights * _inverse(scales)).round_().clamp_(-128, 127).to(torch.int8).view(torch.uint8), scales, None
 

@@ -53,7 +53,9 @@ class TorchKernels:
         codes, coding = align(weight)
         zeros, order = (None if part is None else place(part) for part in (coding.zeros, coding.order))
         data = place(codes[:, ::2] | codes[:, 1::2] << 4 if coding.code is Code.UINT4 else codes)
-        return Matrix(data, bias, num_outputs, num_inputs, Coding(coding.code, place(coding.scales), zeros, coding.unit, order))
+        return Matrix(
+            data, bias, num_outputs, num_inputs, Coding(coding.code, place(coding.scales), zeros, coding.unit, order)
+        )
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
         return 2 * PAGE_SIZE * num_kv_heads * (head_dim * dtype.itemsize + 4 * (dtype in KV_LIMITS))

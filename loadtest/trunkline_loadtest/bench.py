@@ -14,9 +14,10 @@ import uvloop
 from trunkline_kernels.cpu.host import INSTRUCTION_SET
 from trunkline_loadtest.ceilings import measure_ceilings
 from trunkline_loadtest.driver import Run, drive
+from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.report import Report, Result
 from trunkline_loadtest.roofline import ModelSize, Roofline
-from trunkline_loadtest.targets import BenchError, Target, open_target
+from trunkline_loadtest.targets import Target, open_target
 from trunkline_loadtest.workloads import Workload
 from trunkline_protos.channels import Credentials
 from trunkline_protos.wire import is_loopback

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from trunkline_loadtest.targets import BenchError, Target, Trace
+from trunkline_loadtest.errors import BenchError
+from trunkline_loadtest.targets import Target, Trace
 from trunkline_loadtest.workloads import Workload
 
 

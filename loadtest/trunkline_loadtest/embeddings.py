@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 import uvloop
 
+from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.figures import Figure
-from trunkline_loadtest.targets import BenchError
 from trunkline_protos.channels import Credentials
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub

@@ -10,16 +10,13 @@ from urllib.parse import urlsplit
 import aiohttp
 import grpc
 
+from trunkline_loadtest.errors import BenchError
 from trunkline_protos.channels import Credentials
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
 
 _CONNECT_SECONDS = 10
 _REQUEST_SECONDS = 3600
-
-
-class BenchError(Exception):
-    pass
 
 
 @dataclass

@@ -9,8 +9,9 @@ from tests.support import CACHE_DIR, SMOLLM
 from tests.support.checkpoints import make_checkpoint
 from trunkline_loadtest import bench, report
 from trunkline_loadtest.driver import summarize
+from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.roofline import Ceilings, ModelSize, Roofline
-from trunkline_loadtest.targets import BenchError, Trace
+from trunkline_loadtest.targets import Trace
 from trunkline_loadtest.workloads import WORKLOADS
 from trunkline_worker.models import llama
 from trunkline_worker.models.source import ModelSource

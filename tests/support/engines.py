@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from tests.support import CACHE_DIR, vocabularies
 from trunkline_worker.config import EngineConfig
+from trunkline_worker.core.drafters import NgramDrafter
 from trunkline_worker.core.sequence import Sequence
+from trunkline_worker.core.speculation import Speculator, StepTimes
 from trunkline_worker.core.step import Sampling
 
 _ids = itertools.count()
@@ -17,6 +19,13 @@ def load(model, **options):
 
     defaults = {"device": "cpu", "kv_cache_tokens": 4096, "threads": 2}
     return load_model(EngineConfig(str(model), CACHE_DIR, **{**defaults, **options}))
+
+
+def always_speculate(engine):
+    """As if checking were nearly free and drafting wholly so. What is measured would depend on the machine."""
+    drafter = engine.scheduler.speculator.drafter if engine.scheduler.speculator else NgramDrafter()
+    drafter.seconds = lambda prompts: 0
+    engine.scheduler.speculator = Speculator(drafter, StepTimes((1, 2), (1, 1.01)), 0)
 
 
 def random_tokens(count, seed=0):

@@ -7,7 +7,7 @@ from tests.support import vocabularies
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.kv_cache import KVCache
 from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
-from trunkline_worker.core.step import ChunkResult, Logprob, StepResult
+from trunkline_worker.core.step import Logprob, StepResult, settle
 
 
 def hashed_token(context, admission):
@@ -51,6 +51,9 @@ class FakeRunner:
             self._admissions[admission.row], self._tokens[admission.row] = admission, list(admission.token_ids)
         written = set()
         for chunk in plan.chunks:
+            if chunk.given:
+                first, tokens = chunk.end - len(chunk.given), self._tokens[chunk.row]
+                tokens[first : chunk.end] = chunk.given
             if chunk.pages is not None:
                 self._tables[chunk.row] = chunk.pages
             for position in range(chunk.start, chunk.end):
@@ -65,7 +68,7 @@ class FakeRunner:
 
     def constrain(self, masks):
         plan, self._guided = self._guided, None
-        self._results.append(StepResult(tuple(self._finish(chunk, masks.get(chunk.row)) for chunk in plan.chunks)))
+        self._results.append(StepResult(tuple(self._finish(chunk, masks) for chunk in plan.chunks)))
 
     def wait(self):
         return self._results.popleft()
@@ -76,21 +79,20 @@ class FakeRunner:
         assert page > 0
         return page, position % self.page_size
 
-    def _finish(self, chunk, mask):
+    def _finish(self, chunk, masks):
         admission, tokens = self._admissions[chunk.row], self._tokens[chunk.row]
         scored = range(chunk.start + 1, chunk.start + 1 + chunk.num_scored)
         prompt_logprobs = tuple(Logprob(tokens[position], -float(position)) for position in scored)
-        if not chunk.samples:
-            return ChunkResult(prompt_logprobs=prompt_logprobs)
-        positions = range(0 if self.choose is instant else chunk.end)
-        token = self.choose([self._slots[self._slot(chunk.row, i)] for i in positions], admission)
-        token = token if mask is None else nearest_allowed(token, mask)
-        tokens[chunk.end :] = [token or 0]
-        if token is None:
-            return ChunkResult(invalid_logits=True)
+        sampled = []
+        for end in chunk.sampled_positions:
+            positions = range(0 if self.choose is instant else end)
+            token = self.choose([self._slots[self._slot(chunk.row, i)] for i in positions], admission)
+            token = nearest_allowed(token, masks[chunk.row, end]) if (chunk.row, end) in masks else token
+            tokens[end:] = [token or 0]
+            sampled.append(-1 if token is None else token)
         count = admission.sampling.logprobs
-        logprobs = () if count is None else (Logprob(token, -0.5, ((token, -0.5),) * count),)
-        return ChunkResult((token,), logprobs, prompt_logprobs)
+        logprobs = [] if count is None else [Logprob(token, -0.5, ((token, -0.5),) * count) for token in sampled]
+        return settle(chunk, sampled, logprobs, prompt_logprobs, False)
 
 
 def fake_engine(runner, num_pages=256, max_num_seqs=16, budget=64):

@@ -25,6 +25,8 @@ class EngineConfig:
     device: str = "auto"
     kernels: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    speculative: str | None = None  # "ngram", or a draft model.
     kv_cache_dtype: str = "auto"
     kv_cache_tokens: int | None = None
     max_model_len: int | None = None
@@ -82,6 +84,8 @@ class WorkerConfig:
         if not has_language_model:
             names = (
                 "kernels",
+                "quantization",
+                "speculative",
                 "kv_cache_dtype",
                 "kv_cache_tokens",
                 "max_model_len",

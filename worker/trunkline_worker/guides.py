@@ -43,6 +43,16 @@ class _Guide:
         self.failed = self._matcher.is_error() or self._spare_seconds < 0
         return bytes(len(mask)) if self.failed else mask
 
+    def masks_after(self, drafts: tuple[int, ...]) -> list[bytes]:
+        began, matcher, masks = time.thread_time(), self._matcher.deep_copy(), []
+        for token in drafts:
+            is_allowed = time.thread_time() - began < _SECONDS_A_MASK and matcher.consume_token(token)
+            mask = matcher.compute_bitmask() if is_allowed else b""
+            if not is_allowed or matcher.is_error():
+                break
+            masks.append(mask)
+        return masks
+
 
 class GuideCompiler:
     """Works on threads of its own, where llguidance releases the GIL."""

@@ -1,8 +1,12 @@
 """An engine that is ready to run, and what a router needs to know about it."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from trunkline_worker.core.engine import Engine
+
+if TYPE_CHECKING:
+    from trunkline_worker.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class LoadedModel:
     costs: Costs = field(default_factory=Costs)
     peaks: Peaks = field(default_factory=Peaks)
     gpu_uuid: str = ""
+    quantization: str = ""
+    speculative: str = ""
+    weight_bytes: int = 0
+    decoder: "Decoder | None" = None  # For tools that read whole logits.
+    kv_dtype: Any = None
 
     @property
     def kv_cache_tokens(self) -> int:

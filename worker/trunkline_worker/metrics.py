@@ -39,6 +39,7 @@ class WorkerMetrics(Collector):
         yield "num_requests_paused", "Sequences waiting for their reader.", load.paused_sequences
         yield "kv_cache_usage_perc", "Share of the KV pool that running sequences hold.", load.used_pages / pages
         yield "kv_cache_evictable_perc", "Share of the KV pool that is only cached.", load.evictable_pages / pages
+        yield "weight_bytes", "The size of the model's matrices.", model.weight_bytes
         yield "kv_cache_bytes", "The KV pool's size.", model.costs.kv_token_bytes * model.kv_cache_tokens
         yield "kernel_fallback", "1 if a GPU serves on the torch path unasked.", int(bool(model.kernel_fallback))
 
@@ -51,6 +52,8 @@ class WorkerMetrics(Collector):
         yield "prefix_cache_hits_total", "Prompt tokens found in the cache.", totals.cached_tokens
         yield "recomputed_tokens_total", "Tokens computed again after a preemption or pause.", totals.recomputed_tokens
         yield "num_preemptions_total", "Sequences put back in the queue.", ("reason", preemptions)
+        yield "spec_decode_num_draft_tokens_total", "Guessed tokens that the model checked.", totals.draft_tokens
+        yield "spec_decode_num_accepted_tokens_total", "Those that were right.", totals.accepted_draft_tokens
         yield "invalid_logits_total", "Sequences that failed on NaN or infinite logits.", totals.invalid_logits
 
     def _effort(self, model: LoadedModel) -> Iterator[Row]:

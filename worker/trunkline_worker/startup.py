@@ -1,6 +1,8 @@
 """From a model's name to an engine that is ready to run."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -16,11 +18,15 @@ from trunkline_worker.models.checkpoint import Checkpoint
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.families import find_family
 from trunkline_worker.models.loader import Loader
+from trunkline_worker.models.precision import Precision, quantization_name
+from trunkline_worker.models.published import parse_scheme
 from trunkline_worker.models.source import ModelSource
+from trunkline_worker.resources import available_memory
 from trunkline_worker.runtime.assembly import Assembly, Placement
 from trunkline_worker.runtime.device import find_gpu, place_on_cpu, place_on_gpu
 from trunkline_worker.runtime.memory import gibibytes
 from trunkline_worker.runtime.peaks import measure_peaks, published_peaks
+from trunkline_worker.speculating import load_draft, make_speculator
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +37,21 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
     source = ModelSource(config.model)
     family = find_family(source.config)
     shape = family.parse(source.config)
+    published = parse_scheme(source.config)
+    quantization = quantization_name(config.quantization, published)
     tokenizer_files, eos_token_ids = source.tokenizer_files(), source.eos_token_ids()
-    checkpoint = Checkpoint(source.weight_files())
+    draft = load_draft(config, source, partial(load_model, driver=driver))
+    if draft is not None and share is None:
+        taken = draft.weight_bytes + draft.kv_cache_tokens * draft.costs.kv_token_bytes
+        config = replace(config, memory_bytes=max(1, (config.memory_bytes or available_memory()) - taken))
+    checkpoint = Checkpoint(source.weight_files(), published.skips if published else None)
 
     if share is None:
         placement = place_on_cpu(config, checkpoint.dtype)
     else:
         placement = place_on_gpu(config, driver, share, shape, checkpoint.dtype)
-    weight_bytes = checkpoint.num_weights * placement.dtype.itemsize
+    precision = Precision(placement.dtype, quantization, published)
+    weight_bytes = precision.weight_bytes(shape)
     if weight_bytes >= placement.memory_bytes:
         raise StartupError(
             f"the weights need {gibibytes(weight_bytes)}; {gibibytes(placement.memory_bytes)} is available"
@@ -47,8 +60,14 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
     logger.info("Preparing the kernels; a first start compiles them")
     peaks = _find_peaks(config, placement)  # Before the weights, so that its buffer never adds to them.
 
+    model: Decoder | None = None
+
     def load(max_model_len: int) -> Decoder:
-        model = family.load(Loader(checkpoint, shape, placement.kernels, placement.dtype, max_model_len))
+        nonlocal model
+        serving_threads = torch.get_num_threads()
+        torch.set_num_threads(placement.threads if quantization else serving_threads)
+        model = family.load(Loader(checkpoint, shape, placement.kernels, precision, max_model_len))
+        torch.set_num_threads(serving_threads)
         checkpoint.finish()
         return model
 
@@ -58,6 +77,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
         logger.warning(
             "The model has %d positions, but the KV cache holds only %d", shape.max_positions, pool.max_model_len
         )
+    assert model is not None
     limits, page_bytes = assembly.limits, assembly.page_bytes
     _warm_up(runner)
 
@@ -77,7 +97,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
         revision=checkpoint.revision(shape),
         kernel_fallback=placement.kernel_fallback,
         costs=Costs(
-            step_bytes=(shape.num_layer_weights + shape.num_head_weights) * placement.dtype.itemsize,
+            step_bytes=precision.step_bytes(shape),
             kv_token_bytes=page_bytes // PAGE_SIZE,
             token_flops=2 * shape.num_layer_weights,
             sample_flops=2 * shape.num_head_weights,
@@ -85,10 +105,18 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
         ),
         peaks=peaks,
         gpu_uuid=placement.gpu.card.uuid if placement.gpu else "",
+        quantization=quantization,
+        speculative=config.speculative or "",
+        weight_bytes=model.num_bytes,
+        decoder=model,
+        kv_dtype=placement.kv_dtype,
     )
+    if config.speculative:
+        loaded.engine.scheduler.speculator = make_speculator(loaded, draft)
+    weights = f"{loaded.dtype} with {quantization} weights" if quantization else loaded.dtype
     logger.info(
         f"Loaded {loaded.name}: device {loaded.device}, kernels {loaded.kernels}, threads {loaded.threads}, "
-        f"dtype {loaded.dtype} ({gibibytes(weight_bytes)}), context limit {loaded.max_model_len}, KV capacity "
+        f"dtype {weights} ({gibibytes(loaded.weight_bytes)}), context limit {loaded.max_model_len}, KV capacity "
         f"{pool.num_pages * PAGE_SIZE} tokens ({loaded.kv_cache_dtype}, {gibibytes(pool.num_pages * page_bytes)})"
     )
     return loaded
@@ -104,7 +132,7 @@ def _find_peaks(config: EngineConfig, placement: Placement) -> Peaks:
 
 
 def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return str(dtype).removeprefix("torch.").replace("float8_e4m3fn", "fp8")
 
 
 def _warm_up(runner: Runner) -> None:

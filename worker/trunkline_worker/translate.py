@@ -51,6 +51,8 @@ def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
         dtype=model.dtype,
         kv_cache_dtype=model.kv_cache_dtype,
         kv_cache_tokens=model.kv_cache_tokens,
+        quantization=model.quantization,
+        speculative=model.speculative,
         threads=model.threads,
     )
     return worker_pb2.Hello(

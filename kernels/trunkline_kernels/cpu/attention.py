@@ -225,7 +225,9 @@ def _joins_run(token: int, run_length: int, most_sharers: int, places: tuple[Int
         return False
     if rows[token] == rows[token - 1]:
         return bool(positions[token] % run_length != 0)
-    in_chunk = (token > 1 and rows[token - 2] == rows[token - 1]) or (token + 1 < end and rows[token + 1] == rows[token])
+    in_chunk = (token > 1 and rows[token - 2] == rows[token - 1]) or (
+        token + 1 < end and rows[token + 1] == rows[token]
+    )
     return not in_chunk and token % most_sharers != 0 and _shares_block(token, 0, *places)
 
 

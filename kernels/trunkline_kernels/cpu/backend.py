@@ -108,13 +108,20 @@ class CpuKernels:
         return Matrix(linear.pack(weight, self._arena), bias, num_outputs, num_inputs)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
-        return 2 * PAGE_SIZE * num_kv_heads * (attention.padded_head_dim(head_dim) * dtype.itemsize + 4 * (dtype in KV_LIMITS))
+        return (
+            2
+            * PAGE_SIZE
+            * num_kv_heads
+            * (attention.padded_head_dim(head_dim) * dtype.itemsize + 4 * (dtype in KV_LIMITS))
+        )
 
     def kv_layer(self, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVLayer:
         padded = attention.padded_head_dim(head_dim)
         keys = self._arena.zeros((num_pages, num_kv_heads, padded, PAGE_SIZE), dtype)
         values = self._arena.zeros((num_pages, num_kv_heads, PAGE_SIZE, padded), dtype)
-        scales = self._arena.zeros((num_pages, num_kv_heads, 2, PAGE_SIZE), torch.float32) if dtype in KV_LIMITS else None
+        scales = (
+            self._arena.zeros((num_pages, num_kv_heads, 2, PAGE_SIZE), torch.float32) if dtype in KV_LIMITS else None
+        )
         return KVLayer(keys, values, num_kv_heads, head_dim, scales)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
@@ -215,10 +222,19 @@ class CpuKernels:
         if len(self._records) < (needed := (num_rows + tile_rows) * num_groups * (GROUP + 1)):
             self._records = torch.empty(2 * needed)  # Earlier recordings keep the old one alive.
         source = _checked(x, num_rows, num_inputs), coding.order, num_inputs, coding.unit
-        self._call(narrow_linear.prepare, num_rows, (*source, matrix.data, self._records, num_groups), coding.code, GROUP)
+        self._call(
+            narrow_linear.prepare, num_rows, (*source, matrix.data, self._records, num_groups), coding.code, GROUP
+        )
 
         block_rows = linear.rows_per_block(num_rows, num_inputs, tile_rows)
-        tensors = self._records, matrix.data, coding.scales, coding.zeros, matrix.bias, _checked(out, num_rows, num_outputs)
+        tensors = (
+            self._records,
+            matrix.data,
+            coding.scales,
+            coding.zeros,
+            matrix.bias,
+            _checked(out, num_rows, num_outputs),
+        )
         arguments = *tensors, num_rows, num_groups, num_outputs, block_rows
         num_tasks = -(-num_rows // block_rows) * len(matrix.data)
         self._call(narrow_linear.linear, num_tasks, arguments, coding.code, block_rows * linear.PANEL)

@@ -65,7 +65,11 @@ def _integer_rows(b: Any, element: str, codes: Any, zeros: Any) -> Iterator[list
             worths = [b.zext(_read(b, codes, (2 * pair + i) * 2 * LANES, pair_bytes), _PAIRS) for i in (0, 1)]
         else:
             nibbles = _read(b, codes, pair // 2 * 4 * LANES, _PAIRS)
-            moved = [b.lshr(nibbles, _PAIRS(4)), b.lshr(nibbles, _PAIRS(8))] if pair % 2 else [b.shl(nibbles, _PAIRS(4)), nibbles]
+            moved = (
+                [b.lshr(nibbles, _PAIRS(4)), b.lshr(nibbles, _PAIRS(8))]
+                if pair % 2
+                else [b.shl(nibbles, _PAIRS(4)), nibbles]
+            )
             worths = [b.and_(each, _PAIRS(0xF0)) for each in moved]
         yield [b.sub(worth, offset) for worth, offset in zip(worths, offsets, strict=True)]
 
@@ -127,6 +131,8 @@ def add_group(_: Any, tile: Any, records: Any, codes: Any, zeros: Any, scales: A
         columns = [load_floats(b, halves, I64(j * LANES), "float16") for j in (0, 1)]
         rows = [broadcast(b, b.load(b.gep(inputs, [I64((i + 1) * stride - 1)]))) for i in range(tile.rows)]
         factors = [b.fmul(row, column) for row in rows for column in columns]
-        return [call_function(b, f"llvm.fma.{SUFFIX}", FLOATS, *each) for each in zip(sums, factors, totals, strict=True)]
+        return [
+            call_function(b, f"llvm.fma.{SUFFIX}", FLOATS, *each) for each in zip(sums, factors, totals, strict=True)
+        ]
 
     return lower(tile, (tile, records, codes, zeros, scales), emit)

@@ -9,7 +9,24 @@ from numba import extending
 from numba.core import cgutils, types
 
 from trunkline_kernels.cpu.host import INSTRUCTION_SET, LANES
-from trunkline_kernels.cpu.lowering import F32, FLOATS, I8, I32, I64, INTS, SUFFIX, Lowering, broadcast, call_function, load_floats, lower, narrow, primitive, vector_at, widen
+from trunkline_kernels.cpu.lowering import (
+    F32,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INTS,
+    SUFFIX,
+    Lowering,
+    broadcast,
+    call_function,
+    load_floats,
+    lower,
+    narrow,
+    primitive,
+    vector_at,
+    widen,
+)
 from trunkline_kernels.cpu.types import VECTOR, PointerType, TileType
 
 NUM_KERNEL_ARGUMENTS = 19
@@ -100,7 +117,11 @@ def load_masked(_: Any, pointer: Any, count: Any, fill: Any) -> Lowering:
 
     def emit(b: Any, p: Any, n: Any, x: Any) -> Any:
         source = vector_at(b, p, I64(0), F32)
-        return [call_function(b, f"llvm.masked.load.{SUFFIX}.p0", FLOATS, source, I32(4), _first_lanes(b, n), broadcast(b, x))]
+        return [
+            call_function(
+                b, f"llvm.masked.load.{SUFFIX}.p0", FLOATS, source, I32(4), _first_lanes(b, n), broadcast(b, x)
+            )
+        ]
 
     return lower(VECTOR, (pointer, types.int64, types.float32), emit)
 
@@ -212,7 +233,9 @@ def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Lowering
         for i in range(tile.rows):
             factor = broadcast(b, b.load(b.gep(p, [b.mul(step, I64(i))])))
             for j, vector in enumerate(vectors):
-                result.append(call_function(b, f"llvm.fma.{SUFFIX}", FLOATS, factor, vector, sums[i * tile.vectors + j]))
+                result.append(
+                    call_function(b, f"llvm.fma.{SUFFIX}", FLOATS, factor, vector, sums[i * tile.vectors + j])
+                )
         return result
 
     return lower(tile, (tile, column, types.int64, row), emit)

@@ -13,9 +13,9 @@ from trunkline_kernels.cpu.primitives import (
     low_bits_as_exponent,
     max_lanes,
     splat,
-    sum_lanes,
     store,
     store_masked,
+    sum_lanes,
     where_less,
     zeros,
 )

@@ -12,11 +12,12 @@ import uvloop
 
 from trunkline_loadtest.bench import read_shape
 from trunkline_loadtest.ceilings import measure_ceilings
+from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.figures import Figure
 from trunkline_loadtest.fleet.simulation import FleetConfig
 from trunkline_loadtest.fleet.traffic import Traffic, closed_loop
 from trunkline_loadtest.roofline import ModelSize, Roofline
-from trunkline_loadtest.targets import BenchError, GrpcTarget, Trace
+from trunkline_loadtest.targets import GrpcTarget, Trace
 from trunkline_protos.channels import Credentials
 from trunkline_protos.v1.inference_pb2 import Model
 from trunkline_protos.wire import is_loopback

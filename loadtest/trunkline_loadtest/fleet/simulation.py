@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,7 +20,7 @@ from trunkline_worker.core.kv_cache import KVCache
 from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.speed import calibrate
-from trunkline_worker.core.step import ChunkResult, Sampling, StepPlan, StepResult
+from trunkline_worker.core.step import ChunkResult, Masks, Sampling, StepPlan, StepResult
 
 PAGE_SIZE = 16
 OUTPUT_TOKEN = 0
@@ -54,7 +54,7 @@ class _ModelledRunner:
         )
         self._result = StepResult(results)
 
-    def constrain(self, masks: Mapping[int, bytes]) -> None:
+    def constrain(self, masks: Masks) -> None:
         raise TypeError("simulated requests have no grammar")
 
     def wait(self) -> StepResult:

@@ -1174,6 +1174,8 @@ class WorkerInfo(google.protobuf.message.Message):
     THREADS_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
     KERNEL_FALLBACK_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
+    SPECULATIVE_FIELD_NUMBER: builtins.int
     address: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -1185,6 +1187,10 @@ class WorkerInfo(google.protobuf.message.Message):
     pool: global___Pool.ValueType
     kernel_fallback: builtins.str
     """Why a GPU serves on the slower torch path although the CUDA kernels were wanted. Empty otherwise."""
+    quantization: builtins.str
+    """"int8", "int4", "fp8", or a quantised checkpoint's method. Empty when the weights are of `dtype`."""
+    speculative: builtins.str
+    """"ngram" or the draft model, when the worker speculates."""
     def __init__(
         self,
         *,
@@ -1197,7 +1203,9 @@ class WorkerInfo(google.protobuf.message.Message):
         threads: builtins.int = ...,
         pool: global___Pool.ValueType = ...,
         kernel_fallback: builtins.str = ...,
+        quantization: builtins.str = ...,
+        speculative: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pool", b"pool", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "threads", b"threads"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo

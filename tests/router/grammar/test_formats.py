@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.cluster import collect, joined, until
+from tests.support.engines import always_speculate
 from trunkline import FinishReason, TrunklineError
 from trunkline_worker import guides
 
@@ -86,6 +87,15 @@ async def test_a_grammar_that_would_slow_every_stream_fails_alone(cluster, monke
     with pytest.raises(TrunklineError, match="too slow"):
         await (await cluster.start()).generate("a", regex="a{100}")
     assert cluster.worker.service.totals.generated_tokens == 10
+
+
+async def test_speculation_changes_no_constrained_answer(cluster):
+    client = await cluster.start()
+    options = {"regex": "(ab?c|[0-3]{2})+x{40}", "n": 3, "max_tokens": 200, "seed": 1}
+    expected = (await client.generate("abc12abc", **options)).choices
+    always_speculate(cluster.worker.service.engine.loaded.result().engine)
+    assert (await client.generate("abc12abc", **options)).choices == expected
+    assert 30 < cluster.worker.service.totals.accepted_draft_tokens < cluster.worker.service.totals.draft_tokens
 
 
 async def test_masks_survive_preemption_and_a_move(cluster):

@@ -8,6 +8,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.support.engines import Outcome, sequence
 from tests.support.fakes import FakeRunner, fake_engine, hashed_token, solo_tokens
+from trunkline_worker.core.drafters import ModelDrafter, NgramDrafter
+from trunkline_worker.core.kv_cache import KVCache
+from trunkline_worker.core.speculation import Speculator, StepTimes
 
 PAGE = 2
 TOKENS = st.lists(st.integers(3, 4), min_size=1, max_size=9)
@@ -26,14 +29,37 @@ class NoRepeats:
     def mask(self, token_ids):
         return bytes([0b111000 & ~(1 << token_ids[-1])])
 
+    def masks_after(self, drafts):
+        return [self.mask([token]) for token in drafts[:3]]
+
+
+def often_right(context, admission):
+    return 3 + hashed_token(context, admission) % 3 * (len(context) % 5 > 0)
+
+
+def drafter(kind, rows):
+    if kind == "ngram":
+        return NgramDrafter()
+    return ModelDrafter(
+        FakeRunner(PAGE, often_right), KVCache(9, PAGE), StepTimes((1, 2), (0.01, 0.01)), rows, 5, 17, 9
+    )
+
 
 class EngineMachine(RuleBasedStateMachine):
-    @initialize(pages=st.integers(6, 16), rows=st.integers(1, 5), budget=st.integers(1, 14), depth=st.integers(1, 3))
-    def start(self, pages, rows, budget, depth):
+    @initialize(
+        pages=st.integers(6, 16),
+        rows=st.integers(1, 5),
+        budget=st.integers(1, 14),
+        depth=st.integers(1, 3),
+        drafts=st.sampled_from([None, "ngram", "model"]),
+    )
+    def start(self, pages, rows, budget, depth, drafts):
         self.runner = FakeRunner(PAGE, few_tokens, depth)
         self.engine = fake_engine(self.runner, pages, rows, budget)
         self.scheduler, self.cache, self.budget = self.engine.scheduler, self.engine.scheduler.cache, budget
         self.live, self.history, self.mirror = {}, [[]], set()
+        if drafts:
+            self.scheduler.speculator = Speculator(drafter(drafts, rows), StepTimes((1, 2), (1, 1.01)), 0)
 
     @rule(data=st.data(), tail=TOKENS, max_tokens=st.integers(0, 9), copies=st.integers(1, 3), scored=st.booleans())
     def submit(self, data, tail, max_tokens, copies, scored):

@@ -26,7 +26,6 @@ def folder(original, tmp_path):
     [
         ({"model_type": "gemma2"}, 'model_type = "gemma2" .supported: llama, mistral'),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"rope_scaling": {"type": "longrope"}}, 'type = "longrope"'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),

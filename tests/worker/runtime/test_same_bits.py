@@ -5,7 +5,8 @@ import torch
 
 from tests.support import SMOLLM
 from tests.support.checkpoints import edit_weights, make_checkpoint
-from tests.support.engines import load, random_tokens, run, sequence
+from tests.support.engines import always_speculate, load, random_tokens, run, sequence
+from trunkline_worker.config import StartupError
 from trunkline_worker.core.sequence import Finish
 
 SETTINGS = [
@@ -45,6 +46,41 @@ def test_batched_and_then_cached(model, alone):
     again = run(engine, *requests())
     assert again == alone
     assert [outcome.cached for outcome in again] == [64, 64, 96, 128]
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "itself"])
+def test_speculated_and_preempted(model, alone, drafter):
+    engine = load(model, speculative=drafter.replace("itself", str(model)), kv_cache_tokens=224).engine
+    always_speculate(engine)
+    assert run(engine, *requests()) == alone
+    totals = engine.scheduler.totals
+    assert totals.preemptions > 0
+    assert totals.draft_tokens > 0
+    assert drafter == "ngram" or totals.accepted_draft_tokens == totals.draft_tokens > 40
+
+
+def test_a_draft_model_may_have_a_smaller_table_but_not_another_tokenizer(tmp_path):
+    target, draft = make_checkpoint(tmp_path / "target", vocab_size=400), make_checkpoint(tmp_path / "draft", "gpt2")
+    engine = load(target, speculative=str(draft)).engine
+    always_speculate(engine)
+    found, expected = (
+        run(each, sequence([399, 5], 60, temperature=5, logit_bias=((390, 1.0),)))
+        for each in (engine, load(target).engine)
+    )
+    assert found == expected
+    assert 0 < engine.scheduler.totals.accepted_draft_tokens < engine.scheduler.totals.draft_tokens
+    with pytest.raises(StartupError, match="vocabulary is not that of"):
+        load(target, speculative=SMOLLM)
+
+
+@pytest.mark.parametrize(("quantization", "kv"), [("int8", "fp8"), ("int4", "int8")])
+def test_quantised_paths_agree_too(tmp_path, quantization, kv):
+    options = {"quantization": quantization, "kv_cache_dtype": kv}
+    folder = make_checkpoint(tmp_path)
+    expected = [run(load(folder, threads=1, **options).engine, each)[0] for each in requests()]
+    engine = load(folder, kv_cache_tokens=176, max_num_batched_tokens=11, speculative="ngram", **options).engine
+    always_speculate(engine)
+    assert run(engine, *requests()) == expected
 
 
 def test_chunked(model, alone):

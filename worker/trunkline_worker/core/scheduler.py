@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from trunkline_protos.load import Load
 from trunkline_worker.core.kv_cache import KVCache, PageTable
 from trunkline_worker.core.sequence import Finish, Output, Sequence
-from trunkline_worker.core.step import Admission, Chunk, ChunkResult, StepPlan, StepResult
+from trunkline_worker.core.speculation import Speculator
+from trunkline_worker.core.step import Admission, Chunk, ChunkResult, Masks, StepPlan, StepResult
 from trunkline_worker.core.waiting import WaitingQueue, arrival_order
 
 
@@ -19,6 +20,11 @@ from trunkline_worker.core.waiting import WaitingQueue, arrival_order
 class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
+
+    @property
+    def max_sampled(self) -> int:
+        """Rows of logits in a step. Drafts get those that its sequences leave."""
+        return max(self.max_num_seqs, 32)
 
 
 @dataclass(slots=True)
@@ -32,6 +38,8 @@ class Totals:
     preemptions: int = 0
     displacements: int = 0  # The preemptions of background work that made room for other work to start.
     invalid_logits: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -43,10 +51,11 @@ class _Seat:
     table: PageTable
     num_scheduled: int  # Positions computed or in flight.
     num_tokens: int  # The sequence's tokens, and those being sampled for it.
+    is_held: bool = False  # Its next chunk waits for the result of its last.
 
 
 @dataclass(slots=True)
-class _Draft:
+class _Plan:
     budget: int
     guided: bool = False
     admissions: list[Admission] = field(default_factory=list)
@@ -60,6 +69,7 @@ class Scheduler:
         self.running: dict[int, _Seat] = {}
         self.paused: dict[int, Sequence] = {}
         self.config = config
+        self.speculator: Speculator | None = None
         self.last_added_id = -1
         self.admitted_ids: list[int] = []  # Since the last report.
         self._queues = {background: WaitingQueue(cache.page_size) for background in (False, True)}
@@ -110,26 +120,32 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         """Plan a step. It may be called again before `update` has that step's result."""
         self._step += 1
-        draft = _Draft(self.config.max_num_batched_tokens)
+        plan = _Plan(self.config.max_num_batched_tokens)
         has_room = self._grow_tables()
         for background, waiting in self._queues.items():
             for seat in self.running.values():
-                if draft.budget > 0 and seat.sequence.background is background and self._has_work(seat):
-                    self._take_chunk(seat, draft)
+                if plan.budget > 0 and seat.sequence.background is background and self._has_work(seat):
+                    self._take_chunk(seat, plan)
             if waiting and has_room:
-                has_room = self._admit_waiting(background, draft)
-        if not draft.chunks:
+                has_room = self._admit_waiting(background, plan)
+        if not plan.chunks:
             return None
-        self._in_flight.append(draft.chunks)
-        return StepPlan(tuple(draft.admissions), tuple(chunk for _, chunk in draft.chunks), draft.guided)
+        if self.speculator is not None:
+            self._add_drafts(self.speculator, plan)
+        self._in_flight.append(plan.chunks)
+        return StepPlan(tuple(plan.admissions), tuple(chunk for _, chunk in plan.chunks), plan.guided)
 
-    def masks(self) -> dict[int, bytes]:
-        """For the oldest plan's guided rows. Their sequences have all earlier tokens by now."""
-        return {
-            chunk.row: seat.sequence.guide.mask(seat.sequence.token_ids)
-            for seat, chunk in self._in_flight[0]
-            if seat.sequence.guide is not None and chunk.samples and self._is_seated(seat)
-        }
+    def masks(self) -> Masks:
+        """For the newest plan's guided rows. Their sequences must have all earlier tokens by now."""
+        masks = {}
+        for seat, chunk in self._in_flight[-1]:
+            if (guide := seat.sequence.guide) is not None and chunk.samples and self._is_seated(seat):
+                known = [guide.mask(seat.sequence.token_ids)]
+                if chunk.num_drafts:
+                    known += guide.masks_after(chunk.given[-chunk.num_drafts :])
+                for index, position in enumerate(chunk.sampled_positions):
+                    masks[chunk.row, position] = known[index] if index < len(known) else bytes(len(known[0]))
+        return masks
 
     def update(self, result: StepResult) -> list[Output]:
         """Apply the result of the oldest plan."""
@@ -147,7 +163,8 @@ class Scheduler:
     def _has_work(self, seat: _Seat) -> bool:
         # The last token of an answer is never fed back.
         sequence = seat.sequence
-        return seat.num_scheduled < min(seat.num_tokens, max(sequence.max_length - 1, sequence.num_prompt_tokens))
+        last = max(sequence.max_length - 1, sequence.num_prompt_tokens)
+        return not seat.is_held and seat.num_scheduled < min(seat.num_tokens, last)
 
     def _grow_tables(self) -> bool:
         """Give every running sequence a slot for its next token. False if that preempted more than background work."""
@@ -167,13 +184,13 @@ class Scheduler:
         self.totals.preemptions += 1
         return victim.sequence
 
-    def _admit_waiting(self, background: bool, draft: _Draft) -> bool:
+    def _admit_waiting(self, background: bool, plan: _Plan) -> bool:
         """False if a sequence is left waiting for room."""
 
         def can_displace() -> bool:
             return not background and any(seat.sequence.background for seat in self.running.values())
 
-        if draft.budget == 0 or not (self._free_rows or can_displace()):
+        if plan.budget == 0 or not (self._free_rows or can_displace()):
             return False
         # Background work may stall at any time, so nothing else waits for a page of its.
         seats = [seat for seat in self.running.values() if background or not seat.sequence.background]
@@ -182,7 +199,7 @@ class Scheduler:
             matched, hashes = sequence.num_matched_pages, sequence.hashes(self.cache.page_size)
             if matched < self._reusable_pages(sequence) and hashes[matched] in computing:
                 continue  # It will find that page in the cache once the other has written it.
-            if draft.budget == 0:
+            if plan.budget == 0:
                 return False
             while (seat := self._admit(sequence)) is None:
                 if not can_displace():
@@ -190,23 +207,40 @@ class Scheduler:
                 self._preempt()
                 self.totals.displacements += 1
             token_ids = tuple(sequence.token_ids)
-            draft.admissions.append(Admission(seat.row, token_ids, sequence.num_prompt_tokens, sequence.sampling))
-            self._take_chunk(seat, draft)
+            plan.admissions.append(Admission(seat.row, token_ids, sequence.num_prompt_tokens, sequence.sampling))
+            self._take_chunk(seat, plan)
             computing.add(self._page_being_computed(seat))
         return True
 
-    def _take_chunk(self, seat: _Seat, draft: _Draft) -> None:
+    def _take_chunk(self, seat: _Seat, plan: _Plan) -> None:
         sequence, table, start = seat.sequence, seat.table, seat.num_scheduled
-        end = min(seat.num_tokens, start + draft.budget)
+        end = min(seat.num_tokens, start + plan.budget)
         samples = end == seat.num_tokens and end < sequence.max_length
         num_scored = 0 if sequence.prompt_logprobs is None else max(0, min(end, sequence.num_prompt_tokens - 1) - start)
         pages = tuple(table.pages) if table.changed else None
-        draft.chunks.append((seat, Chunk(seat.row, start, end, pages, samples, num_scored)))
-        draft.budget -= end - start
-        draft.guided |= samples and sequence.guide is not None
+        plan.chunks.append((seat, Chunk(seat.row, start, end, pages, samples, num_scored)))
+        plan.budget -= end - start
+        plan.guided |= samples and sequence.guide is not None
         table.changed = False
         seat.num_scheduled = end
         seat.num_tokens += samples
+
+    def _add_drafts(self, speculator: Speculator, plan: _Plan) -> None:
+        """Guesses get only the budget, logits and pages that everything else has left."""
+        known = [
+            seat.sequence
+            for seat, chunk in plan.chunks
+            if chunk.samples and chunk.start + 1 == chunk.end == len(seat.sequence.token_ids)
+        ]
+        room = min(plan.budget, self.config.max_sampled - len(plan.chunks))
+        proposed = speculator.propose(known, self.config.max_num_batched_tokens - plan.budget, room)
+        for index, (seat, chunk) in enumerate(plan.chunks):
+            seat.is_held |= chunk.samples and speculator.is_active
+            if (drafts := proposed.get(seat.sequence.id)) and self.cache.grow(seat.table, chunk.end + len(drafts)):
+                pages, seat.table.changed = tuple(seat.table.pages) if seat.table.changed else chunk.pages, False
+                given = *chunk.given, *drafts
+                longer = chunk._replace(end=chunk.end + len(drafts), pages=pages, given=given, num_drafts=len(drafts))
+                plan.chunks[index] = seat, longer
 
     def _reusable_pages(self, sequence: Sequence) -> int:
         """The last token is always computed, for its logits; so is a whole prompt that owes logprobs."""
@@ -239,19 +273,25 @@ class Scheduler:
 
     def _apply(self, seat: _Seat, chunk: Chunk, result: ChunkResult) -> Output | None:
         sequence = seat.sequence
-        sequence.num_ever_computed = max(sequence.num_ever_computed, chunk.end)
         if result.invalid_logits:
-            output = sequence.accept(result)
-            self.totals.invalid_logits += output.finish is Finish.INVALID_LOGITS
-            return output
-        if (num_full := chunk.end // self.cache.page_size) > seat.table.num_shared:
-            self.cache.publish(seat.table, sequence.hashes(self.cache.page_size), num_full)
+            failed = sequence.accept(result)
+            self.totals.invalid_logits += failed.finish is Finish.INVALID_LOGITS
+            return failed
         if sequence.prompt_logprobs is not None:
             sequence.prompt_logprobs += result.prompt_logprobs
-        if chunk.end < len(sequence.token_ids):
-            return None
-        output = sequence.accept(result)
-        self.totals.generated_tokens += len(output.token_ids)
+        output, num_computed = None, chunk.end
+        if chunk.end >= len(sequence.token_ids):
+            output = sequence.accept(result)
+            self.totals.generated_tokens += len(output.token_ids)
+            if chunk.num_drafts:
+                num_computed = len(sequence.token_ids) - 1
+                self.totals.draft_tokens += chunk.num_drafts
+                self.totals.accepted_draft_tokens += len(output.token_ids) - 1
+            if chunk.num_drafts or num_computed == seat.num_scheduled:  # No later chunk is in flight.
+                seat.is_held, seat.num_scheduled, seat.num_tokens = False, num_computed, len(sequence.token_ids)
+        sequence.num_ever_computed = max(sequence.num_ever_computed, num_computed)
+        if (num_full := num_computed // self.cache.page_size) > seat.table.num_shared:
+            self.cache.publish(seat.table, sequence.hashes(self.cache.page_size), num_full)
         return output
 
     def _withdraw(self, sequence_id: int) -> Sequence | None:
@@ -266,3 +306,5 @@ class Scheduler:
         del self.running[seat.sequence.id]
         self._free_rows.append(seat.row)
         self.cache.close(seat.table)
+        if self.speculator is not None:
+            self.speculator.forget(seat.sequence)

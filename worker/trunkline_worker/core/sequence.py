@@ -23,6 +23,9 @@ class Guide(Protocol):
     def mask(self, token_ids: list[int]) -> bytes:
         """The tokens that may follow, given all of the sequence's so far. None may, once it has failed."""
 
+    def masks_after(self, drafts: tuple[int, ...]) -> list[bytes]:
+        """The mask after each guess, from where the last mask left off. It stays there, and may give fewer."""
+
 
 class Output(NamedTuple):
     """What one step gave one sequence."""

@@ -1,6 +1,7 @@
 """What the scheduler and a runner say to each other. All of it is frozen and picklable."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -52,6 +53,12 @@ class Chunk(NamedTuple):
     pages: tuple[int, ...] | None  # The row's page table, when it has changed.
     samples: bool  # Sample the token at `end`.
     num_scored: int = 0  # Give the logprobs of this many prompt tokens, from start + 1.
+    given: tuple[int, ...] = ()  # The tokens just before `end`, where the runner may not have them.
+    num_drafts: int = 0  # Of those, the last that are guesses. The position of each is sampled too.
+
+    @property
+    def sampled_positions(self) -> range:
+        return range(self.end - self.num_drafts, self.end + self.samples)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +75,20 @@ class ChunkResult(NamedTuple):
     invalid_logits: bool = False
 
 
+def settle(
+    chunk: Chunk, token_ids: Sequence[int], logprobs: Sequence[Logprob], scored: tuple[Logprob, ...], spoilt: bool
+) -> ChunkResult:
+    """Keep what was sampled after right guesses only. A negative token stands for invalid logits."""
+    count, drafts = min(1, len(token_ids)), chunk.given[len(chunk.given) - chunk.num_drafts :]
+    while count < len(token_ids) and token_ids[count - 1] == drafts[count - 1] and token_ids[count] >= 0:
+        count += 1
+    invalid = spoilt or (count > 0 and token_ids[0] < 0) or any(math.isnan(entry.logprob) for entry in scored)
+    return ChunkResult(tuple(token_ids[:count]), tuple(logprobs[:count]), scored, invalid)
+
+
+Masks = Mapping[tuple[int, int], bytes]  # By row and sampled position. A token's bit, lowest first, lets it be drawn.
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
     chunks: tuple[ChunkResult, ...]  # In the plan's order.
@@ -82,11 +103,8 @@ class Runner(Protocol):
 
     def launch(self, plan: StepPlan) -> None: ...
 
-    def constrain(self, masks: Mapping[int, bytes]) -> None:
-        """Sample the newest plan, which is guided, before any other is launched.
-
-        A row's mask has a bit for each token, lowest first, that is set where the token may be drawn.
-        """
+    def constrain(self, masks: Masks) -> None:
+        """Sample the newest plan, which is guided, before any other is launched."""
 
     def wait(self) -> StepResult:
         """The result of the oldest such plan."""

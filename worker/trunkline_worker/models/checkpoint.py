@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import safetensors
 import torch
@@ -19,6 +20,35 @@ _SAMPLES = 1024  # Values of each tensor that go into the revision. Training cha
 _BASE_PREFIXES = ("model.", "transformer.")  # Present or not, depending on the class that was saved.
 
 
+class Part(NamedTuple):
+    """start..stop of a dimension of `total`."""
+
+    total: int
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, total: int) -> "Part":
+        return cls(total, 0, total)
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def shape_of(self, name: str) -> tuple[int, ...]: ...
+
+    def read(self, name: str, *shape: int, kinds: tuple[torch.dtype, ...] = ()) -> Tensor:
+        """Mapped, so only what is used of it is read. It must be of one of `kinds`, or else of 16- or 32-bit floats."""
+
+
 def _open(path: Path) -> Any:
     try:
         return safetensors.safe_open(path, framework="pt")
@@ -27,41 +57,51 @@ def _open(path: Path) -> Any:
 
 
 class Checkpoint:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], skips: Callable[[str], bool] | None = None) -> None:
+        """`skips` is given for a quantised checkpoint, and names the tensors that are not needed."""
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
         self._unread: dict[str, int] = {}
         counts = dict.fromkeys(_DTYPES.values(), 0)
         for path in files:
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
-                    if key.endswith(_BUFFERS):
+                    if key.endswith(_BUFFERS) or (skips and skips(key)):
                         continue
                     header = file.get_slice(key)
-                    if header.get_dtype() not in _DTYPES:
-                        raise StartupError(f"{path.name}: {key} is {header.get_dtype()}; supported: F32, F16, BF16")
+                    if header.get_dtype() not in _DTYPES and not skips:
+                        supported = "supported: F32, F16, BF16, unless config.json has a quantization_config"
+                        raise StartupError(f"{path.name}: {key} is {header.get_dtype()}; {supported}")
                     name = key.split(".", 1)[1] if key.startswith(_BASE_PREFIXES) else key
                     self._places[name] = path, key
+                    self._shapes[name] = tuple(header.get_shape())
                     self._unread[name] = math.prod(header.get_shape())
-                    counts[_DTYPES[header.get_dtype()]] += self._unread[name]
+                    if header.get_dtype() in _DTYPES:
+                        counts[_DTYPES[header.get_dtype()]] += self._unread[name]
         self.dtype = max(counts, key=counts.__getitem__)
-        self.num_weights = sum(counts.values())
         self._progress: tqdm[Any] | None = None
         self._samples: dict[str, bytes] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._places:
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        if name not in self._shapes:
             raise StartupError(f"the checkpoint has no tensor {name}")
+        return self._shapes[name]
+
+    def read(self, name: str, *shape: int, kinds: tuple[torch.dtype, ...] = ()) -> Tensor:
+        self.shape_of(name)
         path, key = self._places[name]
         # Mapped anew for each tensor, so that the file's pages leave this process once it is packed.
         with _open(path) as file:
             tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise StartupError(f"{path.name}: {key} has shape {list(tensor.shape)}; config.json implies {list(shape)}")
+        if tensor.dtype not in (kinds := kinds or tuple(_DTYPES.values())):
+            raise StartupError(f"{path.name}: {key} is {tensor.dtype}; expected {' or '.join(map(str, kinds))}")
         if self._progress is None:
-            self._progress = tqdm(desc="Loading weights", total=self.num_weights, unit="", unit_scale=True)
+            self._progress = tqdm(desc="Loading weights", total=sum(self._unread.values()), unit="", unit_scale=True)
         self._progress.update(self._unread.pop(name, 0))
         self._samples[name] = tensor.flatten()[:: tensor.numel() // _SAMPLES | 1].float().numpy().tobytes()
         return tensor

@@ -46,6 +46,13 @@ class Decoder:
     final_norm: Norm
     head: Matrix
 
+    @property
+    def num_bytes(self) -> int:
+        """Of its matrices."""
+        matrices = [self.embedding, self.position_embedding, self.head]
+        matrices += [each for layer in self.layers for each in (layer.qkv, layer.output, layer.up, layer.down)]
+        return sum({id(each): each.num_bytes for each in matrices if each is not None}.values())
+
     def forward(self, batch: ForwardBatch, caches: list[KVLayer], space: Workspace) -> None:
         """Write the batch's KV, and leave each token's final state in `space.hidden`."""
         kernels, config, count = self.kernels, self.config, len(batch.token_ids)

@@ -31,8 +31,6 @@ def find_family(config: Settings) -> Family:
         raise config.refuse("model_type", f"supported: {', '.join(_FAMILIES)}")
     if family.architecture not in (config.get("architectures", []) or [family.architecture]):
         raise config.refuse("architectures", f"of this family, only {family.architecture} is supported")
-    if config.get("quantization_config", {}):
-        raise config.refuse("quantization_config", "quantised checkpoints are not supported")
     if not config.get("is_causal", True):
         raise config.refuse("is_causal", "only causal attention is supported")
     return family

@@ -35,7 +35,7 @@ def load(loader: Loader) -> Decoder:
     hidden, inner = config.hidden_size, config.intermediate_size
 
     def linear(name: str, num_inputs: int, num_outputs: int) -> Matrix:
-        return loader.matrix(read(f"{name}.weight", num_inputs, num_outputs).T, read(f"{name}.bias", num_outputs))
+        return loader.linear({name: num_outputs}, num_inputs, has_bias=True, transposed=True)
 
     def layer(name: str) -> Layer:
         return Layer(
@@ -48,7 +48,7 @@ def load(loader: Loader) -> Decoder:
             down=linear(f"{name}.mlp.c_proj", inner, hidden),
         )
 
-    embedding, head = loader.embedding_and_head("wte.weight")
+    embedding, head = loader.embedding_and_head("wte")
     positions = loader.matrix(read("wpe.weight", config.max_positions, hidden))
     layers = [layer(f"h.{index}") for index in range(config.num_layers)]
     final_norm = loader.norm("ln_f", hidden, has_bias=True)

@@ -71,6 +71,6 @@ def load(loader: Loader) -> Decoder:
             down=loader.linear({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias),
         )
 
-    embedding, head = loader.embedding_and_head("embed_tokens.weight")
+    embedding, head = loader.embedding_and_head("embed_tokens")
     layers = [layer(f"layers.{index}") for index in range(config.num_layers)]
     return Decoder(config, loader.kernels, embedding, None, layers, loader.norm("norm", hidden), head)

@@ -8,6 +8,7 @@ import torch
 
 from trunkline_kernels.gpu import Driver
 from trunkline_kernels.operations import Kernels
+from trunkline_kernels.quantized import FLOAT8
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
@@ -17,6 +18,13 @@ from trunkline_worker.runtime.gpu_kernels import choose_kernels
 
 logger = logging.getLogger(__name__)
 
+_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "int8": torch.int8,
+    "fp8": FLOAT8,
+}
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
@@ -74,7 +82,7 @@ def place_on_gpu(
 
 
 def _dtype(name: str, default: torch.dtype) -> torch.dtype:
-    return {"auto": default, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
+    return _DTYPES.get(name, default)
 
 
 def _numba_kernels(config: EngineConfig, threads: int) -> Kernels:

@@ -1,8 +1,7 @@
 """Runs step plans on a GPU. `launch` only queues work, so the next step is planned and queued while this one runs."""
 
-import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -11,9 +10,9 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.gpu import Gpu
-from trunkline_kernels.operations import INVALID_TOKEN, KVLayer, Scores
+from trunkline_kernels.operations import KVLayer, Scores
 from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.core.step import Admission, Chunk, ChunkResult, Logprob, StepPlan, StepResult
+from trunkline_worker.core.step import Admission, Chunk, Logprob, Masks, StepPlan, StepResult, settle
 from trunkline_worker.models.decoder import Decoder, Workspace
 from trunkline_worker.runtime.gpu_inputs import PADDING, GpuInputs
 from trunkline_worker.runtime.sampler import Sampler, read_scores
@@ -34,7 +33,7 @@ def bucket_sizes(limits: SchedulerConfig) -> list[int]:
 class _Launched:
     plan: StepPlan
     prompt_scores: list[list[_Scoring]]  # For each chunk.
-    read_samples: Callable[[], list[tuple[int, Logprob | None]]]  # For each chunk that samples.
+    read_samples: Callable[[], list[tuple[int, Logprob | None]]]  # For each sampled position.
     read_spoilt: Callable[[], set[int]]  # The rows whose chunk left a state that is not finite.
     wait: Callable[[], None]
 
@@ -77,7 +76,7 @@ class GpuRunner:
         if not plan.guided:
             self.constrain({})
 
-    def constrain(self, masks: Mapping[int, bytes]) -> None:
+    def constrain(self, masks: Masks) -> None:
         plan, ends = self._newest
         read_spoilt = self._check_states(plan.chunks, ends)
         prompt_scores = [self._score_prompt(chunk, ends[chunk.row]) for chunk in plan.chunks]
@@ -90,11 +89,9 @@ class GpuRunner:
         samples, spoilt, results = iter(step.read_samples()), step.read_spoilt(), []
         for chunk, slices in zip(step.plan.chunks, step.prompt_scores, strict=True):
             scored = tuple(entry for read in slices for entry in read())
-            token, logprob = next(samples) if chunk.samples else (None, None)
-            invalid = chunk.row in spoilt or token == INVALID_TOKEN or any(math.isnan(e.logprob) for e in scored)
-            results.append(
-                ChunkResult(() if token is None else (token,), (logprob,) if logprob else (), scored, invalid)
-            )
+            own = [next(samples) for _ in chunk.sampled_positions]
+            logprobs = [logprob for _, logprob in own if logprob is not None]
+            results.append(settle(chunk, [token for token, _ in own], logprobs, scored, chunk.row in spoilt))
         return StepResult(tuple(results))
 
     def _run_forward(self, planned: Sequence[Chunk]) -> dict[int, int]:
@@ -122,13 +119,14 @@ class GpuRunner:
         return lambda: {row for row, size in sizes.items() if not sums[ends[row] - size : ends[row]].isfinite().all()}
 
     def _sample(
-        self, chunks: list[Chunk], ends: dict[int, int], masks: Mapping[int, bytes]
+        self, chunks: list[Chunk], ends: dict[int, int], masks: Masks
     ) -> Callable[[], list[tuple[int, Logprob | None]]]:
         if not chunks:
             return list
-        logits = self._compute_logits([ends[chunk.row] - 1 for chunk in chunks])
-        tokens = self._sampler.sample(logits, [(self._rows[chunk.row], chunk.end) for chunk in chunks], masks)
-        wanted = [self._rows[chunk.row].sampling.logprobs for chunk in chunks]
+        places = [(chunk, position) for chunk in chunks for position in chunk.sampled_positions]
+        logits = self._compute_logits([ends[chunk.row] - 1 - chunk.end + position for chunk, position in places])
+        tokens = self._sampler.sample(logits, [(self._rows[chunk.row], position) for chunk, position in places], masks)
+        wanted = [self._rows[chunk.row].sampling.logprobs for chunk, _ in places]
         if wanted.count(None) == len(wanted):
             downloaded = self._staging.download(tokens)
             return lambda: [(token, None) for token in downloaded.tolist()]

@@ -1,21 +1,20 @@
-"""Runs a step plan on the model."""
+"""Runs a step plan on a CPU."""
 
-import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import islice
 
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import INVALID_TOKEN, KVLayer
+from trunkline_kernels.operations import KVLayer, SamplingBatch
 from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.core.step import Admission, Chunk, ChunkResult, Logprob, StepPlan, StepResult
+from trunkline_worker.core.step import Admission, Chunk, Logprob, Masks, StepPlan, StepResult, settle
 from trunkline_worker.models.decoder import Decoder, Workspace
 from trunkline_worker.runtime.inputs import Inputs
-from trunkline_worker.runtime.sampler import Sampler
+from trunkline_worker.runtime.sampler import Sampler, edits_logits, sampling_columns
 
-_SCORED_PER_SLICE = 32  # A prompt's logits are never all in memory at once.
 _MAX_RECORDINGS = 128
 
 
@@ -23,88 +22,106 @@ class ModelRunner:
     depth = 1
 
     def __init__(self, model: Decoder, caches: list[KVLayer], limits: SchedulerConfig, max_model_len: int) -> None:
-        kernels, max_tokens = model.kernels, limits.max_num_batched_tokens
-        max_logits = max(limits.max_num_seqs, _SCORED_PER_SLICE)
+        kernels, max_tokens, max_logits = model.kernels, limits.max_num_batched_tokens, limits.max_sampled
         self._model = model
         self._caches = caches
-        self._inputs = Inputs(kernels.device, limits.max_num_seqs + 1, max_model_len, max_tokens)
+        self._inputs = Inputs(limits.max_num_seqs + 1, max_model_len, max_tokens)
         self._space = Workspace(model.config, kernels, max_tokens)
         self._sampler = Sampler(kernels, self._inputs.token_table)
-        self._indices = torch.zeros(max_logits, dtype=torch.int32, device=kernels.device)
         self._logits = self._space.hidden.new_empty(max_logits, model.config.vocab_size)
+        kinds = torch.int32, torch.int32, torch.float32, torch.int32, torch.float32, torch.float32, torch.int64
+        self._indices, self._tokens, *self._settings = columns = [torch.zeros(max_logits, dtype=kind) for kind in kinds]
+        self._views = [column.numpy() for column in (*columns, self._inputs.token_table)]
         self._rows: dict[int, Admission] = {}
-        self._newest = StepPlan((), ())
+        self._newest: tuple[StepPlan, dict[int, int]] = StepPlan((), ()), {}
         self._results: deque[StepResult] = deque()
         self._forward = lru_cache(_MAX_RECORDINGS)(self._record_forward)
         self._head = lru_cache(_MAX_RECORDINGS)(self._record_head)
 
     def launch(self, plan: StepPlan) -> None:
-        self._rows.update((admission.row, admission) for admission in plan.admissions)
-        self._forward(self._inputs.load(plan))()
-        self._newest = plan
+        for admission in plan.admissions:
+            self._rows[admission.row] = admission
+        ends = self._inputs.load(plan)
+        self._forward(max(ends.values()))()
+        self._newest = plan, ends
         if not plan.guided:
             self.constrain({})
 
-    def constrain(self, masks: Mapping[int, bytes]) -> None:
-        plan, offset = self._newest, 0
-        prompt_logprobs, last_tokens, spoilt = [], [], set()
-        for chunk in plan.chunks:
-            prompt_logprobs.append(self._score_prompt(chunk, offset) if chunk.num_scored else ())
-            offset += chunk.end - chunk.start
-            if chunk.samples:
-                last_tokens.append(offset - 1)
-            elif not self._space.hidden[offset - 1].isfinite().all():
-                # Zero times NaN reaches earlier positions of the chunk, so none of its pages may be shared.
-                spoilt.add(chunk.row)
-        sampled = iter(self._sample([chunk for chunk in plan.chunks if chunk.samples], last_tokens, masks))
+    def constrain(self, masks: Masks) -> None:
+        plan, ends = self._newest
+        places = [(chunk, position) for chunk in plan.chunks for position in chunk.sampled_positions]
+        indices = [ends[chunk.row] - 1 - chunk.end + position for chunk, position in places]
+        targets = [(self._rows[chunk.row], position) for chunk, position in places]
+        tokens, scores = self._sample(targets, indices, masks) if places else ([], [])
 
-        results = []
-        for chunk, scored in zip(plan.chunks, prompt_logprobs, strict=True):
-            token_ids, logprobs = next(sampled) if chunk.samples else ((), ())
-            invalid = (
-                chunk.row in spoilt or INVALID_TOKEN in token_ids or any(math.isnan(entry.logprob) for entry in scored)
-            )
-            results.append(ChunkResult(token_ids, logprobs, scored, invalid))
+        results, token_ids, logprobs = [], iter(tokens), iter(scores)
+        for chunk in plan.chunks:
+            count, end = chunk.num_drafts + chunk.samples, ends[chunk.row]
+            own = list(islice(token_ids, count)), [each for each in islice(logprobs, count) if each is not None]
+            scored = self._score_prompt(chunk, end) if chunk.num_scored else ()
+            # Zero times NaN reaches earlier positions of the chunk, so none of its pages may be shared.
+            spoilt = not chunk.samples and not self._space.hidden[end - 1].isfinite().all()
+            results.append(settle(chunk, *own, scored, spoilt))
         self._results.append(StepResult(tuple(results)))
 
     def wait(self) -> StepResult:
         return self._results.popleft()
 
     def _sample(
-        self, chunks: list[Chunk], indices: list[int], masks: Mapping[int, bytes]
-    ) -> list[tuple[tuple[int, ...], tuple[Logprob, ...]]]:
-        if not chunks:
-            return []
-        logits = self._compute_logits(indices)
-        targets = [(self._rows[chunk.row], chunk.end) for chunk in chunks]
-        tokens = self._sampler.sample(logits, targets, masks)
-        wanted = [admission.sampling.logprobs for admission, _ in targets]
-        if all(count is None for count in wanted):
-            return [((token,), ()) for token in tokens.tolist()]
-        scores = self._sampler.score(logits, tokens, [count or 0 for count in wanted])
-        return [
-            ((score.token_id,), () if count is None else (score,)) for score, count in zip(scores, wanted, strict=True)
-        ]
+        self, targets: list[tuple[Admission, int]], indices: list[int], masks: Masks
+    ) -> tuple[list[int], list[Logprob | None]]:
+        count, settings = len(targets), [admission.sampling for admission, _ in targets]
+        if masks or self._logits.dtype is not torch.float32 or any(map(edits_logits, settings)):
+            logits = self._compute_logits(indices)
+            self._tokens[:count] = self._sampler.sample(logits, targets, masks)
+            tokens: list[int] = self._views[1][:count].tolist()
+        else:
+            logits, tokens = self._logits, self._sample_unedited(targets, indices)
+        wanted = [each.logprobs for each in settings]
+        if wanted.count(None) == count:
+            return tokens, []
+        scores = self._sampler.score(logits[:count], self._tokens[:count], [each or 0 for each in wanted])
+        return tokens, [None if each is None else score for score, each in zip(scores, wanted, strict=True)]
 
-    def _score_prompt(self, chunk: Chunk, offset: int) -> tuple[Logprob, ...]:
+    def _sample_unedited(self, targets: list[tuple[Admission, int]], indices: list[int]) -> list[int]:
+        """The usual case, in one recording with the head."""
+        count, (index_view, token_view, *setting_views, token_table) = len(targets), self._views
+        index_view[:count] = indices
+        for view, column in zip(setting_views, sampling_columns(targets), strict=True):
+            view[:count] = column
+        self._head(count, True)()
+        tokens: list[int] = token_view[:count].tolist()
+        for (admission, position), token in zip(targets, tokens, strict=True):
+            token_table[admission.row, position] = max(token, 0)
+        return tokens
+
+    def _score_prompt(self, chunk: Chunk, end: int) -> tuple[Logprob, ...]:
+        """In slices, so that a prompt's logits are never all in memory at once."""
         num_top = self._rows[chunk.row].sampling.prompt_logprobs or 0
         following = self._inputs.token_table[chunk.row, chunk.start + 1 : chunk.start + 1 + chunk.num_scored]
         scores: list[Logprob] = []
-        for token_ids in torch.split(following, _SCORED_PER_SLICE):
-            first = offset + len(scores)
+        for token_ids in torch.split(following, len(self._logits)):
+            first = end - (chunk.end - chunk.start) + len(scores)
             logits = self._compute_logits(range(first, first + len(token_ids)))
             scores += self._sampler.score(logits, token_ids, [num_top] * len(token_ids))
         return tuple(scores)
 
     def _compute_logits(self, indices: Sequence[int]) -> Tensor:
-        self._indices[: len(indices)] = torch.tensor(indices)
-        self._head(len(indices))()
+        self._views[0][: len(indices)] = indices
+        self._head(len(indices), False)()
         return self._logits[: len(indices)].float()
 
     def _record_forward(self, num_tokens: int) -> Callable[[], None]:
         batch = self._inputs.batch(num_tokens)
         return self._model.kernels.record(lambda: self._model.forward(batch, self._caches, self._space))
 
-    def _record_head(self, count: int) -> Callable[[], None]:
-        indices, out = self._indices[:count], self._logits[:count]
-        return self._model.kernels.record(lambda: self._model.logits(indices, self._space, out))
+    def _record_head(self, count: int, samples: bool) -> Callable[[], None]:
+        indices, logits, tokens = self._indices[:count], self._logits[:count], self._tokens[:count]
+        temperature, top_k, top_p, min_p, noise_key = (column[:count] for column in self._settings)
+
+        def head() -> None:
+            self._model.logits(indices, self._space, logits)
+            if samples:
+                self._model.kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, noise_key), tokens)
+
+        return self._model.kernels.record(head)

@@ -3,7 +3,7 @@
 import math
 import struct
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, SamplingBatch, Scores
-from trunkline_worker.core.step import Admission, Logprob, Sampling
+from trunkline_worker.core.step import Admission, Logprob, Masks, Sampling
 
 Upload = Callable[[Sequence[float], torch.dtype], Tensor]
 
@@ -26,7 +26,18 @@ def noise_key(sampling: Sampling, position: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _edits_logits(sampling: Sampling) -> bool:
+def sampling_columns(targets: Sequence[tuple[Admission, int]]) -> Iterator[Sequence[float]]:
+    """The values of a SamplingBatch, in the order of its fields."""
+
+    def row(sampling: Sampling, position: int) -> tuple[float, ...]:
+        if sampling.temperature <= _GREEDY_TEMPERATURE:
+            return 0.0, 0, 1.0, 0.0, 0
+        return sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, noise_key(sampling, position)
+
+    return zip(*(row(admission.sampling, position) for admission, position in targets), strict=True)
+
+
+def edits_logits(sampling: Sampling) -> bool:
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
     return bool(sampling.logit_bias or sampling.held_back) or penalties != (1, 0, 0)
 
@@ -53,37 +64,36 @@ class Sampler:
         self._token_table = token_table
         self._upload = upload
 
-    def sample(
-        self, logits: Tensor, targets: Sequence[tuple[Admission, int]], masks: Mapping[int, bytes] | None = None
-    ) -> Tensor:
+    def sample(self, logits: Tensor, targets: Sequence[tuple[Admission, int]], masks: Masks | None = None) -> Tensor:
         """Sample each target's token at its position, and append it to the target's row."""
         settings = [admission.sampling for admission, _ in targets]
-        has_edits = any(map(_edits_logits, settings))
+        has_edits = any(map(edits_logits, settings))
         if has_edits or masks:
             logits = logits.clone()  # Logprobs are read from the model's own.
         if masks:
-            self._mask(logits, {index: masks[each.row] for index, (each, _) in enumerate(targets) if each.row in masks})
+            places = [(admission.row, position) for admission, position in targets]
+            self._mask(logits, {index: masks[place] for index, place in enumerate(places) if place in masks})
         if has_edits:
             for row_logits, (admission, position) in zip(logits, targets, strict=True):
                 history = self._token_table[admission.row, :position]
                 self._edit(row_logits, admission.sampling, history, admission.num_prompt_tokens)
 
         tensor = self._upload
-        temperatures = [s.temperature * (s.temperature > _GREEDY_TEMPERATURE) for s in settings]
+        temperatures, top_k, top_p, min_p, keys = sampling_columns(targets)
         batch = SamplingBatch(
             temperature=tensor(temperatures, torch.float32),
-            top_k=tensor([s.top_k for s in settings], torch.int32),
-            top_p=tensor([s.top_p for s in settings], torch.float32),
-            min_p=tensor([s.min_p for s in settings], torch.float32),
-            noise_key=tensor([noise_key(admission.sampling, position) for admission, position in targets], torch.int64),
+            top_k=tensor(top_k, torch.int32),
+            top_p=tensor(top_p, torch.float32),
+            min_p=tensor(min_p, torch.float32),
+            noise_key=tensor(keys, torch.int64),
             all_greedy=not any(temperatures),
         )
         tokens = torch.empty(len(targets), dtype=torch.int32, device=logits.device)
         self._kernels.sample(logits, batch, tokens)
         width = self._token_table.shape[1]
-        places = tensor([admission.row * width + position for admission, position in targets], torch.int64)
+        cells = tensor([admission.row * width + position for admission, position in targets], torch.int64)
         # A row that failed may still be fed back before the scheduler hears of it, so it needs a real token.
-        self._token_table.put_(places, tokens.clamp(min=0))
+        self._token_table.put_(cells, tokens.clamp(min=0))
         return tokens
 
     def score(self, logits: Tensor, token_ids: Tensor, num_top: Sequence[int]) -> list[Logprob]:

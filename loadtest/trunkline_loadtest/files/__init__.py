@@ -1,0 +1,1 @@
+"""The files that users hand over: text, and rows of prompts."""

@@ -1,0 +1,70 @@
+"""How many guesses are checked, and where they come from."""
+
+import random
+
+import pytest
+
+from tests.support.engines import random_tokens, run, sequence
+from tests.support.fakes import FakeRunner, fake_engine, hashed_token, scripted, solo_tokens
+from trunkline_worker.core.drafters import ModelDrafter, NgramDrafter
+from trunkline_worker.core.kv_cache import KVCache
+from trunkline_worker.core.speculation import Speculator, StepTimes
+
+# Eight tokens take as long as reading the weights does.
+TIMES = StepTimes((1, 8, 16), (1.0, 1.1, 2.2))
+
+
+def engine_with(drafter, choose, depth=1):
+    engine = fake_engine(FakeRunner(4, choose, depth), num_pages=4096, max_num_seqs=32, budget=256)
+    engine.scheduler.speculator = Speculator(drafter, TIMES, 0)
+    return engine
+
+
+def draft_model(choose, cost=0.05):
+    runner = FakeRunner(4, choose)
+    return runner, ModelDrafter(runner, KVCache(4096, 4), StepTimes((1, 8), (cost, 2 * cost)), 32, 256, 4096, 320)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_quotation_takes_a_fraction_of_the_steps(depth):
+    text = random_tokens(200)
+    engine = engine_with(NgramDrafter(), scripted(*text), depth)
+    assert run(engine, sequence(text, 200))[0].token_ids == text
+    assert len(engine.runner.plans) < 40
+    assert engine.scheduler.totals.accepted_draft_tokens == 200 - len(engine.runner.plans)
+
+
+def test_a_full_batch_does_not_speculate():
+    text = random_tokens(60)
+    engine = engine_with(NgramDrafter(), scripted(*text))
+    run(engine, *(sequence(text, 60) for _ in range(24)))
+    assert engine.scheduler.totals.draft_tokens < 24
+
+
+def test_an_ngram_guess_continues_the_longest_of_the_recent_matches():
+    rng = random.Random(0)
+    for _ in range(300):
+        tokens = rng.choices([3, 4, 70000], k=rng.randrange(1, 30))
+        (guess,) = NgramDrafter().guess([(sequence(tokens, 1), [])])
+        assert (guess is None) == (tokens[-1] not in tokens[:-1])
+        if guess is not None:
+            wanted = [*tokens[-guess.grade :], guess.token]
+            assert any(tokens[start : start + len(wanted)] == wanted for start in range(len(tokens)))
+
+
+@pytest.mark.parametrize(("is_right", "cost", "most"), [(True, 0.05, 0.3), (False, 0.05, 1.05), (True, 1, 1.0)])
+def test_a_draft_model_runs_only_while_it_pays(is_right, cost, most):
+    runner, drafter = draft_model(hashed_token if is_right else scripted(2), cost)
+    engine, request = engine_with(drafter, hashed_token), sequence(random_tokens(30), 300)
+    assert run(engine, request)[0].token_ids == solo_tokens(request)
+    steps = [TIMES(1 + plan.chunks[0].num_drafts) for plan in engine.runner.plans]
+    assert sum(steps) + cost * len(runner.plans) <= most * 300
+    assert drafter.cache.num_available == drafter.cache.num_pages
+
+
+def test_a_draft_model_keeps_its_own_cache_of_prefixes():
+    (runner, drafter), prefix = draft_model(hashed_token), random_tokens(200)
+    engine = engine_with(drafter, hashed_token)
+    for tail in (5, 6, 7):
+        run(engine, sequence([*prefix, tail], 60))
+    assert 200 < runner.num_computed < 200 + 3 * 65

@@ -1,0 +1,52 @@
+"""How wide a model's weights are kept, and so how much memory they take."""
+
+from dataclasses import dataclass
+
+import torch
+
+from trunkline_kernels.quantized import Code
+from trunkline_worker.config import StartupError
+from trunkline_worker.models.config import ModelConfig
+from trunkline_worker.models.published import Scheme
+
+_CODES = {"int8": Code.INT8, "int4": Code.UINT4, "fp8": Code.FP8}
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype
+    name: str = ""  # Of the quantisation.
+    published: Scheme | None = None
+
+    @property
+    def layer_code(self) -> Code | None:
+        return self.published.code if self.published else _CODES.get(self.name)
+
+    @property
+    def table_code(self) -> Code | None:
+        """For the embedding and the head, whose errors reach the logits undamped."""
+        return Code.INT8 if self.name and not self.published else None
+
+    def weight_bytes(self, shape: ModelConfig) -> int:
+        tables = shape.num_head_weights * (1 if shape.tied_embeddings else 2)
+        positions = 0 if shape.rope else shape.max_positions * shape.hidden_size
+        return self._bytes(shape.num_layer_weights, tables) + positions * self.dtype.itemsize
+
+    def step_bytes(self, shape: ModelConfig) -> int:
+        return self._bytes(shape.num_layer_weights, shape.num_head_weights)
+
+    def _bytes(self, in_layers: int, in_tables: int) -> int:
+        codes = self.layer_code, self.table_code
+        layer, table = (self.dtype.itemsize if code is None else code.bytes_a_weight for code in codes)
+        return round(in_layers * layer + in_tables * table)
+
+
+def quantization_name(asked: str | None, published: Scheme | None) -> str:
+    """vLLM's users name a checkpoint's own method, so that is accepted too."""
+    if published is None:
+        if asked and asked not in _CODES:
+            raise StartupError(f"--quantization {asked}: the checkpoint is not quantised; choose {', '.join(_CODES)}")
+        return asked or ""
+    if asked and asked != published.method:
+        raise StartupError(f"--quantization {asked}: the checkpoint is quantised already, with {published.method}")
+    return published.method
