@@ -26,7 +26,7 @@ def _check(module: str, *arguments: object) -> list[Finding]:
 def sections(plan: Plan) -> list[Section]:
     """With the default sizes, the limits add up to less than ten minutes."""
     kernels: list[Section] = [
-        (f"kernels, {dtype}, head {head_dim}", 45, partial(_check, "kernels", plan, dtype, head_dim))
+        (f"kernels, {dtype}, head {head_dim}", 35, partial(_check, "kernels", plan, dtype, head_dim))
         for dtype in plan.sizes.dtypes
         for head_dim in plan.sizes.head_dims
     ]
@@ -34,7 +34,8 @@ def sections(plan: Plan) -> list[Section]:
         ("primitives", 40, partial(_check, "primitives", plan)),
         *kernels,
         ("attention", 50, partial(_check, "attention", plan)),
-        ("model", 180, partial(_check, "model", plan)),
+        ("quantised", 90, partial(_check, "quantized", plan)),
+        ("model", 150, partial(_check, "model", plan)),
     ]
 
 

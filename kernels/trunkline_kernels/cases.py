@@ -213,7 +213,8 @@ NORM_CASES = tuple(NormCase(*each) for each in product((5, 48, 577, 4104), _BOTH
 ACTIVATE_CASES = tuple(ActivateCase(*each) for each in product((83, 1032), Activation, (1, 2), (1, 200)))
 _NARROW_SHAPES = (
     (1, 64, 64),
-    (7, 37, 21, 16, False, True),
+    (7, 37, 22, 16, False, True),
+    (3, 64, 21),
     (19, 1120, 70, 128, True, True),
     (90, 160, 48, 160, False, True),
     (70, 96, 40, 64, True, False),

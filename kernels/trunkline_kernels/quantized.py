@@ -77,6 +77,7 @@ class Coding:
     zeros: Tensor | None
     unit: float  # A power of two that brings the scales into float16's range.
     order: Tensor | None  # int32: each column's input, where they differ. Padding reads the input after the last, as 0.
+    is_per_output: bool  # All of an output's scales are the same.
 
 
 def align(weight: Quantized) -> tuple[Tensor, Coding]:
@@ -94,7 +95,10 @@ def align(weight: Quantized) -> tuple[Tensor, Coding]:
     scales = weight.scales[:, sources]
     unit = 2.0 ** (int(torch.frexp(scales.abs().nan_to_num(0, 0).max())[1]) - 15)
     zeros = None if weight.zeros is None else weight.zeros[:, sources]
-    return codes, Coding(weight.code, (scales / unit).half(), zeros, unit, None if in_place else order.int())
+    is_per_output = weight.scales.shape[1] == 1
+    return codes, Coding(
+        weight.code, (scales / unit).half(), zeros, unit, None if in_place else order.int(), is_per_output
+    )
 
 
 def quantize(weight: Tensor, code: Code, device: torch.device) -> Quantized:
@@ -111,10 +115,10 @@ def quantize(weight: Tensor, code: Code, device: torch.device) -> Quantized:
     return stack(parts)
 
 
-def narrow_kv(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[..., head_dim] as codes, and a float32 scale for each head."""
-    scales = heads.float().abs().amax(dim=-1, keepdim=True) / KV_LIMITS[dtype]
-    scaled = heads.float() * _inverse(scales)
+def narrow_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """[..., width] as 8-bit codes, and a float32 scale for each row."""
+    scales = rows.float().abs().amax(dim=-1, keepdim=True) / KV_LIMITS[dtype]
+    scaled = rows.float() * _inverse(scales)
     return (scaled.round() if dtype is torch.int8 else scaled).to(dtype), scales[..., 0]
 
 

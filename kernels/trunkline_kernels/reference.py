@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from trunkline_kernels.operations import (
     Scores,
     Spans,
 )
-from trunkline_kernels.quantized import GROUP, KV_LIMITS, Code, Coding, Quantized, align, narrow_kv
+from trunkline_kernels.quantized import GROUP, KV_LIMITS, Code, Coding, Quantized, align, narrow_rows
 
 _GATHERED_ELEMENTS = 1 << 27  # Of the keys that one attention call copies out of their pages.
 _WIDENED_WEIGHTS = 1 << 24  # Of a quantised matrix, at a time.
@@ -53,9 +54,8 @@ class TorchKernels:
         codes, coding = align(weight)
         zeros, order = (None if part is None else place(part) for part in (coding.zeros, coding.order))
         data = place(codes[:, ::2] | codes[:, 1::2] << 4 if coding.code is Code.UINT4 else codes)
-        return Matrix(
-            data, bias, num_outputs, num_inputs, Coding(coding.code, place(coding.scales), zeros, coding.unit, order)
-        )
+        placed = replace(coding, scales=place(coding.scales), zeros=zeros, order=order)
+        return Matrix(data, bias, num_outputs, num_inputs, placed)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
         return 2 * PAGE_SIZE * num_kv_heads * (head_dim * dtype.itemsize + 4 * (dtype in KV_LIMITS))
@@ -109,7 +109,7 @@ class TorchKernels:
             if cache.scales is None:
                 pool[slots] = heads.to(pool.dtype)
             else:
-                codes, cache.scales[..., index][slots] = narrow_kv(heads, pool.dtype)
+                codes, cache.scales[..., index][slots] = narrow_rows(heads, pool.dtype)
                 pool.view(torch.uint8)[slots] = codes.view(torch.uint8)
 
     def attend(

@@ -16,12 +16,13 @@ from trunkline_kernels.cuda.variants import Variants, every_variant
 ATTENTION = (r"LDGSTS.*\.128", r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4")
 VECTORS = (r"LDG.*\.128", r"STG.*\.128")
 REQUIRED = {"decode": ATTENTION, "prefill": ATTENTION, "norm": VECTORS, "activate": VECTORS, "store_kv": VECTORS}
+REQUIRED |= {"narrow_linear": VECTORS[:1], "widen": VECTORS}
 TENSOR_CORES = {"bf16": r"HMMA\.16816\.F32\.BF16", "f16": r"HMMA\.16816\.F32"}
 
 
 def faults(variant, ptx, architecture):
     assembled, required = inspect(ptx, architecture), REQUIRED.get(variant.kernel.__name__, ())
-    if required is ATTENTION:
+    if required is ATTENTION or variant.kernel.__name__ == "narrow_linear":
         required += (TENSOR_CORES[variant.half],)
     found = {f"no {pattern}" for pattern in required if not any(re.fullmatch(pattern, op) for op in assembled.opcodes)}
     if assembled.local_bytes:

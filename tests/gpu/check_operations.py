@@ -11,11 +11,22 @@ from tests.ptx.machine import Order
 from tests.ptx.program import PtxError
 from tests.stand_in.gpu import SMALL_CARD, StandInGpu
 from tests.support import CACHE_DIR
-from trunkline_kernels.cases import ActivateCase, MismatchError, NormCase, PagedCase, SampleCase, Setup, make_batch
+from trunkline_kernels.cases import (
+    NARROW_CASES,
+    ActivateCase,
+    MismatchError,
+    NarrowCase,
+    NormCase,
+    PagedCase,
+    SampleCase,
+    Setup,
+    make_batch,
+)
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import ReplayCase, cases_for, compare
 from trunkline_kernels.cuda.variants import HALVES, HEAD_DIMS
 from trunkline_kernels.operations import Activation, Norm
+from trunkline_kernels.quantized import KV_LIMITS, Code
 
 H100 = replace(SMALL_CARD, num_multiprocessors=132)
 TABLE = {case: head_dim for head_dim in HEAD_DIMS for case in cases_for(head_dim)}
@@ -25,8 +36,8 @@ PAGED = PagedCase(4, 2, 64, window=20, rotated=True, lengths=(3, 17, 100), num_c
 NORM = NormCase(4104, has_bias=True, has_delta=True)
 
 
-def make_kernels(gpu, dtype=torch.bfloat16, head_dim=64):
-    return CudaKernels(gpu, dtype, head_dim, CACHE_DIR / "kernels")
+def make_kernels(gpu, dtype=torch.bfloat16, head_dim=64, narrow_kv=False):
+    return CudaKernels(gpu, dtype, head_dim, CACHE_DIR / "kernels", narrow_kv)
 
 
 @cache
@@ -44,6 +55,29 @@ def _one_thread():
 @pytest.mark.parametrize("case", TABLE, ids=str)
 def test_the_table(case, dtype, order):
     assert compare(kernels_in(order, dtype, TABLE[case]), case) <= 0.5
+
+
+@pytest.mark.parametrize(("dtype", "order"), RUNS[1::2])
+@pytest.mark.parametrize("case", NARROW_CASES, ids=str)
+def test_quantised_products(case, dtype, order):
+    assert compare(kernels_in(order, dtype, 64), case) <= 0.5
+
+
+def test_the_native_fp8_product_is_used_only_where_cards_have_it():
+    case, counts = NarrowCase(Code.FP8, 90, 160, 48, 160), []
+    for architecture in (80, 89):
+        compare(make_kernels(gpu := StandInGpu(card=replace(SMALL_CARD, architecture=architecture))), case)
+        counts.append(gpu.counts["widen"])
+    assert counts == [1, 0]
+
+
+@pytest.mark.parametrize("kv_dtype", KV_LIMITS)
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_8_bit_pages(head_dim, dtype, kv_dtype):
+    order = Order.BACKWARD if kv_dtype is torch.int8 else Order.SHUFFLED
+    case = PagedCase(6, 2, head_dim, window=90, lengths=(3, 17, 130), num_cached=30)
+    assert compare(make_kernels(StandInGpu(order=order), dtype, head_dim, True), case, kv_dtype) <= 0.5
 
 
 @pytest.mark.parametrize(("multiprocessors", "merges"), [(1, 0), (132, 1)])
@@ -98,6 +132,7 @@ def test_a_vocabulary_that_takes_the_largest_block():
         ("prefill", r"\.x4\.trans", ".x4", PAGED, MismatchError, "times what is allowed"),
         ("prefill", r"0fFF800000", "0f00000000", PAGED, MismatchError, "times what is allowed"),
         ("decode", r"f32\.bf16\.bf16", "f32.f16.f16", PAGED, MismatchError, "times what is allowed"),
+        ("narrow_linear", r"bar\.sync\s+0;", "", NarrowCase(Code.UINT4, 2, 64, 16), PtxError, "before it was written"),
         ("merge", r"ex2\.approx\.ftz", "abs", PAGED, MismatchError, "times what is allowed"),
         ("store_kv", r"\+16\]", "+0]", PAGED, MismatchError, "times what is allowed"),
         ("store_kv", r"\+0\]", "+4]", PAGED, PtxError, "misaligned"),

@@ -56,6 +56,7 @@ def test_every_section_runs(tmp_path):
     found = statuses(tmp_path / "report.json")
     assert found["primitives"] == ["measured", *["passed"] * 4]
     assert set(found["kernels, torch.bfloat16, head 64"]) == {"passed"}
+    assert found["quantised"] == ["passed"] * 26 + ["measured"] * 13
     assert found["model"][:4] == ["passed", "passed", "measured", "measured"]
     assert [status in ("met", "missed") for status in found["attention"][1:] + found["model"][4:]] == [True] * 4
 

@@ -14,7 +14,7 @@ from tests.stand_in.gpu import StandInGpu, driver_of
 from tests.stand_in.serving import load_on, logprobs_of, requests
 from tests.support import CACHE_DIR
 from tests.support.checkpoints import make_checkpoint
-from tests.support.engines import load, run, sequence
+from tests.support.engines import always_speculate, load, run, sequence
 from trunkline_kernels.cuda.compiler import Compiler
 from trunkline_kernels.cuda.variants import Variants
 from trunkline_worker.config import StartupError
@@ -122,6 +122,19 @@ def test_gpt2_with_its_layer_norms_and_biases(tmp_path, checked_cache, monkeypat
     model = load_on(StandInGpu(), folder, checked_cache)
     assert model.kernels == "numba (sm_90)"
     assert_like_the_reference(run(model.engine, *requests()), folder)
+
+
+def test_quantised_weights_and_pages_with_speculation(tmp_path):
+    folder = make_checkpoint(tmp_path / "model", **SHAPE, hidden_size=64, intermediate_size=96)
+    options, gpu = {"quantization": "int4", "kv_cache_dtype": "int8"}, StandInGpu()
+    model = load_on(gpu, folder, speculative="ngram", max_model_len=48, max_num_batched_tokens=16, **options)
+    always_speculate(model.engine)
+    (found,) = run(model.engine, sequence([5, 6, 7] * 6, 12, logprobs=0, logit_bias=((5, 9.0), (6, 9.0))))
+    scored = sequence([5, 6, 7] * 6 + found.token_ids, 0, prompt_logprobs=0)
+    (expected,) = run(load(folder, kernels="torch", **options).engine, scored)
+    torch.testing.assert_close(logprobs_of([found]), logprobs_of([expected])[-12:], atol=0.1, rtol=0)
+    assert (model.kernels, model.engine.scheduler.totals.accepted_draft_tokens > 0) == ("numba (sm_90)", True)
+    assert gpu.counts["narrow_linear"] > 0 < gpu.counts["replays"]
 
 
 def test_a_pass_is_stored_for_this_card_only(qwen, checked_cache):

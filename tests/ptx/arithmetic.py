@@ -57,6 +57,16 @@ def _insert_bits(field: NDArray, base: NDArray, position: NDArray, length: NDArr
     return base & ~mask | field << position & mask
 
 
+def _permute(low: NDArray, high: NDArray, selector: NDArray) -> NDArray:
+    """Each nibble picks one of eight bytes, or with its top bit that byte's sign."""
+    both, result = low.astype(np.uint64) | high.astype(np.uint64) << 32, np.zeros_like(low)
+    for place in range(4):
+        nibble = selector >> 4 * place & 15
+        byte = (both >> (8 * (nibble & 7)).astype(np.uint64) & 255).astype(np.uint32)
+        result |= np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * place
+    return result
+
+
 def _wide(a: NDArray) -> NDArray:
     return a.astype(f"{a.dtype.kind}{2 * a.itemsize}")
 
@@ -72,7 +82,8 @@ _OPERATIONS = (
     (rf"add\.({_INTEGER}|f32)", "T T", np.add),
     (rf"sub\.({_INTEGER}|f32)", "T T", np.subtract),
     (r"add\.rz\.(f32)", "T T", _add_towards_zero),
-    (r"mul\.(f32)", "T T", np.multiply),
+    (r"mul(?:\.rn)?\.(f32)", "T T", np.multiply),
+    (r"div\.rn\.(f32)", "T T", np.divide),
     (rf"mul\.lo\.({_INTEGER})", "T T", np.multiply),
     (r"mul\.wide\.([us](?:16|32))", "T T", lambda a, b: _wide(a) * _wide(b)),
     (rf"mad\.lo\.({_INTEGER})", "T T T", lambda a, b, c: a * b + c),
@@ -90,6 +101,7 @@ _OPERATIONS = (
     (rf"shl\.({_BITS})", "T u32", _shift(np.left_shift)),
     (rf"shr\.({_INTEGER})", "T u32", _shift(np.right_shift)),
     (r"bfi\.(b32|b64)", "T T u32 u32", _insert_bits),
+    (r"prmt\.(b32)", "T T T", _permute),
     (rf"selp\.({_ANY})", "T T pred", lambda a, b, chosen: np.where(chosen, a, b)),
     (r"ex2\.approx\.ftz\.(f32)", "T", _flushed(np.exp2)),
     (r"lg2\.approx\.ftz\.(f32)", "T", _flushed(np.log2)),

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from tests.ptx.program import Instruction, Operand, PtxError
 from tests.ptx.warp import TYPES, Action, Warp, reader
 
+_COPIES = (("cp.async.cg.shared.global", "16"), ("cp.async.ca.shared.global", "8"))
+
 
 def address_reader(operand: str, space: str) -> Callable[[Warp], NDArray]:
     """The active lanes' addresses for an operand such as [%rd1+16]."""
@@ -23,8 +25,10 @@ def decode(instruction: Instruction) -> Action:
         return _load_parameter(operands[0], operands[1].strip("[]"), found[1])
     if found := re.fullmatch(r"(ld|st)\.(global|shared)(?:\.v[24])?\.([bus](?:32|64)|f32)", opcode):
         return (_load if found[1] == "ld" else _store)(*operands, *found.groups()[1:])
-    if opcode == "cp.async.cg.shared.global" and len(operands) == 4 and operands[2] == "16":
-        return _copy(operands[0], operands[1], operands[3])
+    if found := re.fullmatch(r"ld\.global\.u(8|16)", opcode):
+        return _load_part(*operands, int(found[1]))
+    if len(operands) == 4 and (opcode, operands[2]) in _COPIES:
+        return _copy(operands[0], operands[1], int(operands[2]), operands[3])
     if opcode == "cp.async.wait_all":
         return _wait
     raise PtxError(f"{instruction.text} is not modelled")
@@ -57,6 +61,18 @@ def _load(targets: Operand, source: str, space: str, kind: str) -> Action:
     return load
 
 
+def _load_part(target: str, source: str, bits: int) -> Action:
+    addresses, dtype = address_reader(source, "global"), np.uint16 if target.startswith("%rs") else np.uint32
+
+    def load(warp: Warp) -> None:
+        if ((at := addresses(warp)) % (bits // 8)).any():
+            raise PtxError(f"misaligned global access of {bits} bits")
+        values = warp.memory.load(at & -4, 1)[:, 0] >> 8 * (at & 3) & (1 << bits) - 1
+        warp.write_active(target, _extended(target, values.astype(dtype)))
+
+    return load
+
+
 def _store(target: str, sources: Operand, space: str, kind: str) -> Action:
     addresses = address_reader(target, space)
     readers = [reader(name, "u64" if name.startswith("%rd") else kind) for name in _names(sources)]
@@ -72,14 +88,14 @@ def _store(target: str, sources: Operand, space: str, kind: str) -> Action:
     return store
 
 
-def _copy(target: str, source: str, size: str) -> Action:
+def _copy(target: str, source: str, num_bytes: int, size: str) -> Action:
     targets, sources, sizes = address_reader(target, "shared"), address_reader(source, "global"), reader(size, "u32")
 
     def copy(warp: Warp) -> None:
         real_bytes = sizes(warp)[warp.active]
-        if ((real_bytes != 0) & (real_bytes != 16)).any():
+        if ((real_bytes != 0) & (real_bytes != num_bytes)).any():
             raise PtxError("a partial cp.async is not modelled")
-        words = warp.memory.load(sources(warp), 4) * (real_bytes > 0)[:, None]
+        words = warp.memory.load(sources(warp), num_bytes // 4) * (real_bytes > 0)[:, None]
         warp.copies.append(
             (np.flatnonzero(warp.active), warp.shared.start_store(warp.active_blocks(), targets(warp), words))
         )

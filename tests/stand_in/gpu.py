@@ -26,6 +26,8 @@ def driver_of(gpu):
 
 def _words(tensor):
     with torch._C.DisableTorchFunction():
+        if tensor.nbytes % 4:  # Only scales and zeros, which no kernel writes.
+            tensor = torch.nn.functional.pad(tensor.view(-1).view(torch.uint8), (0, -tensor.nbytes % 4))
         return tensor.view(-1).view(torch.int32).numpy().view("u4")
 
 
@@ -41,7 +43,15 @@ class _Capture(TorchFunctionMode):
         if "out" in kwargs:
             self.nodes.append(partial(function, *args, **kwargs))
             return kwargs["out"]
-        if function.__name__ not in ("__get__", "__getitem__", "__len__", "dim", "data_ptr", "is_contiguous"):
+        if function.__name__ not in (
+            "__get__",
+            "__getitem__",
+            "__len__",
+            "dim",
+            "data_ptr",
+            "is_contiguous",
+            "new_empty",
+        ):
             raise RuntimeError(f"{function.__name__} in a captured pass is not modelled")
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(args[1:])):
             raise RuntimeError("indexing by a tensor in a captured pass is not modelled")

@@ -49,7 +49,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
     if share is None:
         placement = place_on_cpu(config, checkpoint.dtype)
     else:
-        placement = place_on_gpu(config, driver, share, shape, checkpoint.dtype)
+        placement = place_on_gpu(replace(config, quantization=quantization), driver, share, shape, checkpoint.dtype)
     precision = Precision(placement.dtype, quantization, published)
     weight_bytes = precision.weight_bytes(shape)
     if weight_bytes >= placement.memory_bytes:

@@ -43,6 +43,8 @@ def decode(
     table_width: int,
     keys: Halves,
     values: Halves,
+    scales: Floats,
+    is_fp8: int,
     num_kv_heads: int,
     group: int,
     scale: float,
@@ -53,6 +55,7 @@ def decode(
     partials: Floats,
     partial_logs: Floats,
     head_dim: Constant,
+    is_narrow: Constant,
 ) -> None:
     """A block is one warp: (16 query heads of a KV head, a token, a split of its visible pages).
 
@@ -72,8 +75,10 @@ def decode(
     sums, log_totals = ptx.registers(MAX_SUMS), ptx.registers(2)
     attend_rows(
         advance(qkv, (token * num_kv_heads * (group + 2) + kv_head * group) * head_dim),
-        advance(keys, kv_head * head_dim),
-        advance(values, kv_head * head_dim),
+        advance(keys, kv_head * head_dim >> is_narrow),
+        advance(values, kv_head * head_dim >> is_narrow),
+        advance(scales, 2 * kv_head),
+        is_fp8,
         advance(page_table, rows[token] * table_width),
         num_kv_heads,
         group,
@@ -89,6 +94,7 @@ def decode(
         head_dim,
         1,
         PAGE_SIZE,
+        is_narrow,
     )
 
     column = 2 * (ptx.thread_index() & 3)
@@ -149,6 +155,8 @@ def prefill(
     table_width: int,
     keys: Halves,
     values: Halves,
+    scales: Floats,
+    is_fp8: int,
     num_kv_heads: int,
     group: int,
     scale: float,
@@ -156,6 +164,7 @@ def prefill(
     out: Halves,
     starts: Ints,
     head_dim: Constant,
+    is_narrow: Constant,
     warps: Constant,
     tile_keys: Constant,
 ) -> None:
@@ -175,8 +184,10 @@ def prefill(
     sums, log_totals = ptx.registers(MAX_SUMS), ptx.registers(2)
     attend_rows(
         advance(qkv, (first_token * num_kv_heads * (group + 2) + kv_head * group) * head_dim),
-        advance(keys, kv_head * head_dim),
-        advance(values, kv_head * head_dim),
+        advance(keys, kv_head * head_dim >> is_narrow),
+        advance(values, kv_head * head_dim >> is_narrow),
+        advance(scales, 2 * kv_head),
+        is_fp8,
         advance(page_table, rows[first_token] * table_width),
         num_kv_heads,
         group,
@@ -192,6 +203,7 @@ def prefill(
         head_dim,
         warps,
         tile_keys,
+        is_narrow,
     )
 
     for half in range(2):

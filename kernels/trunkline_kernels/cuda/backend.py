@@ -1,20 +1,32 @@
 """The operations as launches of the CUDA kernels. Kernels take raw pointers, so their tensors are checked here."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cuda import attention, flash, vocabulary
+from trunkline_kernels.cuda import attention, flash, narrow_linear, vocabulary
 from trunkline_kernels.cuda.compiler import Compiler, Variant
 from trunkline_kernels.cuda.primitives import VECTOR, WARP
-from trunkline_kernels.cuda.variants import HALVES, HEAD_DIMS, Variants
-from trunkline_kernels.gpu import Argument, Gpu, Grid
-from trunkline_kernels.operations import PAGE_SIZE, Activation, ForwardBatch, KVLayer, Norm, Rotary, SamplingBatch
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.cuda.variants import HALVES, HEAD_DIMS, Variants, narrow_variants
+from trunkline_kernels.gpu import Argument, Gpu, Grid, Launch
+from trunkline_kernels.operations import (
+    PAGE_SIZE,
+    Activation,
+    ForwardBatch,
+    KVLayer,
+    Matrix,
+    Norm,
+    Rotary,
+    SamplingBatch,
+)
+from trunkline_kernels.quantized import FLOAT8, GROUP, KV_LIMITS, Code, Coding, Quantized, narrow_rows
+from trunkline_kernels.reference import TorchKernels, in_column_order
 
+FEW_ROWS = 64  # Up to here, reading quantised weights once is the cost. Beyond it, cuBLAS multiplies faster.
+_WIDENED_WEIGHTS = 1 << 27
 _NO_WINDOW = 1 << 30
 _RESERVED_SHARED_BYTES = 1024  # The driver's own, in every block.
 _DECODE_WAVES = 8  # A decode grid is at most this many times what the chip holds, which bounds what splits write.
@@ -22,9 +34,9 @@ _DECODE_WAVES = 8  # A decode grid is at most this many times what the chip hold
 
 def refusal(dtype: torch.dtype, kv_dtype: torch.dtype, head_dim: int, *widths: int) -> str | None:
     """Why the kernels cannot run a model with these hidden and MLP widths, if they cannot."""
-    if dtype not in HALVES or kv_dtype is not dtype:
+    if dtype not in HALVES or (kv_dtype is not dtype and kv_dtype not in KV_LIMITS):
         flags = "--dtype and --kv-cache-dtype"
-        return f"the CUDA kernels need {flags} both bfloat16 or both float16, not {dtype} and {kv_dtype}"
+        return f"the CUDA kernels need {flags} both bfloat16 or both float16, or 8-bit KV, not {dtype} and {kv_dtype}"
     if head_dim not in HEAD_DIMS:
         return f"the CUDA kernels need one of the head sizes {HEAD_DIMS}, not {head_dim}"
     if any(width % VECTOR for width in widths):
@@ -36,10 +48,18 @@ def _count(total: int, each: int) -> int:
     return -(-total // each)
 
 
-class CudaKernels(TorchKernels):
-    """For one type and head size. Matrix products, lookups and scores stay with torch, as does the pages' layout."""
+def _multiply_in_fp8(x: Tensor, codes: Tensor, coding: Coding, out: Tensor) -> None:
+    """Each token is rounded to FP8 too. The scales come after, as every release of torch can do on every such card."""
+    inputs, scales = narrow_rows(x, FLOAT8)
+    one = scales.new_ones(())
+    sums = torch._scaled_mm(inputs, codes.view(FLOAT8).T, one, one, out_dtype=torch.bfloat16)
+    torch.mul(sums.mul_(scales[:, None]), coding.scales[:, 0].float() * coding.unit, out=out)
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, head_dim: int, cache_dir: Path) -> None:
+
+class CudaKernels(TorchKernels):
+    """For one type and head size. Dense products, lookups and scores stay with torch, as do all layouts."""
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, head_dim: int, cache_dir: Path, narrow_kv: bool = False) -> None:
         super().__init__(gpu.device, dtype)
         card = gpu.card
         if reason := refusal(dtype, dtype, head_dim):
@@ -48,9 +68,10 @@ class CudaKernels(TorchKernels):
         self.name = f"numba (sm_{card.architecture})"
         self._gpu = gpu
         self._head_dim = head_dim
-        self._variants = Variants.of(dtype, head_dim)
-        compiler = Compiler(cache_dir)
-        self._launches = {each: gpu.load(compiler.binary(each, card.architecture)) for each in self._variants.all()}
+        self._variants = Variants.of(dtype, head_dim, narrow_kv)
+        self._narrow_kv, self._architecture, self._compiler = narrow_kv, card.architecture, Compiler(cache_dir)
+        self._launches: dict[Variant, Launch] = {}
+        self._load(self._variants.all())
 
         resident = card.shared_bytes // (self._variants.decode.shared_bytes + _RESERVED_SHARED_BYTES)
         self._decode_blocks = card.num_multiprocessors * resident
@@ -62,6 +83,39 @@ class CudaKernels(TorchKernels):
         """Runs the operations once first: cuBLAS sets itself up on first use, which a capture forbids."""
         operations()
         return self._gpu.capture(operations)
+
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+        if isinstance(weight, Quantized):
+            self._load(narrow_variants(self.activation_dtype, weight.code))
+        return super().matrix(weight, bias)
+
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
+        if table.coding is None or table.coding.order is not None:
+            super().embed(ids, table, out)
+        else:
+            self._widen(table.data, table.coding, self._checked(ids, torch.int32, len(out)), 0, out)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if (coding := matrix.coding) is None:
+            super().linear(x, matrix, out)
+            return
+        x, (count, num_outputs) = in_column_order(x, coding), out.shape
+        if count <= FEW_ROWS and num_outputs % 2 == 0:
+            num_groups, tile = coding.scales.shape[1], narrow_linear.TILE
+            weights = matrix.data, coding.scales, coding.zeros, coding.unit
+            target = self._checked(out, self.activation_dtype, count, matrix.num_outputs)
+            arguments = self._vectors(x, count, num_groups * GROUP), *weights, target, count, num_groups, num_outputs
+            variant = narrow_variants(self.activation_dtype, coding.code)[0]
+            self._launch(variant, (_count(num_outputs, tile), _count(count, tile), 1), arguments)
+        elif coding.code is Code.FP8 and coding.is_per_output and self._architecture >= 89 and num_outputs % 16 == 0:
+            _multiply_in_fp8(x, matrix.data, coding, out)
+        else:
+            widened = x.new_empty(min(num_outputs, _WIDENED_WEIGHTS // x.shape[1] // 64 * 64), x.shape[1])
+            for first in range(0, num_outputs, len(widened)):
+                self._widen(matrix.data, coding, None, first, part := widened[: num_outputs - first])
+                torch.mm(x, part.T, out=out[:, first : first + len(part)])
+        if matrix.bias is not None:
+            torch.add(out, matrix.bias, out=out)
 
     def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         count, width = out.shape
@@ -124,6 +178,17 @@ class CudaKernels(TorchKernels):
         )
         self._launch(self._variants.sample, (count, 1, 1), (logits, vocab_size, *columns), threads)
 
+    def _widen(self, codes: Tensor, coding: Coding, ids: Tensor | None, first: int, out: Tensor) -> None:
+        num_groups, variant = coding.scales.shape[1], narrow_variants(self.activation_dtype, coding.code)[1]
+        target = self._vectors(out, len(out), num_groups * GROUP)
+        arguments = codes, coding.scales, coding.zeros, coding.unit, ids, first, target, num_groups
+        self._launch(variant, (len(out), _count(num_groups, variant.threads), 1), arguments, num_groups)
+
+    def _load(self, variants: Iterable[Variant]) -> None:
+        for variant in variants:
+            if variant not in self._launches:
+                self._launches[variant] = self._gpu.load(self._compiler.binary(variant, self._architecture))
+
     def _count_splits(self, num_blocks: int, num_pages: int) -> tuple[int, int]:
         """Those that fill the chip once, and the most that a context of up to `num_pages` may take."""
         even = max(1, min(self._decode_blocks // num_blocks, num_pages, attention.MAX_SPLITS))
@@ -141,14 +206,19 @@ class CudaKernels(TorchKernels):
         """What every kernel that touches pages takes first."""
         count, group, table = len(qkv), self._group(qkv, cache), batch.page_table
         pool = len(cache.keys), PAGE_SIZE, cache.num_kv_heads, self._head_dim
+        if (cache.scales is not None) != self._narrow_kv:
+            raise ValueError(f"these kernels were not compiled for pages of {cache.keys.dtype}")
+        kind = cache.keys.dtype if self._narrow_kv else None
         return (
             self._vectors(qkv, count, (group + 2) * cache.num_kv_heads * self._head_dim),
             self._checked(batch.positions, torch.int32, count),
             self._checked(batch.rows, torch.int32, count),
             self._checked(table, torch.int32, *table.shape),
             table.shape[1],
-            self._vectors(cache.keys, *pool),
-            self._vectors(cache.values, *pool),
+            self._vectors(cache.keys, *pool, dtype=kind),
+            self._vectors(cache.values, *pool, dtype=kind),
+            cache.scales,
+            int(kind is FLOAT8),
             cache.num_kv_heads,
             group,
         )

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels import cases
-from trunkline_kernels.cases import Case, MismatchError, PagedCase, SampleCase, Setup
+from trunkline_kernels.cases import Case, MismatchError, NarrowCase, PagedCase, SampleCase, Setup
+from trunkline_kernels.cuda.backend import FEW_ROWS
 from trunkline_kernels.cuda.primitives import VECTOR
 from trunkline_kernels.operations import Activation, Kernels, Norm
+from trunkline_kernels.quantized import Code
 from trunkline_kernels.reference import TorchKernels
 
+_FP8_INPUT_ERROR = 0.15  # Where the inputs may be rounded to FP8 too.
 _ROUNDINGS = 4  # The error allowed, in steps of the type at a row's largest value.
 
 
@@ -59,23 +62,35 @@ def cases_for(head_dim: int) -> list[Case]:
     return [*rowwise, *paged, *cases.SAMPLE_CASES, ReplayCase(head_dim)]
 
 
-def model_cases(num_heads: int, num_kv_heads: int, head_dim: int, vocab_size: int) -> list[Case]:
+def model_cases(
+    num_heads: int, num_kv_heads: int, head_dim: int, vocab_size: int, narrow_kv: bool = False
+) -> list[Case]:
     """The table, and a model's own shapes."""
     own = PagedCase(num_heads, num_kv_heads, head_dim, rotated=True, lengths=(1, 18, 70), num_cached=16)
-    return [*cases_for(head_dim), own, SampleCase(vocab_size)]
+    found = [*cases_for(head_dim), own, SampleCase(vocab_size)]
+    if not narrow_kv:
+        return found
+    # A computed key may differ in its last bit, and so by a whole step of an 8-bit code.
+    return [
+        replace(case, rotated=False) if isinstance(case, PagedCase) else case
+        for case in found
+        if not isinstance(case, ReplayCase)
+    ]
 
 
-def compare(kernels: Kernels, case: Case) -> float:
+def compare(kernels: Kernels, case: Case, kv_dtype: torch.dtype | None = None) -> float:
     """Return the worst row's error as a share of what is allowed, or raise MismatchError."""
     dtype = kernels.activation_dtype
-    expected = case.run(Setup(TorchKernels(torch.device("cpu"), torch.float32), dtype))
-    found = case.run(Setup(kernels, dtype))
+    expected = case.run(Setup(TorchKernels(torch.device("cpu"), torch.float32), dtype, kv_dtype))
+    found = case.run(Setup(kernels, dtype, kv_dtype))
     if isinstance(case, SampleCase):
         if not torch.equal(found, expected):
             raise MismatchError(f"{case}: {int((found != expected).sum())} of {len(found)} tokens differ")
         return 0.0
     roundings = 2 * _ROUNDINGS if isinstance(case, ReplayCase) else _ROUNDINGS  # It chains five operations.
     allowed = roundings * torch.finfo(dtype).eps * expected.abs().amax(dim=-1, keepdim=True)
+    if isinstance(case, NarrowCase) and case.code is Code.FP8 and case.rows > FEW_ROWS:
+        allowed = _FP8_INPUT_ERROR * expected.abs().amax(dim=-1, keepdim=True)
     error = float(((found - expected).abs() / allowed).max())
     if not error <= 1:
         raise MismatchError(f"{case}: the error is {error:.3g} times what is allowed")

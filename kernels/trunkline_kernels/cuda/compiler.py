@@ -38,10 +38,11 @@ class Variant:
     threads: int = 1024  # The most in a block.
     shared_bytes: int = 0
     min_blocks: int = 1  # That must fit the registers of one multiprocessor.
+    label: str = ""
 
     @property
     def name(self) -> str:
-        return "-".join(filter(None, [self.kernel.__name__, self.half, *map(str, self.constants[:1])]))
+        return "-".join(filter(None, [self.kernel.__name__, self.half, self.label]))
 
 
 def source_digest() -> str:

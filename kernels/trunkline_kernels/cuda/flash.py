@@ -2,7 +2,8 @@
 
 A query row is one (token, head) pair, and the heads of one KV head are adjacent rows, so they share each pass over
 its pages whatever the grouped-query ratio. A warp owns 16 rows. Shared memory holds the block's queries and two
-stages of keys and values: one is multiplied while the other arrives.
+stages of keys and values: one is multiplied while the other arrives. 8-bit pages always arrive in the second,
+and are widened into the first.
 
 A lane holds two rows, `lane // 4` and eight below it, in the layout that `multiply` describes.
 """
@@ -11,7 +12,8 @@ import math
 
 from trunkline_kernels.cuda import primitives as ptx
 from trunkline_kernels.cuda.compiler import helper
-from trunkline_kernels.cuda.primitives import VECTOR, WARP, Halves, Ints, Registers, advance, divide, f32, i32
+from trunkline_kernels.cuda.narrow_pages import fetch_codes, widen_codes
+from trunkline_kernels.cuda.primitives import VECTOR, WARP, Floats, Halves, Ints, Registers, advance, divide, f32, i32
 from trunkline_kernels.cuda.reductions import lanes_max, lanes_sum
 from trunkline_kernels.operations import PAGE_SIZE
 
@@ -149,6 +151,8 @@ def attend_rows(
     queries: Halves,
     keys: Halves,
     values: Halves,
+    scales: Floats,
+    is_fp8: int,
     pages: Ints,
     num_kv_heads: int,
     group: int,
@@ -164,6 +168,7 @@ def attend_rows(
     head_dim: int,
     warps: int,
     tile_keys: int,
+    is_narrow: int,
 ) -> None:
     """Attend to keys begin..end with a block of one sequence's `num_rows` rows, whose row 0 is at `first_position`.
 
@@ -186,13 +191,23 @@ def attend_rows(
     other = i32(stage + 2 * tile_keys * _pitch(head_dim))
 
     _fetch_queries(queries, (group + 2) * slot_stride, group, first_row, num_rows, head_dim, warps)
-    _fetch_tile(stage, keys, values, pages, slot_stride, begin, end, head_dim, warps, tile_keys)
+    if is_narrow:
+        fetch_codes(other, keys, values, scales, pages, num_kv_heads, begin, end, head_dim, warps, tile_keys)
+    else:
+        _fetch_tile(stage, keys, values, pages, slot_stride, begin, end, head_dim, warps, tile_keys)
     start = begin
     while start < end:
         following = i32(start + tile_keys)
         ptx.wait_for_copies()
         ptx.barrier()  # This stage has arrived, and every warp has finished with the other.
-        if following < end:
+        if is_narrow:
+            widen_codes(keys, other, stage, _pitch(head_dim), is_fp8, head_dim, warps, tile_keys)
+            ptx.barrier()
+            if following < end:
+                fetch_codes(
+                    other, keys, values, scales, pages, num_kv_heads, following, end, head_dim, warps, tile_keys
+                )
+        elif following < end:
             _fetch_tile(other, keys, values, pages, slot_stride, following, end, head_dim, warps, tile_keys)
         _score(keys, stage, scores, head_dim, tile_keys)
         if (following > earliest) | (i32(latest - start) >= window):
@@ -200,7 +215,8 @@ def attend_rows(
             _mask(scores, 1, lower - start, window, tile_keys)
         _soften(scores, sums, peaks, totals, scale, head_dim, tile_keys)
         _accumulate(values, stage, scores, sums, head_dim, tile_keys)
-        stage, other = other, stage
+        if not is_narrow:
+            stage, other = other, stage
         start = following
 
     for half in range(2):

@@ -17,6 +17,8 @@ from numba.cuda.extending import intrinsic
 # A kernel's annotations are its native signature. `int` and `float` are 32 bits wide.
 Halves = Annotated[Any, "half"]
 Floats = Annotated[Any, "float32"]
+Bytes = Annotated[Any, "uint8"]
+Shorts = Annotated[Any, "uint16"]
 Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
 Constant = Annotated[int, "constant"]  # Fixed at compile time, so that loops over it unroll.
@@ -75,6 +77,23 @@ def _unary(instruction: str) -> Callable[..., Any]:
     return _primitive(lambda x: (types.float32(types.float32), emit))
 
 
+def _rounded_once(instruction: str) -> Callable[..., Any]:
+    def emit(builder: Any, *operands: Any) -> Any:
+        return _ptx(builder, f"{instruction}.rn.f32 $0, $1, $2;", [_F32], operands, pure=True)[0]
+
+    return _primitive(lambda x, y: (types.float32(types.float32, types.float32), emit))
+
+
+def _asynchronous_copy(level: str, size: int) -> Callable[..., Any]:
+    def emit(builder: Any, to: Any, pointer: Any, at: Any, real: Any) -> None:
+        inputs = [to, _global(builder, pointer, at), builder.select(real, _I32(size), _I32(0))]
+        _ptx(builder, f"cp.async.{level}.shared.global [$0], [$1], {size}, $2;", [], inputs)
+
+    return _primitive(
+        lambda address, source, index, is_real: (types.void(types.int32, source, types.int64, types.boolean), emit)
+    )
+
+
 def _matrix_load(modifier: str) -> Callable[..., Any]:
     def emit(builder: Any, address: Any) -> Any:
         text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
@@ -86,6 +105,9 @@ def _matrix_load(modifier: str) -> Callable[..., Any]:
 thread_index, num_threads = _special_register("tid.x"), _special_register("ntid.x")
 block_x, block_y, block_z = (_special_register(f"ctaid.{axis}") for axis in "xyz")
 exp2, log2, reciprocal, reciprocal_sqrt = map(_unary, ("ex2", "lg2", "rcp", "rsqrt"))
+multiply_exactly, divide_exactly = map(_rounded_once, ("mul", "div"))  # Never fused or approximated.
+# Start copying 16 or 8 bytes to shared memory, or zeros unless `is_real`.
+copy_async, copy_pair_async = _asynchronous_copy("cg", 16), _asynchronous_copy("ca", 8)
 # Four 8x8 matrices from shared memory. Lanes 8m to 8m + 7 give the addresses of matrix m's rows.
 load_matrices, load_matrices_transposed = _matrix_load(""), _matrix_load(".trans")
 
@@ -103,8 +125,8 @@ def _pack(builder: Any, like: Any, low: Any, high: Any) -> Any:
     return _ptx(builder, f"cvt.rn.{like.dtype.name}x2.f32 $0, $1, $2;", [_I32], [high, low], pure=True)[0]
 
 
-def _unpack(builder: Any, like: Any, word: Any) -> list[Any]:
-    if like.dtype.name == "bf16":  # The upper half of a float32.
+def _unpack(builder: Any, half: str, word: Any) -> list[Any]:
+    if half == "bf16":  # The upper half of a float32.
         return [builder.bitcast(bits, _F32) for bits in (builder.shl(word, _I32(16)), builder.and_(word, _I32(-65536)))]
     text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
     return _ptx(builder, text, [_F32, _F32], [word], pure=True)
@@ -141,6 +163,26 @@ def divide(numerator: Any, denominator: Any) -> Any:
 @_primitive
 def float_from_bits(bits: Any) -> Any:
     return types.float32(types.int32), lambda builder, value: builder.bitcast(value, _F32)
+
+
+@_primitive
+def bits_of(value: Any) -> Any:
+    return types.int32(types.float32), lambda builder, x: builder.bitcast(x, _I32)
+
+
+@_primitive
+def half_from_bits(bits: Any) -> Any:
+    return types.float32(types.uint32), lambda builder, word: _unpack(builder, "f16", word)[0]
+
+
+@_primitive
+def fragment_of(first: Any, second: Any, third: Any, fourth: Any) -> Any:
+    """Of four words that `load_words` gave."""
+
+    def emit(builder: Any, *words: Any) -> Any:
+        return cgutils.pack_array(builder, [builder.bitcast(word, _I32) for word in words])
+
+    return _FRAGMENT(*[types.float32] * 4), emit
 
 
 @_primitive
@@ -188,17 +230,6 @@ def store_shared(address: Any, value: Any) -> Any:
 
 
 @_primitive
-def copy_async(address: Any, source: Any, index: Any, is_real: Any) -> Any:
-    """Start copying 16 bytes to shared memory, or zeros unless `is_real`."""
-
-    def emit(builder: Any, to: Any, pointer: Any, at: Any, real: Any) -> None:
-        inputs = [to, _global(builder, pointer, at), builder.select(real, _I32(16), _I32(0))]
-        _ptx(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", [], inputs)
-
-    return types.void(types.int32, source, types.int64, types.boolean), emit
-
-
-@_primitive
 def wait_for_copies() -> Any:
     """Of this thread. Other threads see them after a barrier."""
 
@@ -221,11 +252,44 @@ def load_vector(source: Any, index: Any, into: Any) -> Any:
         if source.dtype == types.float32:
             values = load(_F32, 0) + load(_F32, 16)
         else:
-            values = [value for word in load(_I32, 0) for value in _unpack(builder, source, word)]
+            values = [value for word in load(_I32, 0) for value in _unpack(builder, source.dtype.name, word)]
         for value, slot in zip(values, _slots(builder, target, VECTOR), strict=True):
             builder.store(value, slot)
 
     return types.void(source, types.int64, into), emit
+
+
+def _load_words(builder: Any, space: str, address: Any, target: Any) -> None:
+    words = _ptx(builder, f"ld.{space}.v4.b32 {{$0, $1, $2, $3}}, [$4];", [_F32] * 4, [address])
+    for word, slot in zip(words, _slots(builder, target, 4), strict=True):
+        builder.store(word, slot)
+
+
+@_primitive
+def load_words(source: Any, index: Any, into: Any) -> Any:
+    """into[:4] = the 128 bits at source[index], unconverted."""
+    return types.void(source, types.int64, into), lambda b, p, at, to: _load_words(b, "global", _global(b, p, at), to)
+
+
+@_primitive
+def load_shared_words(address: Any, into: Any) -> Any:
+    return types.void(types.int32, into), lambda builder, at, to: _load_words(builder, "shared", at, to)
+
+
+@_primitive
+def store_shared_fragment(address: Any, fragment: Any) -> Any:
+    def emit(builder: Any, at: Any, words: Any) -> None:
+        _ptx(builder, "st.shared.v4.b32 [$0], {$1, $2, $3, $4};", [], [at, *cgutils.unpack_tuple(builder, words)])
+
+    return types.void(types.int32, _FRAGMENT), emit
+
+
+@_primitive
+def store_words(target: Any, index: Any, low: Any, high: Any) -> Any:
+    def emit(builder: Any, pointer: Any, at: Any, *words: Any) -> None:
+        _ptx(builder, "st.global.v2.b32 [$0], {$1, $2};", [], [_global(builder, pointer, at), *words])
+
+    return types.void(target, types.int64, types.int32, types.int32), emit
 
 
 @_primitive

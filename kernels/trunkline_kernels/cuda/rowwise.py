@@ -3,11 +3,14 @@
 import math
 
 from trunkline_kernels.cuda import primitives as ptx
+from trunkline_kernels.cuda.codes import narrow_word
 from trunkline_kernels.cuda.compiler import helper
 from trunkline_kernels.cuda.primitives import VECTOR, Floats, Halves, Ints, Registers, advance, divide, f32
-from trunkline_kernels.cuda.reductions import block_sum, lanes_sum
+from trunkline_kernels.cuda.reductions import block_sum, lanes_max, lanes_sum
 from trunkline_kernels.operations import PAGE_SIZE, Activation
+from trunkline_kernels.quantized import KV_LIMITS
 
+_INT8_LIMIT, _FP8_LIMIT = KV_LIMITS.values()
 _SILU = int(Activation.SILU)
 _LOG2_E = math.log2(math.e)
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -100,6 +103,12 @@ def _rotate(low: Registers, high: Registers, angles: Floats, half_dim: int) -> N
         low[i], high[i] = low[i] * cosines[i] - high[i] * sines[i], high[i] * cosines[i] + low[i] * sines[i]
 
 
+@helper
+def _store_codes(target: Halves, values: Registers, scale: float, is_fp8: int) -> None:
+    inverse = ptx.divide_exactly(f32(1), scale) if scale > f32(0) else f32(0)
+    ptx.store_words(target, 0, narrow_word(values, inverse, is_fp8), narrow_word(advance(values, 4), inverse, is_fp8))
+
+
 def store_kv(
     qkv: Halves,
     positions: Ints,
@@ -108,6 +117,8 @@ def store_kv(
     table_width: int,
     keys: Halves,
     values: Halves,
+    scales: Floats,
+    is_fp8: int,
     num_kv_heads: int,
     group: int,
     angles: Floats,
@@ -133,8 +144,6 @@ def store_kv(
         ptx.load_vector(own, 0, low)
         ptx.load_vector(own, half_dim, high)
     squares = lanes_sum(_sum_of_squares(low, f32(0)) + _sum_of_squares(high, f32(0)), lanes)
-    if head >= num_heads:  # Only now: a shuffle needs the whole warp.
-        return
 
     position = positions[token]
     if head < first_value and ptx.is_given(angles):
@@ -144,10 +153,26 @@ def store_kv(
             _scale(low, f32(0), inverse, weight, column)
             _scale(high, f32(0), inverse, weight, half_dim + column)
         _rotate(low, high, advance(angles, position * head_dim + column), half_dim)
+    largest = f32(0)
+    if ptx.is_given(scales):
+        for i in range(VECTOR):
+            largest = max(largest, max(abs(low[i]), abs(high[i])))
+        largest = lanes_max(largest, lanes) + squares * f32(0)  # A maximum would lose NaN.
+    if head >= num_heads:  # Only now: a shuffle needs the whole warp.
+        return
+
     if head >= first_key:
         page = page_table[rows[token] * table_width + divide(position, PAGE_SIZE)]
         slot = page * PAGE_SIZE + (position & (PAGE_SIZE - 1))
         pool, kv_head = (keys, head - first_key) if head < first_value else (values, head - first_value)
-        own = advance(pool, (slot * num_kv_heads + kv_head) * head_dim + column)
+        index = (slot * num_kv_heads + kv_head) * head_dim + column
+        if ptx.is_given(scales):
+            scale = ptx.divide_exactly(largest, f32(_FP8_LIMIT) if is_fp8 else f32(_INT8_LIMIT))
+            if column == 0:
+                scales[2 * (slot * num_kv_heads + kv_head) + (head >= first_value)] = scale
+            _store_codes(advance(pool, index >> 1), low, scale, is_fp8)
+            _store_codes(advance(pool, (index + half_dim) >> 1), high, scale, is_fp8)
+            return
+        own = advance(pool, index)
     ptx.store_vector(own, 0, low)
     ptx.store_vector(own, half_dim, high)

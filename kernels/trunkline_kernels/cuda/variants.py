@@ -1,13 +1,15 @@
 """Every kernel that is compiled, with its block size and shared memory."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
-from trunkline_kernels.cuda import attention, flash, reductions, rowwise, vocabulary
+from trunkline_kernels.cuda import attention, flash, narrow_linear, reductions, rowwise, vocabulary
 from trunkline_kernels.cuda.compiler import Variant
 from trunkline_kernels.cuda.primitives import WARP
 from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.quantized import Code
 
 HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 # Warps in a prefill block and keys in its tile. Each fits the 99 KiB of shared memory that sm_89 gives a block.
@@ -28,13 +30,16 @@ class Variants:
     sample: Variant
 
     @classmethod
-    def of(cls, dtype: torch.dtype, head_dim: int) -> "Variants":
+    def of(cls, dtype: torch.dtype, head_dim: int, narrow_kv: bool = False) -> "Variants":
         half, (warps, tile_keys) = HALVES[dtype], _PREFILL_TILES[head_dim]
-        tiling = head_dim, warps, tile_keys
+        form, label = (head_dim, int(narrow_kv)), f"{head_dim}-kv8" if narrow_kv else str(head_dim)
+        decode_bytes, prefill_bytes = (
+            flash.shared_bytes(head_dim, *each) for each in ((1, PAGE_SIZE), (warps, tile_keys))
+        )
         return cls(
-            decode=Variant(attention.decode, half, (head_dim,), WARP, flash.shared_bytes(head_dim, 1, PAGE_SIZE)),
+            decode=Variant(attention.decode, half, form, WARP, decode_bytes, label=label),
             merge=Variant(attention.merge, half, threads=max(HEAD_DIMS) // 2),
-            prefill=Variant(attention.prefill, half, tiling, warps * WARP, flash.shared_bytes(*tiling), 2),
+            prefill=Variant(attention.prefill, half, (*form, warps, tile_keys), warps * WARP, prefill_bytes, 2, label),
             store_kv=Variant(rowwise.store_kv, half, threads=128),
             norm=Variant(rowwise.norm, half, threads=512, shared_bytes=reductions.SHARED_BYTES),
             activate=Variant(rowwise.activate, half, threads=128),
@@ -45,6 +50,17 @@ class Variants:
         return list(vars(self).values())
 
 
+def narrow_variants(dtype: torch.dtype, code: Code) -> tuple[Variant, Variant]:
+    """The product, and the kernel that only widens."""
+    code = Code.UINT8 if code is Code.INT8 else code
+    form, label = (HALVES[dtype], (int(code),)), code.name.lower().removeprefix("u")
+    multiply = Variant(
+        narrow_linear.narrow_linear, *form, narrow_linear.WARPS * WARP, narrow_linear.SHARED_BYTES, 2, label
+    )
+    return multiply, Variant(narrow_linear.widen, *form, 128, label=label)
+
+
 def every_variant() -> list[Variant]:
-    sets = [Variants.of(dtype, head_dim) for dtype in HALVES for head_dim in HEAD_DIMS]
-    return list(dict.fromkeys(variant for each in sets for variant in each.all()))
+    sets = [Variants.of(*each).all() for each in product(HALVES, HEAD_DIMS, (False, True))]
+    sets += [list(narrow_variants(*each)) for each in product(HALVES, Code)]
+    return list(dict.fromkeys(variant for each in sets for variant in each))

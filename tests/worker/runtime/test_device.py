@@ -38,12 +38,12 @@ def test_workers_take_the_gpus_in_turn_and_divide_their_memory(num_gpus, flags, 
 @pytest.mark.parametrize(("num_gpus", "name"), [(0, "cuda"), (2, "cuda:2")])
 def test_a_gpu_that_is_not_there_is_an_error(num_gpus, name):
     with pytest.raises(StartupError, match=f"--device {name}: torch .* sees {num_gpus} GPUs"):
-        shares(num_gpus, "--device", name)
+        shares(num_gpus, "a", "--device", name)
 
 
 def test_a_driver_that_torch_cannot_use_is_warned_of(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(device, "_NVIDIA_DEVICE", tmp_path)
-    assert shares(0) == [None]
+    assert shares(0, "a") == [None]
     assert "there is an NVIDIA driver" in caplog.text
 
 

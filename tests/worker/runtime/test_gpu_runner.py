@@ -11,7 +11,7 @@ from tests.stand_in.device import DEVICE, PretendDevice
 from tests.stand_in.gpu import SMALL_CARD, StandInGpu
 from tests.stand_in.serving import load_on, logprobs_of, requests
 from tests.support.checkpoints import edit_weights, make_checkpoint
-from tests.support.engines import load, random_tokens, run, sequence
+from tests.support.engines import always_speculate, load, random_tokens, run, sequence
 from trunkline_kernels.gpu import Memory
 from trunkline_worker.config import StartupError
 from trunkline_worker.core.sequence import Finish
@@ -43,6 +43,16 @@ def test_steps_overlap_and_each_makes_the_host_wait_once(tiny):
         found = run(engine, *requests(), before_step=steps.append)
     assert_like_the_cpu(found, tiny, requests())
     assert (device.waits, gpu.counts["waits"], gpu.most_marks_ahead) == ([], len(steps) - 1, 2)
+
+
+def test_speculation_by_a_draft_model_on_the_same_card(tiny):
+    with PretendDevice() as device:
+        engine = load_on(StandInGpu(DEVICE), tiny, kernels="torch", speculative=str(tiny), kv_cache_tokens=512).engine
+        always_speculate(engine)
+        device.waits.clear()
+        found = run(engine, *requests())
+    assert_like_the_cpu(found, tiny, requests())
+    assert (device.waits, engine.scheduler.totals.accepted_draft_tokens > 15) == ([], True)
 
 
 def test_preemption_and_early_stops_while_a_step_is_in_flight(tiny):

@@ -45,11 +45,12 @@ def _checked_kernels(
     if reason := refusal(dtype, kv_dtype, shape.head_dim, shape.hidden_size, shape.intermediate_size):
         raise _UnusableError(reason)
     cache_dir = config.cache_dir / "kernels"
-    subject = Subject(dtype, shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.vocab_size)
+    sizes = shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.vocab_size
+    subject = Subject(dtype, *sizes, None if kv_dtype is dtype else kv_dtype, bool(config.quantization))
     try:
         if fault := find_fault(driver, gpu, subject, cache_dir):
             raise _UnusableError(fault)
-        return CudaKernels(gpu, dtype, shape.head_dim, cache_dir)
+        return CudaKernels(gpu, dtype, shape.head_dim, cache_dir, narrow_kv=kv_dtype is not dtype)
     except OSError as error:
         raise _UnusableError(f"compiled kernels cannot be stored ({error}); set TRUNKLINE_CACHE_DIR") from error
     except (DriverError, RuntimeError) as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from trunkline_kernels.cases import MismatchError
+from trunkline_kernels.cases import NARROW_CASES, MismatchError
 from trunkline_kernels.cuda import checks
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.compiler import Compiler, write_atomically
@@ -29,6 +29,8 @@ class Subject:
     num_kv_heads: int
     head_dim: int
     vocab_size: int
+    narrow_kv: torch.dtype | None = None
+    is_quantized: bool = False
 
 
 def find_fault(
@@ -69,10 +71,12 @@ def _read(path: Path) -> str | None:
 
 def _compare(driver: Driver, index: int, subject: Subject, cache_dir: Path) -> str:
     torch.set_num_threads(1)  # The cases are small, and several workers may be checking at once.
-    kernels = CudaKernels(driver.open(index), subject.dtype, subject.head_dim, cache_dir)
-    for case in checks.model_cases(subject.num_heads, subject.num_kv_heads, subject.head_dim, subject.vocab_size):
+    is_narrow = subject.narrow_kv is not None
+    kernels = CudaKernels(driver.open(index), subject.dtype, subject.head_dim, cache_dir, is_narrow)
+    shape = subject.num_heads, subject.num_kv_heads, subject.head_dim, subject.vocab_size
+    for case in [*checks.model_cases(*shape, is_narrow), *(NARROW_CASES if subject.is_quantized else ())]:
         try:
-            checks.compare(kernels, case)
+            checks.compare(kernels, case, subject.narrow_kv)
         except MismatchError as error:
             return str(error)
     return ""
