@@ -1,11 +1,11 @@
 """`trunkline bench` and its variants. Each imports only what it runs."""
 
 import argparse
-import sys
 from dataclasses import replace
 
 import uvloop
 
+from trunkline.analyses import progress, run_sweep
 from trunkline.flags import cache_dir
 from trunkline.security import client_credentials
 from trunkline_loadtest import figures, report
@@ -15,21 +15,15 @@ from trunkline_worker.config import EngineConfig
 
 
 def run_bench(args: argparse.Namespace) -> None:
-    try:
-        if args.command == "bench":
-            result = _servers(args)
-            print(report.to_json(result) if args.json else report.to_table(result))
-        elif args.command == "bench quality":
-            _quality(args)
-        else:
-            found = {"fleet": _fleet, "router": _router, "embed": _embed}[args.command.split()[1]](args)
-            print(figures.to_json(found) if args.json else figures.to_table(found))
-    except BenchError as error:
-        sys.exit(f"trunkline: error: {error}")
-
-
-def _progress(line: str) -> None:
-    print(line, file=sys.stderr)
+    name = args.command.removeprefix("bench").strip()
+    if not name:
+        result = _servers(args)
+        print(report.to_json(result) if args.json else report.to_table(result))
+    elif name in ("sweep", "quality"):
+        (run_sweep if name == "sweep" else _quality)(args)
+    else:
+        found = {"fleet": _fleet, "router": _router, "embed": _embed}[name](args)
+        print(figures.to_json(found) if args.json else figures.to_table(found))
 
 
 def _servers(args: argparse.Namespace) -> report.Report:
@@ -47,13 +41,13 @@ def _servers(args: argparse.Namespace) -> report.Report:
         cache_dir=cache_dir(),
         credentials=client_credentials(args),
     )
-    return bench.run(config, _progress)
+    return bench.run(config, progress)
 
 
 def _quality(args: argparse.Namespace) -> None:
     from trunkline_loadtest import quality
 
-    with open_text(args.text, args.encoding, _progress) as file:
+    with open_text(args.text, args.encoding, progress) as file:
         text = file.read(quality.characters_needed(args.max_tokens))
     if UNDECODED.search(text) or "\0" in text:
         raise BenchError(f"{args.text} is not text in the encoding {file.encoding}")
@@ -66,7 +60,7 @@ def _quality(args: argparse.Namespace) -> None:
     variants |= {name: replace(full, model=name) for name in args.checkpoint}
     results: list[quality.Quality] = []
     try:
-        for result in quality.compare(full, variants, text, args.max_tokens, _progress):
+        for result in quality.compare(full, variants, text, args.max_tokens, progress):
             results.append(result)  # One by one, so that an interruption leaves those so far.
     finally:
         if results:
@@ -79,22 +73,22 @@ def _fleet(args: argparse.Namespace) -> list[figures.Figure]:
             raise BenchError("--against has traffic of its own, and takes neither --scenario nor --seeds")
         from trunkline_loadtest.fleet.reality import compare
 
-        return compare(args.against, cache_dir(), _progress)
+        return compare(args.against, cache_dir(), progress)
 
     from trunkline_loadtest.fleet.run import simulate
     from trunkline_loadtest.fleet.scenarios import SCENARIOS
 
-    return simulate(list(dict.fromkeys(args.scenario or SCENARIOS)), args.seeds or 5, _progress)
+    return simulate(list(dict.fromkeys(args.scenario or SCENARIOS)), args.seeds or 5, progress)
 
 
 def _embed(args: argparse.Namespace) -> list[figures.Figure]:
     from trunkline_loadtest.embeddings import measure
 
-    return measure(args.targets, args.model, client_credentials(args), args.seconds, args.repeat, _progress)
+    return measure(args.targets, args.model, client_credentials(args), args.seconds, args.repeat, progress)
 
 
 def _router(args: argparse.Namespace) -> list[figures.Figure]:
     from trunkline_loadtest.overhead.choice import time_choices
     from trunkline_loadtest.overhead.streams import Shape, measure_streams
 
-    return time_choices() + uvloop.run(measure_streams(Shape(128, 256, 3), Shape(2000, 16, 8), _progress))
+    return time_choices() + uvloop.run(measure_streams(Shape(128, 256, 3), Shape(2000, 16, 8), progress))

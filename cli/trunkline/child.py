@@ -12,7 +12,7 @@ from trunkline.roles import ProcessConfig, run_worker
 from trunkline_worker.config import ServiceConfig, WorkerConfig
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     while os.read(sys.stdin.fileno(), 1024):
         pass
     os.kill(os.getpid(), signal.SIGINT)
@@ -21,7 +21,7 @@ def _end_with_parent() -> None:
 async def _run(
     config: WorkerConfig, process: ProcessConfig, service: ServiceConfig, report: int, around: Surroundings
 ) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
     def report_address(address: str) -> None:
         os.write(report, f"{address}\n".encode())

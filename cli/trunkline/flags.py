@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trunkline import security
+from trunkline import analysis_flags, security
 from trunkline.tool_flags import add_bench, add_chat
-from trunkline.values import device, host, integer, number, tenant_value, utf8, worker_address
+from trunkline.values import device, duration, host, integer, number, tenant_value, utf8, worker_address
 from trunkline_protos.channels import Credentials
 from trunkline_router.config import DNS_SCHEME, AdmissionConfig, RouterConfig
 from trunkline_router.policy import POLICIES
@@ -83,6 +83,7 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
     def dtype(flag: str, text: str, *narrow: str) -> None:
         add(flag, type=lambda name: _DTYPE_ALIASES.get(name, name), choices=_DTYPES + narrow, default="auto", help=text)
 
+    add("--config", type=Path, metavar="FILE", help="YAML with any of this command's flags, as `trunkline tune` writes")
     add("--served-model-name", type=utf8, metavar="NAME", help="the name that clients use (MODEL)")
     add("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N (auto)")
     kernels_help = "on a GPU, auto falls back to torch with an error in the log, and numba refuses to start (auto)"
@@ -106,6 +107,12 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
     count("--max-model-len", "the context limit (the model's, or the pool's size if that is less)")
     count("--max-num-seqs", "sequences in a batch (64 on a CPU, 256 on a GPU)", 16384)
     count("--max-num-batched-tokens", "tokens in a step (512 on a CPU, 2048 on a GPU)", 2**20)
+    add(
+        "--itl-p95",
+        type=duration,
+        metavar="TIME",
+        help="such as 100ms: prompts get less of a step, so that streams keep that pace",
+    )
     count("--threads", "for each worker (the CPUs that the quota allows, shared among the workers)", 1024)
 
 
@@ -203,6 +210,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     add_chat(command("chat", "Chat with a served model in the terminal."))
     add_bench(command("bench", "Measure a server's speed."))
+    analysis_flags.add_doctor(command("doctor", "Find a deployment's bottleneck, or size one for a model."))
+    analysis_flags.add_tune(command("tune", "Find the settings that serve the most within a latency target."))
+    analysis_flags.add_batch(command("batch", "Generate or embed every row of a file."))
     return parser
 
 

@@ -1,24 +1,35 @@
 """The `trunkline` command. Each command imports only what it runs, so the router never loads torch."""
 
 import argparse
+import contextlib
 import os
+import resource
+import signal
 import sys
+from importlib import import_module
 
 from trunkline import Client, Sampling, flags, security, tool_flags
+from trunkline.config_file import parse_with_config
+from trunkline_loadtest.errors import BenchError
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.tls import TlsError
 from trunkline_worker.config import ServiceConfig, StartupError
 
+_TOOLS = {"bench": "benches", "doctor": "analyses", "tune": "tuner", "batch": "batcher"}  # Each has a run_ function.
+
 
 def main() -> None:
-    match sys.argv[1:]:
-        case ["bench", name, *rest] if name in tool_flags.BENCHES:
-            args = tool_flags.bench_parser(name).parse_args(rest)
-        case _:
-            args = flags.build_parser().parse_args()
     try:
-        {"chat": _chat, "bench": _bench}.get(args.command.split()[0], _server)(args)
-    except (TrunklineError, StartupError, TlsError) as error:
+        match sys.argv[1:]:
+            case ["bench", name, *rest] if name in tool_flags.BENCHES:
+                args = tool_flags.bench_parser(name).parse_args(rest)
+            case arguments:
+                args = parse_with_config(flags.build_parser(), arguments)
+        if (command := args.command.split()[0]) in _TOOLS:
+            _run_tool(command, args)
+        else:
+            (_chat if command == "chat" else _server)(args)
+    except (TrunklineError, StartupError, TlsError, BenchError) as error:
         sys.exit(f"trunkline: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -51,10 +62,12 @@ def _server(args: argparse.Namespace) -> None:
     run_server("worker" if is_worker else "router", args.log_format, serve)
 
 
-def _bench(args: argparse.Namespace) -> None:
-    from trunkline.benches import run_bench
-
-    run_bench(args)
+def _run_tool(command: str, args: argparse.Namespace) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # It too leaves partial results.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Each open request has a socket.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    getattr(import_module(f"trunkline.{_TOOLS[command]}"), f"run_{command}")(args)
 
 
 def _chat(args: argparse.Namespace) -> None:

@@ -3,12 +3,14 @@
 import argparse
 from pathlib import Path
 
+from trunkline.analysis_flags import add_sweep
 from trunkline.client import DEFAULT_ADDRESS
 from trunkline.security import add_client_flags
 from trunkline.values import MODEL_HELP, device, integer, number, utf8
 from trunkline_loadtest.workloads import STANDARD, WORKLOADS
 
 BENCHES = {
+    "sweep": "Chart latency against throughput as the load grows, for one server or several.",
     "fleet": "Simulate a fleet: the real routing, admission, scheduler and cache, with modelled step times.",
     "router": "Measure the router's own cost, with workers that take no time.",
     "quality": "Measure what narrower weights and KV cost on your text, beside their speed and memory.",
@@ -42,7 +44,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=integer(1, 1024), metavar="N", help="for measuring this machine's limit (all allowed)")
     add("--json", action="store_true", help="print the report as JSON")
     add_client_flags(parser)
-    parser.epilog = "See also `trunkline bench NAME --help`, for embed, fleet, quality and router."
+    parser.epilog = "See also `trunkline bench NAME --help`, for sweep, quality, embed, fleet and router."
 
 
 def bench_parser(name: str) -> argparse.ArgumentParser:
@@ -50,6 +52,8 @@ def bench_parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"trunkline bench {name}", description=BENCHES[name], allow_abbrev=False)
     parser.set_defaults(command=f"bench {name}")
     add = parser.add_argument
+    if name == "sweep":
+        add_sweep(parser)
     if name == "fleet":
         add("--scenario", action="append", choices=_SCENARIOS, help="may be repeated (all)")
         add("--seeds", type=integer(1, 100), metavar="N", help="how many to run (5)")

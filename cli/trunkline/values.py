@@ -4,9 +4,11 @@ import argparse
 import contextlib
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 from trunkline_router.config import ANY_TENANT, DNS_SCHEME
 
+_T = TypeVar("_T")
 MODEL_HELP = "a Hugging Face id or a folder"
 
 
@@ -27,6 +29,16 @@ def number(low: float, high: float = 1e6) -> Callable[[str], float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low:g} to {high:g}")
 
     return parse
+
+
+def duration(text: str) -> float:
+    if (found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s)", text)) and float(found[1]) > 0:
+        return float(found[1]) / (1000 if found[2] == "ms" else 1)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 100ms or 1.5s")
+
+
+def listed(parse: Callable[[str], _T]) -> Callable[[str], list[_T]]:
+    return lambda text: [parse(part.strip()) for part in text.split(",")]
 
 
 def tenant_value(text: str) -> tuple[str, float]:

@@ -15,9 +15,10 @@ from trunkline_kernels.cpu.host import INSTRUCTION_SET
 from trunkline_loadtest.ceilings import measure_ceilings
 from trunkline_loadtest.driver import Run, drive
 from trunkline_loadtest.errors import BenchError
+from trunkline_loadtest.http import choose_model
 from trunkline_loadtest.report import Report, Result
 from trunkline_loadtest.roofline import ModelSize, Roofline
-from trunkline_loadtest.targets import Target, open_target
+from trunkline_loadtest.targets import GENERATE, Target, open_target
 from trunkline_loadtest.workloads import Workload
 from trunkline_protos.channels import Credentials
 from trunkline_protos.wire import is_loopback
@@ -52,7 +53,8 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
         models: dict[Target, str] = {}
         for address in dict.fromkeys(config.targets):
             target = await stack.enter_async_context(contextlib.aclosing(open_target(address, config.credentials)))
-            models[target] = await _choose_model(target, config.model)
+            served = [each for each in await target.models() if each.task in ("", GENERATE)]
+            models[target] = choose_model(target.name, served, config.model).name
         checkpoint = config.checkpoint or next(iter(models.values()))
         shape = read_shape(checkpoint)
         seed = secrets.randbits(31) if config.seed is None else config.seed
@@ -80,15 +82,6 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
         most = Roofline(ModelSize.of(shape), ceilings).limit(workload) if ceilings and _is_on_this_cpu(target) else None
         results.append(Result(workload.name, target.name, median, each, most))
     return Report(checkpoint, seed, ceilings, results)
-
-
-async def _choose_model(target: Target, wanted: str) -> str:
-    names = await target.list_models()
-    if wanted in names or (not wanted and len(names) == 1):
-        return wanted or names[0]
-    raise BenchError(
-        f"{target.name} serves {', '.join(names)}; choose with --model" if names else f"{target.name} has no model"
-    )
 
 
 def read_shape(checkpoint: str) -> ModelConfig:

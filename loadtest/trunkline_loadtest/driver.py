@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from trunkline_loadtest.errors import BenchError
-from trunkline_loadtest.targets import Target, Trace
+from trunkline_loadtest.targets import Call, Target, Trace
 from trunkline_loadtest.workloads import Workload
 
 
@@ -38,7 +38,15 @@ async def drive(target: Target, model: str, workload: Workload, prompts: list[li
 
     async def client() -> None:
         for prompt in remaining:
-            trace = await target.complete(model, prompt, workload.output_tokens, workload.json_schema)
+            trace = await target.send(
+                model,
+                Call(
+                    prompt,
+                    workload.output_tokens,
+                    ignore_eos=not workload.json_schema,
+                    json_schema=workload.json_schema,
+                ),
+            )
             if trace.completion_tokens != workload.output_tokens or not trace.arrivals:
                 raise BenchError(
                     f"{target.name} reported {trace.completion_tokens} of {workload.output_tokens} tokens; "
@@ -56,14 +64,13 @@ async def drive(target: Target, model: str, workload: Workload, prompts: list[li
     return summarize(traces, time.perf_counter() - started)
 
 
+def gaps_of(trace: Trace) -> list[float]:
+    """A message with several tokens shares its wait among them."""
+    return [(end - start) / count for (start, _), (end, count) in pairwise(trace.arrivals) for _ in range(count)]
+
+
 def summarize(traces: list[Trace], seconds: float) -> Run:
-    # A message with several tokens shares its wait among them.
-    gaps = [
-        (end - start) / count
-        for trace in traces
-        for (start, _), (end, count) in pairwise(trace.arrivals)
-        for _ in range(count)
-    ]
+    gaps = [gap for trace in traces for gap in gaps_of(trace)]
     cached = [trace.cached_tokens for trace in traces if trace.cached_tokens is not None]
     return Run(
         seconds=seconds,

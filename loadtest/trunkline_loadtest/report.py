@@ -36,10 +36,11 @@ def align(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
-def to_table(report: Report) -> str:
-    def milliseconds(times: Percentiles | None) -> str:
-        return " / ".join(f"{1000 * value:.1f}" for value in asdict(times).values()) if times else "-"
+def milliseconds(times: Percentiles | None) -> str:
+    return " / ".join(f"{1000 * value:.1f}" for value in asdict(times).values()) if times else "-"
 
+
+def to_table(report: Report) -> str:
     rows = [("workload", "target", "tokens/s", "first token ms", "inter-token ms", "hit rate", "of limit")]
     for result in report.results:
         run, most = result.median, result.limit_tokens_per_second

@@ -1,22 +1,42 @@
-"""The servers that can be measured: Trunkline over gRPC, and anything with OpenAI's completions API."""
+"""The servers that can be measured: Trunkline over gRPC, and anything with OpenAI's API."""
 
 import json
-import ssl
 import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
-from urllib.parse import urlsplit
 
 import aiohttp
 import grpc
 
 from trunkline_loadtest.errors import BenchError
+from trunkline_loadtest.http import CONNECT_SECONDS, FAILURES, REQUEST_SECONDS, HttpServer, Served
 from trunkline_protos.channels import Credentials
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1.inference_pb2_grpc import InferenceServiceStub
 
-_CONNECT_SECONDS = 10
-_REQUEST_SECONDS = 3600
+GENERATE, EMBED, RERANK = "generate", "embed", "rerank"
+
+
+class RefusedError(BenchError):
+    """The server had no room."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A generation is streamed."""
+
+    prompt: list[int] | str | list[dict[str, Any]]  # Token ids, text or messages.
+    max_tokens: int = 0
+    task: str = GENERATE
+    ignore_eos: bool = True
+    temperature: float = 0
+    json_schema: str = ""
+    cache_salt: str = ""
+    documents: tuple[str, ...] = ()  # To rank against the prompt.
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return [each for each in self.prompt if isinstance(each, dict)] if isinstance(self.prompt, list) else []
 
 
 @dataclass
@@ -28,15 +48,16 @@ class Trace:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int | None = None
+    text: str = ""
 
 
 class Target(Protocol):
     name: str
     host: str
 
-    async def list_models(self) -> list[str]: ...
+    async def models(self) -> list[Served]: ...
 
-    async def complete(self, model: str, prompt: list[int], max_tokens: int, json_schema: str = "") -> Trace: ...
+    async def send(self, model: str, call: Call) -> Trace: ...
 
     async def aclose(self) -> None: ...
 
@@ -50,114 +71,137 @@ class GrpcTarget:
         self.name = address
         self.host = address.rpartition(":")[0].strip("[]")
         self._channel = credentials.open(grpc.aio, address)
-        self._metadata = credentials.metadata
+        self._options = {"timeout": REQUEST_SECONDS, "metadata": credentials.metadata}
         self._stub: Any = InferenceServiceStub(self._channel)
 
-    async def list_models(self) -> list[str]:
-        return [model.name for model in await self.describe_models()]
+    async def models(self) -> list[Served]:
+        return [Served(model.name, model.task) for model in await self._list()]
 
     async def describe_models(self) -> list[pb.Model]:
-        try:
-            response = await self._stub.ListModels(
-                pb.ListModelsRequest(), timeout=_CONNECT_SECONDS, metadata=self._metadata
-            )
-        except grpc.aio.AioRpcError as error:
-            raise self._failure(error) from None
-        return [model for model in response.models if model.task == "generate"]
+        return [model for model in await self._list() if model.task == GENERATE]
 
-    async def complete(self, model: str, prompt: list[int], max_tokens: int, json_schema: str = "") -> Trace:
-        sampling = pb.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=not json_schema)
+    async def send(self, model: str, call: Call) -> Trace:
         trace = Trace()
-        request = pb.GenerateRequest(model=model, token_ids=prompt, sampling=sampling)
-        if json_schema:
-            request.output_format.json_schema = json_schema
-        call = self._stub.GenerateStream(request, timeout=_REQUEST_SECONDS, metadata=self._metadata)
         try:
-            async for delta in call:
-                trace.arrivals.append((time.perf_counter(), len(delta.choices[0].token_ids)))
+            usage = await (self._generate if call.task == GENERATE else self._run_once)(model, call, trace)
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
-        finally:
-            call.cancel()
-        trace.prompt_tokens, trace.completion_tokens = delta.usage.prompt_tokens, delta.usage.completion_tokens
-        trace.cached_tokens = delta.usage.cached_tokens
+        except (TypeError, ValueError) as error:
+            raise BenchError(f"{self.name}: a prompt does not fit gRPC's plain messages; use HTTP: {error}") from None
+        trace.prompt_tokens, trace.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        trace.cached_tokens = usage.cached_tokens if call.task == GENERATE else None
         return trace
 
     async def aclose(self) -> None:
         await self._channel.close()
 
-    def _failure(self, error: grpc.aio.AioRpcError) -> BenchError:
-        return BenchError(f"{self.name}: {error.code().name}: {error.details()}")
-
-
-class OpenAITarget:
-    """The API does not say how many tokens an event holds, so each counts as one for inter-token time."""
-
-    def __init__(self, url: str, credentials: Credentials) -> None:
-        self.name = url
+    async def _list(self) -> list[pb.Model]:
         try:
-            self.host = urlsplit(url).hostname or ""
-        except ValueError as error:
-            raise BenchError(f"{url}: {error}") from None
-        base = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        self._base = base if urlsplit(base).path else f"{base}/v1"
-        ca = credentials.tls and credentials.tls.context() and credentials.tls.ca
-        self._session = aiohttp.ClientSession(
-            # Servers close idle connections at will, and a request on one of those would fail the run.
-            connector=aiohttp.TCPConnector(
-                limit=0, force_close=True, ssl=ssl.create_default_context(cafile=ca) if ca else True
-            ),
-            timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS, connect=_CONNECT_SECONDS),
-            headers=credentials.metadata,
+            reply = await self._stub.ListModels(pb.ListModelsRequest(), **self._options | {"timeout": CONNECT_SECONDS})
+        except grpc.aio.AioRpcError as error:
+            raise self._failure(error) from None
+        return list(reply.models)
+
+    async def _generate(self, model: str, call: Call, trace: Trace) -> Any:
+        sampling = pb.SamplingParams(
+            temperature=call.temperature, max_tokens=call.max_tokens, ignore_eos=call.ignore_eos
         )
-
-    async def list_models(self) -> list[str]:
+        kind = "prompt" if isinstance(call.prompt, str) else "messages" if call.messages else "token_ids"
+        prompt: dict[str, Any] = {kind: call.prompt}
+        request = pb.GenerateRequest(model=model, sampling=sampling, cache_salt=call.cache_salt, **prompt)
+        if call.json_schema:
+            request.output_format.json_schema = call.json_schema
+        stream = self._stub.GenerateStream(request, **self._options)
         try:
-            async with self._session.get(
-                f"{self._base}/models", timeout=aiohttp.ClientTimeout(_CONNECT_SECONDS)
-            ) as response:
-                await self._check(response)
-                return [model["id"] for model in (await response.json())["data"]]
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            raise BenchError(f"{self._base}/models: {type(error).__name__}: {error}") from None
+            async for delta in stream:
+                trace.arrivals.append((time.perf_counter(), len(delta.choices[0].token_ids)))
+                trace.text += delta.choices[0].text
+        finally:
+            stream.cancel()
+        return delta.usage
 
-    async def complete(self, model: str, prompt: list[int], max_tokens: int, json_schema: str = "") -> Trace:
-        body = {
-            "model": model,
-            "prompt": prompt,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": not json_schema,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        if json_schema:
-            wrapper = {"name": "answer", "schema": json.loads(json_schema)}
-            body["response_format"] = {"type": "json_schema", "json_schema": wrapper}
-        trace = Trace()
+    async def _run_once(self, model: str, call: Call, trace: Trace) -> Any:
+        text: Any = call.prompt
+        if call.task == EMBED:
+            request = pb.EmbedRequest(model=model, texts=[text] if isinstance(text, str) else text)
+            reply = await self._stub.Embed(request, **self._options)
+        else:
+            ranking = pb.RerankRequest(model=model, query=text, documents=call.documents)
+            reply = await self._stub.Rerank(ranking, **self._options)
+        trace.arrivals.append((time.perf_counter(), 1))
+        return reply.usage
+
+    def _failure(self, error: grpc.aio.AioRpcError) -> BenchError:
+        kind = RefusedError if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED else BenchError
+        return kind(f"{self.name}: {error.code().name}: {error.details()}")
+
+
+class OpenAITarget(HttpServer):
+    def __init__(self, url: str, credentials: Credentials) -> None:
+        super().__init__(url, credentials)
+        self.name = url
+
+    async def send(self, model: str, call: Call) -> Trace:
+        route, body = _request(call)
+        trace, url = Trace(), f"{self.api}/{route}"
         try:
-            async with self._session.post(f"{self._base}/completions", json=body) as response:
-                await self._check(response)
-                async for line in response.content:
-                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                        self._read_event(json.loads(data), trace)
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise BenchError(f"{self._base}/completions: {type(error).__name__}: {error}") from None
+            async with self.session.post(url, json={"model": model, **body}) as response:
+                await _check(response)
+                if call.task == GENERATE:
+                    async for line in response.content:
+                        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                            self._read_event(json.loads(data), trace)
+                else:
+                    usage = (await response.json()).get("usage") or {}
+                    trace.arrivals.append((time.perf_counter(), 1))
+                    trace.prompt_tokens = usage.get("prompt_tokens") or usage.get("total_tokens") or 0
+        except FAILURES as error:
+            raise BenchError(f"{url}: {type(error).__name__}: {error}") from None
+        # The API does not say how many tokens an event holds, so they are spread evenly.
+        total, count = trace.completion_tokens, len(trace.arrivals)
+        if total > count:
+            trace.arrivals = [
+                (at, total * (i + 1) // count - total * i // count) for i, (at, _) in enumerate(trace.arrivals)
+            ]
         return trace
-
-    async def aclose(self) -> None:
-        await self._session.close()
-
-    async def _check(self, response: aiohttp.ClientResponse) -> None:
-        if response.status != 200:
-            raise BenchError(f"{response.url}: HTTP {response.status}: {(await response.text())[:300]!r}")
 
     def _read_event(self, event: dict[str, Any], trace: Trace) -> None:
         if event.get("error"):
             raise BenchError(f"{self.name}: {json.dumps(event['error'])[:300]}")
         for choice in event.get("choices") or ():
-            if choice.get("text") or not choice.get("finish_reason") or not trace.arrivals:
+            delta = choice.get("delta")
+            text = (delta.get("content") if delta else choice.get("text")) or ""
+            is_empty = not text and (choice.get("finish_reason") or (delta and "role" in delta))
+            if not is_empty or (choice.get("finish_reason") and not trace.arrivals):
                 trace.arrivals.append((time.perf_counter(), 1))
+                trace.text += text
         if usage := event.get("usage"):
             trace.prompt_tokens, trace.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
             trace.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+
+
+def _request(call: Call) -> tuple[str, dict[str, Any]]:
+    if call.task == EMBED:
+        return "embeddings", {"input": call.prompt, "encoding_format": "base64"}
+    if call.task == RERANK:
+        return "rerank", {"query": call.prompt, "documents": call.documents}
+    body: dict[str, Any] = {
+        "messages" if call.messages else "prompt": call.prompt,
+        "max_tokens": call.max_tokens,
+        "temperature": call.temperature,
+        "ignore_eos": call.ignore_eos,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    if call.cache_salt:
+        body["cache_salt"] = call.cache_salt
+    if call.json_schema:
+        wrapper = {"name": "answer", "schema": json.loads(call.json_schema)}
+        body["response_format"] = {"type": "json_schema", "json_schema": wrapper}
+    return "chat/completions" if call.messages else "completions", body
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        kind = RefusedError if response.status in (429, 503) else BenchError
+        raise kind(f"{response.url}: HTTP {response.status}: {(await response.text())[:300]!r}")

@@ -49,6 +49,7 @@ WORKLOADS = {
         Workload(
             "rag", num_requests=32, concurrency=16, own_tokens=32, output_tokens=32, num_prefixes=4, prefix_tokens=1024
         ),
+        Workload("long", num_requests=1, concurrency=1, own_tokens=4096, output_tokens=64),
         Workload("plain", num_requests=16, concurrency=16, own_tokens=16, output_tokens=128),
         Workload("schema", num_requests=16, concurrency=16, own_tokens=16, output_tokens=128, json_schema=_PEOPLE),
     )

@@ -50,6 +50,9 @@ class Link:
         self.statistics = partial(
             side.Statistics, ModelStatisticsRequest(), timeout=_STATISTICS_SECONDS, metadata=metadata
         )
+        self.read_metrics = partial(
+            side.ReadMetrics, worker_pb2.ReadMetricsRequest(), timeout=_STATISTICS_SECONDS, metadata=metadata
+        )
         num_pages = hello.info.kv_cache_tokens // (model.page_size or 1)
         sizes = model.max_num_seqs, model.max_model_len, num_pages, model.page_size
         capacity = Capacity(*sizes, batch_pool=hello.info.pool == POOL_BATCH)

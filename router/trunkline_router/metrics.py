@@ -1,14 +1,24 @@
 """The router's metrics. Labels hold only served models, workers' addresses and fixed words, so they are bounded."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from trunkline_protos.measures import Row, families
 from trunkline_router.pool import Pool
 from trunkline_router.record import ModelTotals
+
+
+def _runnable_seconds() -> float:
+    """Of the calling thread. Only Linux counts the wait, which is how a throttled container shows."""
+    try:
+        return time.thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return time.thread_time()
 
 
 class RouterMetrics(Collector):
@@ -21,6 +31,8 @@ class RouterMetrics(Collector):
         yield GaugeMetricFamily(
             "trunkline_router_ready", "1 if any model has a ready worker.", int(bool(self._pool.models))
         )
+        text = "Time in which the event loop ran, or waited for a core."
+        yield CounterMetricFamily("trunkline_router_loop_seconds_total", text, _runnable_seconds())
         yield from families({name: self._rows(name) for name in sorted(self._pool.tasks.keys() | self._totals.keys())})
 
     def _rows(self, name: str) -> Iterator[Row]:

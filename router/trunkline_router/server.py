@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.errors import TrunklineError
+from trunkline_router.api.fleet import FleetRoutes
 from trunkline_router.api.grpc import SERVICE, InferenceService
 from trunkline_router.api.http import HttpFront
 from trunkline_router.api.kserve import service as kserve
@@ -43,6 +44,7 @@ class Router:
         self._http = HttpFront(dispatcher, self.endpoint.app)
         OpenAIFront(dispatcher, self._http)
         OneShotRoutes(dispatcher, self._http)
+        FleetRoutes(dispatcher.pool, self._http)
         KServeFront(tensors, self._http)
 
     @contextlib.asynccontextmanager

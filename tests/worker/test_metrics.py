@@ -18,7 +18,7 @@ from trunkline_worker.runtime.peaks import published_peaks
 def test_a_steps_flops_and_bytes_agree_with_torchs_count_and_the_checkpoint(tmp_path):
     model, activity = engines.load(make_checkpoint(tmp_path, head_dim=16), measures_peaks=True), Activity(float)
     model.engine.scheduler.add(engines.sequence([5], 1))
-    activity.observe(model.engine.step(), 0.5, model.costs)
+    activity.observe(model.engine.step(), 0.5, model.costs, model.peaks)
     reference = reference_model(tmp_path)
     with FlopCounterMode(display=False) as counter:
         reference(torch.tensor([[5]]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trunkline_protos.measures import Tally
 from trunkline_worker.core.engine import Report
-from trunkline_worker.loaded import Costs
+from trunkline_worker.loaded import Costs, Peaks
 
 WINDOW_SECONDS = 10.0
 _POWERS_OF_TWO = tuple(2**power for power in range(15))
@@ -25,19 +25,26 @@ class Effort(NamedTuple):
 class Activity:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.busy_seconds = self.bytes = self.flops = 0.0
+        self.limit_seconds = self.decode_seconds = self.stall_seconds = 0.0
         self.step_sequences, self.step_tokens = Tally(_POWERS_OF_TWO[:11]), Tally(_POWERS_OF_TWO)
         self._clock = clock
         self._readings: deque[Effort] = deque()
 
-    def observe(self, report: Report, seconds: float, costs: Costs) -> None:
+    def observe(self, report: Report, seconds: float, costs: Costs, peaks: Peaks) -> None:
         if (work := report.work) is None:
             return
         if not self._readings:  # So that a first scrape has something to compare with.
             self._readings.append(Effort(self._clock() - seconds, joules=math.nan))
         self.busy_seconds += seconds
-        self.bytes += costs.step_bytes + work.context_tokens * costs.kv_token_bytes
-        self.flops += work.tokens * costs.token_flops + work.attention_pairs * costs.attention_pair_flops
-        self.flops += len(report.outputs) * costs.sample_flops
+        num_bytes = costs.step_bytes + work.context_tokens * costs.kv_token_bytes
+        flops = work.tokens * costs.token_flops + work.attention_pairs * costs.attention_pair_flops
+        flops += len(report.outputs) * costs.sample_flops
+        self.bytes, self.flops = self.bytes + num_bytes, self.flops + flops
+        if peaks.bytes_per_second and peaks.flops_per_second:
+            self.limit_seconds += max(num_bytes / peaks.bytes_per_second, flops / peaks.flops_per_second)
+        self.decode_seconds += report.num_decoding * seconds
+        if report.num_decoding < report.num_sequences:
+            self.stall_seconds += report.num_decoding * seconds
         self.step_sequences.add(report.num_sequences)
         self.step_tokens.add(work.tokens)
 

@@ -32,6 +32,7 @@ class EngineConfig:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    itl_p95: float | None = None  # In seconds.
     threads: int | None = None
     memory_bytes: int | None = None  # Host memory for weights and KV together, when workers share a machine.
     gpu_memory_utilization: float = 0.9  # Of each GPU, for all of this machine's workers on it together.
@@ -86,6 +87,7 @@ class WorkerConfig:
                 "kernels",
                 "quantization",
                 "speculative",
+                "itl_p95",
                 "kv_cache_dtype",
                 "kv_cache_tokens",
                 "max_model_len",

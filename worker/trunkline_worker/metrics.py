@@ -39,6 +39,13 @@ class WorkerMetrics(Collector):
         yield "num_requests_paused", "Sequences waiting for their reader.", load.paused_sequences
         yield "kv_cache_usage_perc", "Share of the KV pool that running sequences hold.", load.used_pages / pages
         yield "kv_cache_evictable_perc", "Share of the KV pool that is only cached.", load.evictable_pages / pages
+        yield "kv_cache_tokens", "The KV pool's capacity.", model.kv_cache_tokens
+        yield "max_num_seqs", "The most sequences in a batch.", model.max_num_seqs
+        yield (
+            "max_num_batched_tokens",
+            "The most tokens in a step.",
+            model.engine.scheduler.config.max_num_batched_tokens,
+        )
         yield "weight_bytes", "The size of the model's matrices.", model.weight_bytes
         yield "kv_cache_bytes", "The KV pool's size.", model.costs.kv_token_bytes * model.kv_cache_tokens
         yield "kernel_fallback", "1 if a GPU serves on the torch path unasked.", int(bool(model.kernel_fallback))
@@ -50,6 +57,7 @@ class WorkerMetrics(Collector):
         yield "generation_tokens_total", "Tokens generated.", totals.generated_tokens
         yield "prefix_cache_queries_total", "Prompt tokens looked up in the cache.", totals.prompt_tokens
         yield "prefix_cache_hits_total", "Prompt tokens found in the cache.", totals.cached_tokens
+        yield "prefix_cache_evicted_misses_total", "Those missed for having been evicted.", totals.evicted_miss_tokens
         yield "recomputed_tokens_total", "Tokens computed again after a preemption or pause.", totals.recomputed_tokens
         yield "num_preemptions_total", "Sequences put back in the queue.", ("reason", preemptions)
         yield "spec_decode_num_draft_tokens_total", "Guessed tokens that the model checked.", totals.draft_tokens
@@ -65,6 +73,13 @@ class WorkerMetrics(Collector):
         yield "step_tokens", "Tokens in a step.", activity.step_tokens
         yield "engine_step_age_seconds", "How long the current step has run.", self._service.engine.step_age
         yield "engine_busy_seconds_total", "Time spent in steps.", activity.busy_seconds
+        yield (
+            "limit_seconds_total",
+            "What the steps would take at the peaks.",
+            activity.limit_seconds if peaks.flops_per_second else None,
+        )
+        yield "decode_seconds_total", "Time in steps, summed over decoding sequences.", activity.decode_seconds
+        yield "prefill_stall_seconds_total", "The part of that in steps with prompts.", activity.stall_seconds
         yield "model_bytes_total", "Bytes of weights and KV that the steps had to read.", activity.bytes
         yield "model_flops_total", "Arithmetic that the steps had to do.", activity.flops
         yield "device_peak_bytes_per_second", "The device's memory bandwidth.", peaks.bytes_per_second

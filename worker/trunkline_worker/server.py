@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 
 from opentelemetry.trace import Tracer
-from prometheus_client import CollectorRegistry
 
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.load import Work
@@ -30,7 +29,7 @@ class Worker:
         self.service = WorkerService(load, config, tracer)
         self._stuck_seconds = config.stuck_seconds
         self._watcher: asyncio.Task[None]
-        registry = CollectorRegistry()
+        registry = self.service.registry
         registry.register(WorkerMetrics(self.service))
         name = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
         # No size limit: routers bound each request, and a limit here would cut the stream that all of them share.

@@ -14,6 +14,7 @@ from typing import Any
 
 import grpc
 from opentelemetry.trace import Tracer
+from prometheus_client import CollectorRegistry, generate_latest
 
 from trunkline_protos import errors
 from trunkline_protos.channels import bearer_tokens, metadata_values
@@ -63,6 +64,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self.totals = Totals()
         self.draining = False
         self.activity = Activity(time.monotonic)
+        self.registry = CollectorRegistry()
         self._config = config
         self._traces = Traces(tracer)
         self._suspect: tuple[_Router, int] | None = None
@@ -114,6 +116,11 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     ) -> kserve_pb2.ModelStatisticsResponse:
         await self._admit(context)
         return kserve_pb2.ModelStatisticsResponse(model_stats=self.host.statistics())
+
+    async def ReadMetrics(self, request: worker_pb2.ReadMetricsRequest, context: _Context) -> worker_pb2.Metrics:
+        model = await self._admit(context)
+        card = model.gpu_uuid if model else self.host.gpu_uuid
+        return worker_pb2.Metrics(text=generate_latest(self.registry).decode(), gpu_uuid=card)
 
     def send_heartbeat(self) -> None:
         for router in list(self._routers):
@@ -270,7 +277,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     def _on_report(self, report: Report, seconds: float) -> None:
         model = self.engine.loaded.result()
         assert model is not None
-        self.activity.observe(report, seconds, model.costs)
+        self.activity.observe(report, seconds, model.costs, model.peaks)
         self._traces.observe(report, seconds)
         self.load, self.totals = report.load, report.totals
         self._cached_hashes.difference_update(report.evicted_hashes)

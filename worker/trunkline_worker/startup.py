@@ -11,6 +11,7 @@ from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.kv_cache import KVCache
+from trunkline_worker.core.pacing import Pacer
 from trunkline_worker.core.scheduler import Scheduler
 from trunkline_worker.core.step import Admission, Chunk, Runner, Sampling, StepPlan
 from trunkline_worker.loaded import Costs, LoadedModel, Peaks
@@ -20,6 +21,7 @@ from trunkline_worker.models.families import find_family
 from trunkline_worker.models.loader import Loader
 from trunkline_worker.models.precision import Precision, quantization_name
 from trunkline_worker.models.published import parse_scheme
+from trunkline_worker.models.shard import Shard
 from trunkline_worker.models.source import ModelSource
 from trunkline_worker.resources import available_memory
 from trunkline_worker.runtime.assembly import Assembly, Placement
@@ -51,7 +53,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
     else:
         placement = place_on_gpu(replace(config, quantization=quantization), driver, share, shape, checkpoint.dtype)
     precision = Precision(placement.dtype, quantization, published)
-    weight_bytes = precision.weight_bytes(shape)
+    weight_bytes = precision.weight_bytes(shape, Shard())
     if weight_bytes >= placement.memory_bytes:
         raise StartupError(
             f"the weights need {gibibytes(weight_bytes)}; {gibibytes(placement.memory_bytes)} is available"
@@ -111,6 +113,8 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER) -> LoadedModel:
         decoder=model,
         kv_dtype=placement.kv_dtype,
     )
+    if config.itl_p95:
+        loaded.engine.scheduler.pacer = Pacer(config.itl_p95)
     if config.speculative:
         loaded.engine.scheduler.speculator = make_speculator(loaded, draft)
     weights = f"{loaded.dtype} with {quantization} weights" if quantization else loaded.dtype

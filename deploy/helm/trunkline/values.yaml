@@ -90,8 +90,9 @@ worker:
   drainSeconds: 25
   # How long a worker may take to download, load and compile before it is restarted.
   startupSeconds: 1800
-  # Flags of `trunkline worker`: dtype, kvCacheDtype, kernels, gpuMemoryUtilization, kvCacheTokens, maxModelLen,
-  # maxNumSeqs, maxNumBatchedTokens and threads; and maxBatchSize, maxQueueDelayMicroseconds and instanceCount.
+  # Flags of `trunkline worker`: dtype, quantization, kvCacheDtype, speculative, kernels, gpuMemoryUtilization,
+  # kvCacheTokens, maxModelLen, maxNumSeqs, maxNumBatchedTokens, itlP95 and threads; and for one-shot models
+  # maxBatchSize, maxQueueDelayMicroseconds and instanceCount.
   options: {}
   extraArgs: []
   env: []

@@ -17,7 +17,7 @@ from trunkline_loadtest.figures import Figure
 from trunkline_loadtest.fleet.simulation import FleetConfig
 from trunkline_loadtest.fleet.traffic import Traffic, closed_loop
 from trunkline_loadtest.roofline import ModelSize, Roofline
-from trunkline_loadtest.targets import GrpcTarget, Trace
+from trunkline_loadtest.targets import Call, GrpcTarget, Trace
 from trunkline_protos.channels import Credentials
 from trunkline_protos.v1.inference_pb2 import Model
 from trunkline_protos.wire import is_loopback
@@ -70,7 +70,7 @@ async def _drive(target: GrpcTarget, model: Model, traffic: Traffic, seed: int) 
     async def client(prompts: Iterator[list[int]]) -> None:
         while len(ended) < _NUM_REQUESTS:
             prompt = [token % model.vocab_size for token in next(prompts)]
-            trace = await target.complete(model.name, prompt, traffic.output_tokens)
+            trace = await target.send(model.name, Call(prompt, traffic.output_tokens))
             ended.append((time.perf_counter(), trace))
 
     new_client = traffic.conversations(random.Random(seed))

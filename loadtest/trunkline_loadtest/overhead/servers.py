@@ -71,7 +71,7 @@ class InstantWorker(worker_pb2_grpc.WorkerServiceServicer):
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "it has no one-shot model")
         raise AssertionError
 
-    Statistics = Infer
+    Statistics = ReadMetrics = Infer
 
     async def _read(self, messages: AsyncIterator[worker_pb2.RouterMessage]) -> None:
         async for message in messages:

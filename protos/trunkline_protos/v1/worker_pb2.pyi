@@ -15,6 +15,36 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class ReadMetricsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReadMetricsRequest = ReadMetricsRequest
+
+@typing.final
+class Metrics(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    GPU_UUID_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """As on the worker's /metrics."""
+    gpu_uuid: builtins.str
+    """Workers that share a card report the same sensors."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        gpu_uuid: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu_uuid", b"gpu_uuid", "text", b"text"]) -> None: ...
+
+global___Metrics = Metrics
+
+@typing.final
 class InferRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -56,6 +56,11 @@ class WorkerServiceStub(object):
                 request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsResponse.FromString,
                 _registered_method=True)
+        self.ReadMetrics = channel.unary_unary(
+                '/trunkline.v1.WorkerService/ReadMetrics',
+                request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.ReadMetricsRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.Metrics.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -91,6 +96,12 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadMetrics(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -113,6 +124,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Statistics,
                     request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsRequest.FromString,
                     response_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsResponse.SerializeToString,
+            ),
+            'ReadMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadMetrics,
+                    request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.ReadMetricsRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_worker__pb2.Metrics.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -224,6 +240,33 @@ class WorkerService(object):
             '/trunkline.v1.WorkerService/Statistics',
             trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsRequest.SerializeToString,
             trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.WorkerService/ReadMetrics',
+            trunkline__protos_dot_v1_dot_worker__pb2.ReadMetricsRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_worker__pb2.Metrics.FromString,
             options,
             channel_credentials,
             insecure,

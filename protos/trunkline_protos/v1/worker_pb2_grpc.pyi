@@ -48,6 +48,11 @@ class WorkerServiceStub:
     ]
     """Of every one-shot model."""
 
+    ReadMetrics: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.worker_pb2.ReadMetricsRequest,
+        trunkline_protos.v1.worker_pb2.Metrics,
+    ]
+
 class WorkerServiceAsyncStub:
     """What a router uses to drive a worker. Clients use InferenceService."""
 
@@ -76,6 +81,11 @@ class WorkerServiceAsyncStub:
         trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse,
     ]
     """Of every one-shot model."""
+
+    ReadMetrics: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.worker_pb2.ReadMetricsRequest,
+        trunkline_protos.v1.worker_pb2.Metrics,
+    ]
 
 class WorkerServiceServicer(metaclass=abc.ABCMeta):
     """What a router uses to drive a worker. Clients use InferenceService."""
@@ -113,5 +123,12 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse, collections.abc.Awaitable[trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse]]:
         """Of every one-shot model."""
+
+    @abc.abstractmethod
+    def ReadMetrics(
+        self,
+        request: trunkline_protos.v1.worker_pb2.ReadMetricsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.v1.worker_pb2.Metrics, collections.abc.Awaitable[trunkline_protos.v1.worker_pb2.Metrics]]: ...
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

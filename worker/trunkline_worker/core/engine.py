@@ -23,6 +23,7 @@ class Report:
     load: Load
     totals: Totals
     last_added_id: int
+    num_decoding: int = 0  # Of the step's sequences, those that were not computing a prompt.
 
 
 def work_of(plan: StepPlan) -> Work:
@@ -60,7 +61,8 @@ class Engine:
         admitted, scheduler.admitted_ids = scheduler.admitted_ids, []
         step = work_of(done) if done else None, len(done.chunks) if done else 0, admitted, outputs
         changes = scheduler.cache.tree.take_changes()
-        return Report(*step, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id)
+        num_decoding = sum(chunk.end - chunk.start - chunk.num_drafts == 1 for chunk in done.chunks) if done else 0
+        return Report(*step, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id, num_decoding)
 
     def _constrain(self) -> None:
         """A mask depends on the token before it, so it is made once its plan is the oldest, while that forward runs."""

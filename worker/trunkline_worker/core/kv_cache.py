@@ -22,7 +22,7 @@ class KVCache:
     def __init__(self, num_pages: int, page_size: int) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
-        self.tree = RadixTree()
+        self.tree = RadixTree(4 * num_pages)
         self._free = list(range(num_pages, 0, -1))  # Page 0 is padding.
 
     @property

@@ -25,7 +25,10 @@ class Node:
 
 
 class RadixTree:
-    def __init__(self) -> None:
+    def __init__(self, num_remembered: int = 0) -> None:
+        """The last `num_remembered` evicted hashes are kept, to tell what a larger pool would have saved."""
+        self._num_remembered = num_remembered
+        self._evicted: OrderedDict[bytes, None] = OrderedDict()
         self.root = Node()
         self.num_pages = 0
         self.num_evictable = 0
@@ -36,6 +39,9 @@ class RadixTree:
     def match(self, hashes: list[bytes], limit: int) -> int:
         """How many of the first `limit` pages are cached."""
         return self._descend(self.root, hashes, limit)[1]
+
+    def count_evicted(self, hashes: list[bytes], start: int, limit: int) -> int:
+        return next((index for index in range(start, limit) if hashes[index] not in self._evicted), limit) - start
 
     def extend(self, held: Node, hashes: list[bytes], limit: int) -> tuple[Node, list[int]]:
         """Move a hold down over cached pages, up to `limit` from the root. Returns it and the pages passed."""
@@ -100,6 +106,12 @@ class RadixTree:
         for key in hashes:
             if self._changes.pop(key, None) is None:
                 self._changes[key] = stored
+            if stored:
+                self._evicted.pop(key, None)
+            else:
+                self._evicted[key] = None
+        while len(self._evicted) > self._num_remembered:
+            self._evicted.popitem(last=False)
 
     def _descend(self, node: Node, hashes: list[bytes], limit: int) -> tuple[Node, int]:
         """The deepest node that the hashes enter, and how many pages from the root match."""

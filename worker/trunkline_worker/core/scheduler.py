@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from trunkline_protos.load import Load
 from trunkline_worker.core.kv_cache import KVCache, PageTable
+from trunkline_worker.core.pacing import Pacer
 from trunkline_worker.core.sequence import Finish, Output, Sequence
 from trunkline_worker.core.speculation import Speculator
 from trunkline_worker.core.step import Admission, Chunk, ChunkResult, Masks, StepPlan, StepResult
@@ -33,6 +34,7 @@ class Totals:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    evicted_miss_tokens: int = 0  # Prompt tokens that were not cached, but had been not long before.
     generated_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
@@ -70,6 +72,7 @@ class Scheduler:
         self.paused: dict[int, Sequence] = {}
         self.config = config
         self.speculator: Speculator | None = None
+        self.pacer: Pacer | None = None
         self.last_added_id = -1
         self.admitted_ids: list[int] = []  # Since the last report.
         self._queues = {background: WaitingQueue(cache.page_size) for background in (False, True)}
@@ -120,7 +123,7 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         """Plan a step. It may be called again before `update` has that step's result."""
         self._step += 1
-        plan = _Plan(self.config.max_num_batched_tokens)
+        plan = _Plan(self._budget())
         has_room = self._grow_tables()
         for background, waiting in self._queues.items():
             for seat in self.running.values():
@@ -156,6 +159,18 @@ class Scheduler:
                 if output.finish is not None:
                     self._release(seat)
         return outputs
+
+    def _budget(self) -> int:
+        budget = self.config.max_num_batched_tokens
+        if self.pacer is None:
+            return budget
+        seats = self.running.values()
+        contexts = [seat.num_tokens for seat in seats if seat.num_tokens - seat.num_scheduled <= 1]
+        positions = [seat.num_scheduled for seat in seats if seat.num_tokens - seat.num_scheduled > 1]
+        if not 0 < len(contexts) < budget or not (positions or self.num_waiting):
+            return budget
+        most = budget - len(contexts)
+        return len(contexts) + self.pacer.prompt_tokens(len(contexts), sum(contexts), max(positions, default=0), most)
 
     def _is_seated(self, seat: _Seat) -> bool:
         return self.running.get(seat.sequence.id) is seat
@@ -233,7 +248,7 @@ class Scheduler:
             if chunk.samples and chunk.start + 1 == chunk.end == len(seat.sequence.token_ids)
         ]
         room = min(plan.budget, self.config.max_sampled - len(plan.chunks))
-        proposed = speculator.propose(known, self.config.max_num_batched_tokens - plan.budget, room)
+        proposed = speculator.propose(known, sum(chunk.end - chunk.start for _, chunk in plan.chunks), room)
         for index, (seat, chunk) in enumerate(plan.chunks):
             seat.is_held |= chunk.samples and speculator.is_active
             if (drafts := proposed.get(seat.sequence.id)) and self.cache.grow(seat.table, chunk.end + len(drafts)):
@@ -263,6 +278,9 @@ class Scheduler:
             sequence.num_cached_tokens = min(num_cached, sequence.num_prompt_tokens)
             self.totals.prompt_tokens += sequence.num_prompt_tokens
             self.totals.cached_tokens += sequence.num_cached_tokens
+            self.totals.evicted_miss_tokens += (
+                self.cache.tree.count_evicted(hashes, table.num_shared, limit) * page_size
+            )
         self.totals.recomputed_tokens += max(0, sequence.num_ever_computed - num_cached)
         if sequence.prompt_logprobs:
             sequence.prompt_logprobs.clear()

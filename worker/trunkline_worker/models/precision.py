@@ -8,6 +8,7 @@ from trunkline_kernels.quantized import Code
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.published import Scheme
+from trunkline_worker.models.shard import Shard
 
 _CODES = {"int8": Code.INT8, "int4": Code.UINT4, "fp8": Code.FP8}
 
@@ -27,10 +28,11 @@ class Precision:
         """For the embedding and the head, whose errors reach the logits undamped."""
         return Code.INT8 if self.name and not self.published else None
 
-    def weight_bytes(self, shape: ModelConfig) -> int:
-        tables = shape.num_head_weights * (1 if shape.tied_embeddings else 2)
-        positions = 0 if shape.rope else shape.max_positions * shape.hidden_size
-        return self._bytes(shape.num_layer_weights, tables) + positions * self.dtype.itemsize
+    def weight_bytes(self, shape: ModelConfig, shard: Shard) -> int:
+        num_tables = min(shard.is_first + shard.is_last, 1 if shape.tied_embeddings else 2)
+        tables = num_tables * shard.split(shape.vocab_size).size * shape.hidden_size
+        positions = shape.max_positions * shape.hidden_size if shard.is_first and not shape.rope else 0
+        return self._bytes(shard.shape(shape).num_layer_weights, tables) + positions * self.dtype.itemsize
 
     def step_bytes(self, shape: ModelConfig) -> int:
         return self._bytes(shape.num_layer_weights, shape.num_head_weights)

@@ -25,6 +25,7 @@ _DTYPES = {
     "int8": torch.int8,
     "fp8": FLOAT8,
 }
+GPU_BATCH = 256, 2048  # Sequences and tokens in a step, by default.
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
@@ -78,7 +79,7 @@ def place_on_gpu(
     kernels, fallback = choose_kernels(config, driver, gpu, shape, dtype, kv_dtype)
     memory = gpu.memory()
     available = min(memory.free, int(memory.total * share.fraction))
-    return Placement(kernels, dtype, kv_dtype, threads, available, 256, 2048, gpu, fallback)
+    return Placement(kernels, dtype, kv_dtype, threads, available, *GPU_BATCH, gpu, fallback)
 
 
 def _dtype(name: str, default: torch.dtype) -> torch.dtype:

@@ -82,7 +82,11 @@ class OpenAIFront:
 
     def _card(self, model: Served) -> Json:
         card = {"id": model.name, "object": "model", "created": self._started, "owned_by": "trunkline"}
-        return card | {"root": model.name, "max_model_len": model.max_model_len}
+        return card | {
+            "root": model.name,
+            "max_model_len": model.max_model_len,
+            "task": self._dispatcher.pool.tasks[model.name],
+        }
 
     async def _tokenize(self, request: web.Request, caller: Caller) -> web.Response:
         given, spell = await self._front.read(

@@ -1,0 +1,69 @@
+"""`--config FILE`: flags kept in YAML, as `trunkline tune` writes them."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+from trunkline_loadtest.errors import BenchError
+from trunkline_loadtest.files.text import open_text
+
+CONFIG_VERSION = 1
+_MAX_CHARACTERS = 1 << 16
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """By flag, without its dashes. `model` is a list."""
+    import yaml  # A router alone does not have it.
+
+    try:
+        with open_text(path, None, lambda _: None) as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+        if len(text) > _MAX_CHARACTERS:
+            raise BenchError(f"{path} is longer than {_MAX_CHARACTERS:,} characters")
+        node = yaml.compose(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BenchError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(node, yaml.MappingNode):
+        raise BenchError(f"{path} must map flags to their values, as in `max-num-seqs: 16`")
+    found: dict[str, Any] = {}
+    for key, value in node.value:
+        name, items = (
+            str(key.value).lstrip("-").replace("_", "-"),
+            value.value if isinstance(value, yaml.SequenceNode) else [value],
+        )
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if name in found or name in ("config", "help") or not re.fullmatch("[a-z0-9-]+", name):
+            raise BenchError(f"{where}: {name[:64]!r} is repeated, or cannot be set here")
+        if not all(isinstance(item, yaml.ScalarNode) and item.value for item in items):
+            raise BenchError(f"{where}: {name} needs a value, or a list of values")
+        values = [item.value for item in items]
+        found[name] = values if name == "model" or len(values) != 1 else values[0]
+    if (version := found.pop("version", str(CONFIG_VERSION))) != str(CONFIG_VERSION):
+        raise BenchError(f"{path} is of version {version}; this release reads version {CONFIG_VERSION}")
+    return found
+
+
+def to_config(model: str, flags: dict[str, Any]) -> str:
+    import yaml
+
+    return yaml.safe_dump({"version": CONFIG_VERSION, "model": model, **flags}, sort_keys=False)
+
+
+def as_arguments(flags: dict[str, Any]) -> list[str]:
+    listed = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
+    return [f"--{name}={value}" for name, values in listed.items() for value in values]
+
+
+def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """The command line wins over the file."""
+    args = parser.parse_args(arguments)
+    if args.command not in ("serve", "worker") or args.config is None:
+        return args
+    flags = read_config(args.config)
+    models = flags.pop("model", [])
+    args, unknown = parser.parse_known_args([arguments[0], *as_arguments(flags), *arguments[1:]])
+    if unknown:
+        raise BenchError(f"{args.config}: `trunkline {args.command}` has no flag {unknown[0].partition('=')[0]}")
+    args.models = args.models or models
+    return args

@@ -1,0 +1,67 @@
+"""`trunkline tune`: gives the search a way to start servers, and writes what it finds."""
+
+import argparse
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import uvloop
+
+from trunkline.analyses import check_writable, progress, refuse_flags, seed_of, traffic_config
+from trunkline.config_file import as_arguments, read_config, to_config
+from trunkline.local import own_server
+from trunkline_kernels.gpu import DRIVER
+from trunkline_loadtest.errors import BenchError
+from trunkline_loadtest.sweep.load import Goal
+from trunkline_loadtest.sweep.traffic import Traffic
+from trunkline_loadtest.targets import GENERATE, OpenAITarget, Target
+from trunkline_loadtest.tuning import axes, outputs
+from trunkline_loadtest.tuning.search import Search, Setting, Tuning
+from trunkline_worker.oneshot.kinds import find_kind
+from trunkline_worker.resources import count_threads
+
+
+def run_tune(args: argparse.Namespace) -> None:
+    deadline, goal = time.monotonic() + 60 * args.minutes, Goal(args.ttft_p95, args.itl_p95)
+    if not (goal.first_token or goal.inter_token):
+        raise BenchError("give a target: --ttft-p95, --itl-p95 or both")
+    values = args.output.with_name(f"{args.output.stem}.values.yaml")
+    for path in (args.output, values):
+        check_writable(path)
+    fixed = read_config(args.config) if args.config else {}
+    fixed.pop("model", None)
+    traffic = Traffic(traffic_config(args), find_kind(args.model).value, progress)
+    num_gpus = 0 if fixed.get("device") == "cpu" else DRIVER.count()
+    if traffic.task == GENERATE:
+        if not args.prompts:
+            refuse_flags(args, "needs --prompts, since guesses at random words say nothing", "draft")
+        precisions = tuple(dict.fromkeys(args.allow_quantization))
+        freedom = axes.Freedom(num_gpus > 0, num_gpus or count_threads(), bool(args.prompts), args.draft, precisions)
+        every = axes.language_axes(goal, freedom)
+    else:
+        refuse_flags(args, "is for language models", "itl_p95", "draft", "allow_quantization")
+        every = axes.one_shot_axes()
+
+    @contextlib.asynccontextmanager
+    async def launch(setting: Setting) -> AsyncIterator[tuple[Target, str]]:
+        async with (
+            own_server([args.model, *as_arguments(setting | fixed)]) as (url, credentials),
+            contextlib.aclosing(OpenAITarget(url, credentials)) as target,
+        ):
+            yield target, fixed.get("served-model-name", args.model)
+
+    result = Tuning(args.model, goal)
+    search = Search(result, launch, traffic, args.seconds, deadline, seed_of(args), progress)
+    try:
+        uvloop.run(search.run([[choice for choice in axis if not choice.keys() & fixed.keys()] for axis in every]))
+    finally:
+        if result.trials:
+            print(outputs.to_json(result) if args.json else outputs.to_text(result))
+    if result.confirmed is None:
+        raise BenchError("the target was not met, so no file is written")
+    setting = result.confirmed.setting | fixed
+    args.output.write_text(to_config(args.model, setting))
+    values.write_text(
+        outputs.to_helm_values(args.model, setting, num_gpus > 0, frozenset(result.confirmed.setting) - fixed.keys())
+    )
+    progress(f"Run `trunkline serve --config {args.output}`, or give the chart `-f {values}`.")

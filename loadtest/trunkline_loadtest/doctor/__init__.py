@@ -1,0 +1,1 @@
+"""`trunkline doctor`: what holds a deployment back, and what a model needs."""

@@ -1,0 +1,1 @@
+"""`trunkline batch`: a file of requests to a file of answers."""

@@ -1,0 +1,103 @@
+"""The output file, which is also the record of what is done. A row is done once its whole line is there."""
+
+import fcntl
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from trunkline_loadtest.errors import BenchError
+
+FORMAT_VERSION = 1
+_SYNC_SECONDS = 5.0
+
+
+class Journal:
+    def __init__(self, path: Path, job: dict[str, Any]) -> None:
+        """`job` is whatever decides the answers. It is kept beside the output, and a run that resumes must match it."""
+        self.num_done = self.num_failed = 0
+        self._path = path
+        self._complete_until = 0
+        self._beyond: set[int] = set()  # Rows finish nearly in order, so these are few.
+        self._synced = time.monotonic()
+        try:
+            if path.exists() and not path.is_file():
+                raise BenchError(f"{path} must be an ordinary file, so that a run can resume")
+            self._file = path.open("a+b")
+        except OSError as error:
+            raise BenchError(f"{path} cannot be written: {error.strerror}") from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._check_job(job)
+            self._recover()
+        except BaseException as error:
+            self._file.close()
+            if isinstance(error, OSError):
+                reason = "another run is writing it" if isinstance(error, BlockingIOError) else error.strerror
+                raise BenchError(f"{path}: {reason}") from None
+            raise
+
+    def __contains__(self, number: int) -> bool:
+        return number <= self._complete_until or number in self._beyond
+
+    def add(self, entry: dict[str, Any]) -> None:
+        try:
+            # What is not valid Unicode stays a JSON escape.
+            self._file.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            self._file.flush()
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+        except OSError as error:
+            raise BenchError(f"{self._path} cannot be written: {error.strerror}") from None
+        self._count(entry)
+
+    def close(self) -> None:
+        try:
+            with self._file:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            raise BenchError(f"{self._path} cannot be written: {error.strerror}") from None
+
+    def _count(self, entry: dict[str, Any]) -> None:
+        self._beyond.add(int(entry["row"]))
+        self.num_done, self.num_failed = self.num_done + 1, self.num_failed + (entry["error"] is not None)
+        while self._complete_until + 1 in self._beyond:
+            self._complete_until += 1
+            self._beyond.remove(self._complete_until)
+
+    def _check_job(self, job: dict[str, Any]) -> None:
+        path = self._path.with_name(f"{self._path.name}.progress")
+        if self._file.seek(0, os.SEEK_END) == 0:
+            with path.open("w") as file:
+                json.dump({"format": "trunkline.batch", "version": FORMAT_VERSION, "job": job}, file, indent=2)
+                file.flush()
+                os.fsync(file.fileno())
+            return
+        try:
+            stored = json.loads(path.read_bytes())
+            version, earlier = stored["version"], dict(stored["job"])
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            raise BenchError(
+                f"{self._path} exists, and there is no {path.name} to resume it by; choose another name"
+            ) from None
+        if version != FORMAT_VERSION:
+            raise BenchError(f"{path} is of version {version}, from a later release")
+        if changed := [key for key, value in earlier.items() if job.get(key) != value]:
+            raise BenchError(f"{self._path} was begun with another {changed[0]}; choose another name, or delete it")
+
+    def _recover(self) -> None:
+        self._file.seek(0)
+        size = 0
+        for number, line in enumerate(self._file, 1):
+            if not line.endswith(b"\n"):  # The run was killed in the middle of it.
+                break
+            try:
+                self._count(json.loads(line))
+            except (ValueError, LookupError, TypeError):
+                raise BenchError(
+                    f"{self._path}, line {number}, is damaged; delete that line to have its row run again"
+                ) from None
+            size += len(line)
+        self._file.truncate(size)

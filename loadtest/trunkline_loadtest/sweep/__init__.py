@@ -1,0 +1,1 @@
+"""`trunkline bench sweep`: latency against throughput, as the load grows."""

@@ -1,0 +1,1 @@
+"""`trunkline tune`: the settings that serve the most within a latency target."""
