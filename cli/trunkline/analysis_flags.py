@@ -44,7 +44,7 @@ def _add_traffic(parser: argparse.ArgumentParser, seconds: float) -> None:
     add("--ttft-p95", type=duration, metavar="TIME", help="to the first token or a one-shot answer, such as 500ms")
     add("--itl-p95", type=duration, metavar="TIME", help="between tokens")
     add("--seconds", type=number(0.1, 3600), default=seconds, metavar="S", help="of each run (%(default)s)")
-    add("--seed", type=integer(0), help="one that a server has met before finds its prompts cached (random)")
+    add("--seed", type=integer(0), help="for the prompts and arrivals (random)")
     _add_reading(parser)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -79,6 +80,7 @@ class _Run:
     model: str
     deadline: float
     traces: list[Trace] = field(default_factory=list)
+    salt: str = field(default_factory=lambda: secrets.token_hex(8))  # Every run starts with a cold cache.
     refusals: int = 0
     errors: int = 0
     first_error: str = ""
@@ -91,7 +93,8 @@ class _Run:
                 break
             history += call.messages
             try:
-                trace = await self.target.send(self.model, replace(call, prompt=list(history)) if index else call)
+                own = replace(call, prompt=list(history) if index else call.prompt, cache_salt=self.salt + call.cache_salt)
+                trace = await self.target.send(self.model, own)
                 if not trace.arrivals or (call.task == GENERATE and not trace.completion_tokens):
                     raise BenchError(
                         f"{self.target.name} reported no tokens; it must honour stream_options.include_usage"

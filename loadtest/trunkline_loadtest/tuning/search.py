@@ -143,7 +143,7 @@ class Search:
             yield target, model
 
     async def _measure(self, target: Target, model: str, setting: Setting, clients: int, seconds: float) -> Point:
-        seed = self.seed * 1000 + clients  # Settings meet the same requests, and no server meets one twice.
+        seed = self.seed * 1000 + clients  # All settings meet the same requests.
         point = await apply(target, model, self.traffic, Level(clients), seconds, self.result.goal, seed)
         if point.errors and not point.requests:
             raise BenchError(point.first_error)
