@@ -113,7 +113,14 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="such as 100ms: prompts get less of a step, so that streams keep that pace",
     )
-    count("--threads", "for each worker (the CPUs that the quota allows, shared among the workers)", 1024)
+    for flag, text in (
+        ("tensor", "split each layer among N processes"),
+        ("pipeline", "split the layers into N stages"),
+    ):
+        add(
+            f"--{flag}-parallel-size", type=integer(1, 256), default=1, metavar="N", help=f"{text}, with a GPU each (1)"
+        )
+    count("--threads", "for each worker or rank (the CPUs that the quota allows, shared among them)", 1024)
 
 
 def _add_batching(parser: argparse.ArgumentParser) -> None:
@@ -204,6 +211,17 @@ def build_parser() -> argparse.ArgumentParser:
     pool_help = "a batch worker runs only batch requests (%(default)s)"
     worker.add_argument("--pool", choices=("interactive", "batch"), default="interactive", help=pool_help)
     _add_listening(worker, 50061, 8100)
+    add = worker.add_argument_group("a worker on several machines", "Or start each rank with torchrun.").add_argument
+    add("--nnodes", type=integer(1, 256), default=1, metavar="N", help="how many (%(default)s)")
+    add("--node-rank", type=integer(0, 255), default=0, metavar="N", help="routers connect to node 0 (%(default)s)")
+    add("--master-addr", type=host, metavar="HOST", help="node 0")
+    add(
+        "--master-port",
+        type=integer(1, 65535),
+        default=29500,
+        metavar="PORT",
+        help="where the ranks meet (%(default)s)",
+    )
     _add_engine(worker)
     _add_batching(worker)
     security.add_server_flags(worker, "worker")

@@ -49,7 +49,8 @@ def plan_workers(config: WorkerConfig) -> list[WorkerConfig]:
 def divide_machine(plans: list[WorkerConfig], workers_each: int) -> list[WorkerConfig]:
     """Memory is measured once, here: workers that start together would each see all of it."""
     count = len(plans) * workers_each
-    threads, memory = max(1, resources.count_threads() // count), resources.available_memory() // count
+    threads = max(1, resources.count_threads() // (count * plans[0].engine.num_ranks))
+    memory = resources.available_memory() // count
     # A model's copies are adjacent, so that taking the GPUs in turn spreads every model over them.
     copies = [plan for plan in plans for _ in range(workers_each)]
     share: dict[str, Any] = {"memory_bytes": memory, "num_workers": count}

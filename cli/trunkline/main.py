@@ -40,6 +40,7 @@ def main() -> None:
 def _server(args: argparse.Namespace) -> None:
     from trunkline import roles
     from trunkline.process import Surroundings, run_server
+    from trunkline.ranks import find_node
     from trunkline_protos.endpoint import ListenConfig
 
     is_worker = args.command == "worker"
@@ -51,7 +52,11 @@ def _server(args: argparse.Namespace) -> None:
         process = roles.ProcessConfig(listen, args.drain_seconds, args.log_format)
         if is_worker:
             service = ServiceConfig(args.pool == "batch", security.worker_secret(args))
-            await roles.run_worker(flags.worker_config(args), process, service, around)
+            config = flags.worker_config(args)
+            if (node := find_node(args, config.engine.num_ranks)).own_rank:
+                await roles.run_follower(config, process, node, around)
+            else:
+                await roles.run_worker(config, process, service, around, node=node)
         elif args.command == "router":
             await roles.run_router(flags.router_config(args), process, args.worker, around)
         else:

@@ -4,18 +4,22 @@ import asyncio
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from prometheus_client import CollectorRegistry
+
+from trunkline import ranks
 from trunkline.process import Surroundings, until_first
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.wire import is_loopback
 from trunkline_router.config import RouterConfig
-from trunkline_worker.config import ServiceConfig, WorkerConfig
+from trunkline_worker.config import EngineConfig, ServiceConfig, StartupError, WorkerConfig
 
 if TYPE_CHECKING:
     from trunkline_router.server import Router
+    from trunkline_worker.building import Connect
     from trunkline_worker.served import Models
     from trunkline_worker.server import Worker
 
@@ -58,10 +62,13 @@ async def run_worker(
     service: ServiceConfig,
     around: Surroundings,
     on_loaded: Callable[[str], None] = lambda address: None,
+    node: ranks.Node | None = None,
 ) -> None:
     from trunkline_worker.server import Worker
 
-    worker = Worker(partial(_load, config), service, around.tracer)
+    worker = Worker(
+        partial(_load, config, node or ranks.Node(config.engine.num_ranks), process.log_format), service, around.tracer
+    )
 
     async def work() -> None:
         await worker.wait_loaded()
@@ -74,10 +81,40 @@ async def run_worker(
         await until_first(work(), drain_when_told(worker, around.terminating, process.drain_seconds))
 
 
-def _load(config: WorkerConfig) -> "Models":
+async def run_follower(config: WorkerConfig, process: ProcessConfig, node: ranks.Node, around: Surroundings) -> None:
+    """The first process on a machine that does not have rank 0. It has only probes, and ends when rank 0 does."""
+
+    def follow() -> None:
+        own, connect = _plan_ranks(config, node, process.log_format)
+        ranks.follow(own, connect)
+
+    endpoint = Endpoint(["trunkline.v1.WorkerService"], CollectorRegistry(), [])
+    if node.local_rank is None:  # Under torchrun, a machine's ranks all have the same ports.
+        await endpoint.start(process.listen)
+        await endpoint.set_ready(True)  # Or a rolling update would never get as far as node 0.
+        logger.info("Probes are on %s. Routers use node 0", endpoint.http_address)
+    await until_first(asyncio.to_thread(follow), _wait_out_drain(around.terminating, process.drain_seconds))
+
+
+async def _wait_out_drain(terminating: asyncio.Event, seconds: float) -> None:
+    await terminating.wait()
+    await asyncio.sleep(seconds)
+
+
+def _plan_ranks(config: WorkerConfig, node: ranks.Node, log_format: str) -> tuple[EngineConfig, "Connect"]:
+    from trunkline_worker.oneshot.kinds import Kind, find_kind
+
+    if len(config.models) != 1 or config.repositories or find_kind(config.models[0]) is not Kind.LANGUAGE:
+        raise StartupError("a worker with several ranks runs one language model, and no one-shot model")
+    configs = ranks.rank_configs(replace(config.engine, model=config.models[0]), node)
+    return configs[node.local_rank or 0], partial(ranks.connect, configs, node, log_format)
+
+
+def _load(config: WorkerConfig, node: ranks.Node, log_format: str) -> "Models":
     from trunkline_worker.assortment import load_models  # Here, so that probes answer while torch is imported.
 
-    model = load_models(config)
+    engine, connect = _plan_ranks(config, node, log_format) if config.engine.num_ranks > 1 else (config.engine, None)
+    model = load_models(replace(config, engine=engine), connect)
     gc.collect()
     gc.freeze()  # Or each full collection would walk all of torch and Numba in the middle of a step.
     return model

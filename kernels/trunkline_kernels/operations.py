@@ -138,6 +138,9 @@ class Kernels(Protocol):
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a cheaper way to call `operations`, which must do nothing but call these kernels."""
 
+    def between(self, action: Callable[[], object]) -> None:
+        """Run `action` in its turn among the operations, also in a recording. It must not wait for a GPU."""
+
     def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
         """out[i] = table[ids[i]]"""
 

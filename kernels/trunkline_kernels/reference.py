@@ -68,6 +68,9 @@ class TorchKernels:
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         return operations
 
+    def between(self, action: Callable[[], object]) -> None:
+        action()
+
     def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
         if table.coding is None:
             self.gather(table.data, ids, out)

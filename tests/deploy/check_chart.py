@@ -7,6 +7,8 @@ import yaml
 
 from tests.deploy.tools import CHART, PRODUCTION, helm_template, render, run
 from trunkline import flags
+from trunkline.ranks import Node, find_node
+from trunkline_loadtest.tuning.outputs import to_helm_values
 
 
 def pod_of(objects, name):
@@ -34,13 +36,43 @@ def test_every_option_in_the_schema_reaches_its_flag():
     worker = {"dtype": "float16", "kvCacheDtype": "bfloat16", "kernels": "numba", "gpuMemoryUtilization": 0.85}
     worker |= {"kvCacheTokens": 2_000_000, "maxModelLen": 99, "maxNumSeqs": 7, "maxNumBatchedTokens": 64, "threads": 3}
     worker |= {"maxBatchSize": 8, "maxQueueDelayMicroseconds": 100, "instanceCount": 2}
+    worker |= {"quantization": "int4", "speculative": "ngram", "itlP95": "80ms"}
+    worker |= {"tensorParallelSize": 2, "pipelineParallelSize": 3}
     assert set(router) == set(schema["properties"]["router"]["properties"]["options"]["properties"])
     assert set(worker) == set(schema["definitions"]["worker"]["properties"]["options"]["properties"])
 
     objects = render({"router": {"options": router}, "worker": {"options": worker}})
     for name, options in (("router", router), ("worker-default", worker)):
         args = {key.replace("_", ""): value for key, value in vars(parsed(objects, name)).items()}
-        assert {key: args[key.lower()] for key in options} == options
+        assert {key: args[key.lower()] for key in options} == options | ({"itlP95": 0.08} if name != "router" else {})
+
+
+def test_a_worker_of_several_ranks_gets_its_cards_its_shared_memory_and_its_peers():
+    sizes = {"tensorParallelSize": 4, "pipelineParallelSize": 2}
+    objects = render({"workerGroups": {"pod": {"options": sizes}, "wide": {"options": sizes, "nodes": 2}}})
+    assert container_of(objects, "worker-pod")["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    assert {"name": "shm", "mountPath": "/dev/shm"} in container_of(objects, "worker-pod")["volumeMounts"]
+    spec = objects["StatefulSet", "trunkline-worker-wide"]["spec"]
+    (container,) = spec["template"]["spec"]["containers"]
+    assert (spec["replicas"], container["resources"]["limits"]) == (2, {"nvidia.com/gpu": 4})
+    args = flags.build_parser().parse_args([each.replace("$(NODE_RANK)", "1") for each in container["args"]])
+    assert find_node(args, 8) == Node(4, 4, f"tcp://trunkline-worker-wide-0.{spec['serviceName']}:29500")
+    assert objects["Service", spec["serviceName"]]["spec"]["publishNotReadyAddresses"]
+    assert ("NetworkPolicy", "trunkline-worker-wide") in objects
+
+
+def test_tuned_values_give_the_flags_that_were_tuned():
+    setting = {"workers": 2, "itl-p95": "90ms", "max-num-seqs": 6, "dtype": "half"}
+    objects = render(yaml.safe_load(to_helm_values("a/b", setting, False, frozenset({"itl-p95", "max-num-seqs"}))))
+    args = parsed(objects, "worker-default")
+    assert (args.models, args.itl_p95, args.max_num_seqs, args.dtype, args.device) == (
+        ["a/b"],
+        0.09,
+        6,
+        "float16",
+        "cpu",
+    )
+    assert objects["Deployment", "trunkline-worker-default"]["spec"]["replicas"] == 2
 
 
 def test_the_production_example_gives_each_group_its_own_settings():

@@ -81,6 +81,8 @@ def test_the_production_example_installs(plane):
     values["security"] |= {"tlsSecret": "front", "mutualTls": mutual}
     values["monitoring"]["serviceMonitor"]["tlsConfig"] = {"serverName": "llm"}
     namespace = restricted(plane, "production")
+    values["workerGroups"]["wide"] = {"nodes": 2, "options": {"tensorParallelSize": 2, "pipelineParallelSize": 2}}
+    values["workerGroups"]["wide"] |= {"model": "a/b", "replicas": 1, "autoscaling": {"enabled": False}}
     plane.helm(namespace, "install", "llm", CHART, values=values)
     wait_for_workers(plane, namespace, *["Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct"] * 2)
     wait_for(lambda: pods(plane, namespace, {"app.kubernetes.io/component": "router"}), plane.controllers)

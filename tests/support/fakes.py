@@ -36,8 +36,9 @@ def nearest_allowed(token, mask):
 class FakeRunner:
     """Stores token ids in its pages, and reads each context back through the page table."""
 
-    def __init__(self, page_size, choose=hashed_token, depth=1):
+    def __init__(self, page_size, choose=hashed_token, depth=1, feeds_back=True):
         self.page_size, self.choose, self.depth = page_size, choose, depth
+        self.feeds_back = feeds_back  # A pipeline's first stage does not see what its last samples.
         self.num_computed = 0
         self.plans = deque(maxlen=1000)
         self._slots, self._tables, self._tokens, self._admissions = {}, {}, {}, {}
@@ -88,7 +89,7 @@ class FakeRunner:
             positions = range(0 if self.choose is instant else end)
             token = self.choose([self._slots[self._slot(chunk.row, i)] for i in positions], admission)
             token = nearest_allowed(token, masks[chunk.row, end]) if (chunk.row, end) in masks else token
-            tokens[end:] = [token or 0]
+            tokens[end:] = [(token or 0) if self.feeds_back else "unknown"]
             sampled.append(-1 if token is None else token)
         count = admission.sampling.logprobs
         logprobs = [] if count is None else [Logprob(token, -0.5, ((token, -0.5),) * count) for token in sampled]
@@ -96,7 +97,8 @@ class FakeRunner:
 
 
 def fake_engine(runner, num_pages=256, max_num_seqs=16, budget=64):
-    return Engine(Scheduler(SchedulerConfig(max_num_seqs, budget), KVCache(num_pages, runner.page_size)), runner)
+    config = SchedulerConfig(max_num_seqs, budget, 1 if runner.feeds_back else runner.depth)
+    return Engine(Scheduler(config, KVCache(num_pages, runner.page_size)), runner)
 
 
 def solo_tokens(sequence, choose=hashed_token):

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from trunkline_worker.batching.model import OneShotModel
+from trunkline_worker.building import Connect
 from trunkline_worker.config import OneShotConfig, StartupError, WorkerConfig
 from trunkline_worker.oneshot.kinds import Kind, find_kind
 from trunkline_worker.served import Models
 from trunkline_worker.startup import load_model
 
 
-def load_models(config: WorkerConfig) -> Models:
+def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
     languages = [model for model in config.models if find_kind(model) is Kind.LANGUAGE]
     others, engine = tuple(model for model in config.models if model not in languages), config.engine
     if len(languages) > 1:
@@ -22,4 +23,4 @@ def load_models(config: WorkerConfig) -> Models:
         one_shots, engine = load_within_budget(
             OneShotConfig(others, config.repositories, config.batching, engine.served_model_name), engine
         )
-    return Models(load_model(replace(engine, model=languages[0])) if languages else None, one_shots)
+    return Models(load_model(replace(engine, model=languages[0]), connect=connect) if languages else None, one_shots)

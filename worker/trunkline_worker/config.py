@@ -33,12 +33,26 @@ class EngineConfig:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     itl_p95: float | None = None  # In seconds.
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    rank: int = 0
+    num_local_ranks: int = 1
     threads: int | None = None
     memory_bytes: int | None = None  # Host memory for weights and KV together, when workers share a machine.
     gpu_memory_utilization: float = 0.9  # Of each GPU, for all of this machine's workers on it together.
-    worker_index: int = 0  # Among the workers that share a machine, which spread over its GPUs.
+    worker_index: int = 0  # Among the workers, or ranks, that share a machine, which spread over its GPUs.
     num_workers: int = 1
     measures_peaks: bool = False  # Of a CPU, for the metrics. It takes half a second.
+
+    def __post_init__(self) -> None:
+        if self.num_ranks > 1 and self.speculative not in (None, "ngram"):
+            raise StartupError(
+                "a draft model does not work with tensor or pipeline parallelism; --speculative ngram does"
+            )
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 @dataclass(frozen=True)

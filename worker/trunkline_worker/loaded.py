@@ -48,6 +48,7 @@ class LoadedModel:
     quantization: str = ""
     speculative: str = ""
     weight_bytes: int = 0
+    tensor_parallel_size: int = 1
     decoder: "Decoder | None" = None  # For tools that read whole logits.
     kv_dtype: Any = None
 

@@ -53,6 +53,8 @@ def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
         kv_cache_tokens=model.kv_cache_tokens,
         quantization=model.quantization,
         speculative=model.speculative,
+        tensor_parallel_size=model.tensor_parallel_size,
+        pipeline_parallel_size=model.engine.scheduler.config.num_stages,
         threads=model.threads,
     )
     return worker_pb2.Hello(

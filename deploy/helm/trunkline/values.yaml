@@ -86,18 +86,22 @@ worker:
   # cuda or cpu. It also chooses the image and the default resources.
   device: cuda
   replicas: 1
+  # The pods that one worker's ranks are spread over. Above 1, the group is a StatefulSet that holds one worker.
+  nodes: 1
+  # The size of /dev/shm, which NCCL uses, in a pod with several ranks. What is used counts against its memory.
+  sharedMemory: 2Gi
   image: ""
   drainSeconds: 25
   # How long a worker may take to download, load and compile before it is restarted.
   startupSeconds: 1800
   # Flags of `trunkline worker`: dtype, quantization, kvCacheDtype, speculative, kernels, gpuMemoryUtilization,
-  # kvCacheTokens, maxModelLen, maxNumSeqs, maxNumBatchedTokens, itlP95 and threads; and for one-shot models
-  # maxBatchSize, maxQueueDelayMicroseconds and instanceCount.
+  # kvCacheTokens, maxModelLen, maxNumSeqs, maxNumBatchedTokens, itlP95, tensorParallelSize, pipelineParallelSize and
+  # threads; and for one-shot models maxBatchSize, maxQueueDelayMicroseconds and instanceCount.
   options: {}
   extraArgs: []
   env: []
   # What is left out is filled in: for cuda, requests of 4 CPUs and 16Gi, and one nvidia.com/gpu unless the limits name
-  # a card; for cpu, limits equal to the requests, or else 2 CPUs and 4Gi.
+  # a card; for cpu, limits equal to the requests, or else 2 CPUs and 4Gi. Those defaults are for each rank in the pod.
   resources: {}
   # A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models. Downloads go there too.
   # Default: an emptyDir.

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -96,7 +98,7 @@ class CpuKernels:
         self._num_threads = num_threads
         self._arena = Arena()
         self._records = torch.empty(0)  # The inputs of a quantised product.
-        self._recording: list[Call] | None = None
+        self._recording: list[Call | Callable[[], object]] | None = None
 
     def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
         if bias is not None:
@@ -125,12 +127,27 @@ class CpuKernels:
         return KVLayer(keys, values, num_kv_heads, head_dim, scales)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        self._recording = []
+        recording = self._recording = list[Call | Callable[[], object]]()
         try:
             operations()
-            return partial(self._team.run, Program(self._recording))
         finally:
             self._recording = None
+        parts: list[Any] = []
+        for is_kernel, run in groupby(recording, key=lambda each: isinstance(each, Call)):
+            steps = list(run)
+            parts += [partial(self._team.run, Program(cast(list[Call], steps)))] if is_kernel else steps
+
+        def replay() -> None:
+            for part in parts:
+                part()
+
+        return replay
+
+    def between(self, action: Callable[[], object]) -> None:
+        if self._recording is None:
+            action()
+        else:
+            self._recording.append(action)
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
         width = table.num_inputs

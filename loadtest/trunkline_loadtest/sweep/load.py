@@ -93,7 +93,9 @@ class _Run:
                 break
             history += call.messages
             try:
-                own = replace(call, prompt=list(history) if index else call.prompt, cache_salt=self.salt + call.cache_salt)
+                own = replace(
+                    call, prompt=list(history) if index else call.prompt, cache_salt=self.salt + call.cache_salt
+                )
                 trace = await self.target.send(self.model, own)
                 if not trace.arrivals or (call.task == GENERATE and not trace.completion_tokens):
                     raise BenchError(

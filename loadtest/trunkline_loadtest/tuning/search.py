@@ -18,7 +18,6 @@ Launcher = Callable[[Setting], AbstractAsyncContextManager[tuple[Target, str]]] 
 
 CLIENTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 128, 160, 192, 256)
 _FIRST_CLIENTS = 8
-_MARGIN = 0.95  # Of the goal, which a search's short runs must keep.
 _GAIN = 1.03  # A smaller one is noise, and not worth a setting.
 _CONFIRMATIONS = 4
 _CONFIRMATION_FACTOR = 3
@@ -91,7 +90,7 @@ class Search:
             while fails - passes > 1:
                 tried.append(point := await self._measure(target, model, setting, CLIENTS[index], self.seconds))
                 self.result.trials.append(Trial(setting, point))
-                if point.strain(goal) <= _MARGIN:
+                if point.strain(goal) <= 1:
                     if (
                         len(tried) > 1
                         and fails == len(CLIENTS)
@@ -109,16 +108,14 @@ class Search:
                     break
         self._longest_setting = max(self._longest_setting, time.monotonic() - began)
         scores = [
-            (p.tokens_per_second if p.strain(goal) <= _MARGIN else -p.strain(goal), p.level.concurrency or 1)
-            for p in tried
+            (p.tokens_per_second if p.strain(goal) <= 1 else -p.strain(goal), p.level.concurrency or 1) for p in tried
         ]
         return max(scores)
 
     async def _confirm(self, setting: Setting) -> None:
         """On longer runs, with fewer clients after each miss."""
         goal = self.result.goal
-        own = [trial for trial in self.result.meeting() if trial.setting == setting]
-        if not (ranked := [trial for trial in own if trial.point.strain(goal) <= _MARGIN] or own):
+        if not (ranked := [trial for trial in self.result.meeting() if trial.setting == setting]):
             return
         index = CLIENTS.index(ranked[0].point.level.concurrency or 1)
         for clients in CLIENTS[index::-1][:_CONFIRMATIONS]:

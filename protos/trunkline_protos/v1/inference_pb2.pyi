@@ -1176,6 +1176,8 @@ class WorkerInfo(google.protobuf.message.Message):
     KERNEL_FALLBACK_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
     SPECULATIVE_FIELD_NUMBER: builtins.int
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
     address: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -1191,6 +1193,9 @@ class WorkerInfo(google.protobuf.message.Message):
     """"int8", "int4", "fp8", or a quantised checkpoint's method. Empty when the weights are of `dtype`."""
     speculative: builtins.str
     """"ngram" or the draft model, when the worker speculates."""
+    tensor_parallel_size: builtins.int
+    """Their product is the number of its processes. `device`, `kernels` and `threads` are those of the first."""
+    pipeline_parallel_size: builtins.int
     def __init__(
         self,
         *,
@@ -1205,7 +1210,9 @@ class WorkerInfo(google.protobuf.message.Message):
         kernel_fallback: builtins.str = ...,
         quantization: builtins.str = ...,
         speculative: builtins.str = ...,
+        tensor_parallel_size: builtins.int = ...,
+        pipeline_parallel_size: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pipeline_parallel_size", b"pipeline_parallel_size", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "tensor_parallel_size", b"tensor_parallel_size", "threads", b"threads"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo

@@ -52,9 +52,10 @@ class EngineMachine(RuleBasedStateMachine):
         budget=st.integers(1, 14),
         depth=st.integers(1, 3),
         drafts=st.sampled_from([None, "ngram", "model"]),
+        is_pipeline=st.booleans(),
     )
-    def start(self, pages, rows, budget, depth, drafts):
-        self.runner = FakeRunner(PAGE, few_tokens, depth)
+    def start(self, pages, rows, budget, depth, drafts, is_pipeline):
+        self.runner = FakeRunner(PAGE, few_tokens, depth, feeds_back=not is_pipeline or depth == 1)
         self.engine = fake_engine(self.runner, pages, rows, budget)
         self.scheduler, self.cache, self.budget = self.engine.scheduler, self.engine.scheduler.cache, budget
         self.live, self.history, self.mirror = {}, [[]], set()
@@ -134,7 +135,7 @@ class EngineMachine(RuleBasedStateMachine):
             return
         for sequence_id in self.live:
             self.scheduler.resume(sequence_id)
-        for _ in range(60 * len(self.live) + 3):
+        for _ in range(120 * len(self.live) + 3):
             if self.engine.has_work:
                 self.step(1)
         assert not self.live
@@ -143,4 +144,4 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(max_examples=300, stateful_step_count=30)
+TestEngineMachine.settings = settings(max_examples=400, stateful_step_count=30)

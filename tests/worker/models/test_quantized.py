@@ -48,6 +48,17 @@ def test_a_published_format(tmp_path, name):
     assert model.weight_bytes < 0.7 * 4 * (2 * 320 * 128 + 2 * 128 * (384 + 3 * 192))
 
 
+def test_block_scales_under_the_fp8_methods_names(tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[f"{name}_inv"] = tensors.pop(name)
+
+    expected = packed_checkpoint(tmp_path, "fp8 block")
+    edit_weights(tmp_path, rename)
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 64]})
+    assert error_of(load(tmp_path), expected) < 2e-4
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 @pytest.mark.parametrize(("quantization", "most"), [("int8", 0.05), ("fp8", 0.2), ("int4", 0.5)])
 def test_quantising_at_load(tmp_path, model_type, quantization, most):

@@ -65,7 +65,7 @@ class Engine:
         return Report(*step, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id, num_decoding)
 
     def _constrain(self) -> None:
-        """A mask depends on the token before it, so it is made once its plan is the oldest, while that forward runs."""
-        if self._owes_masks and len(self._in_flight) == 1:
+        """A mask needs the token before it. Only in a pipeline is that known before its plan is the oldest."""
+        if self._owes_masks and (len(self._in_flight) == 1 or self.scheduler.config.num_stages > 1):
             self.runner.constrain(self.scheduler.masks())
             self._owes_masks = False

@@ -21,6 +21,7 @@ from trunkline_worker.core.waiting import WaitingQueue, arrival_order
 class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
+    num_stages: int = 1  # In a pipeline, a sampled token comes back to the first stage through the scheduler.
 
     @property
     def max_sampled(self) -> int:
@@ -125,8 +126,11 @@ class Scheduler:
         self._step += 1
         plan = _Plan(self._budget())
         has_room = self._grow_tables()
+        most_chunks = -(-len(self.running) // self.config.num_stages)  # So that each stage has a share in hand.
         for background, waiting in self._queues.items():
             for seat in self.running.values():
+                if len(plan.chunks) == most_chunks:
+                    break
                 if plan.budget > 0 and seat.sequence.background is background and self._has_work(seat):
                     self._take_chunk(seat, plan)
             if waiting and has_room:
@@ -233,7 +237,9 @@ class Scheduler:
         samples = end == seat.num_tokens and end < sequence.max_length
         num_scored = 0 if sequence.prompt_logprobs is None else max(0, min(end, sequence.num_prompt_tokens - 1) - start)
         pages = tuple(table.pages) if table.changed else None
-        plan.chunks.append((seat, Chunk(seat.row, start, end, pages, samples, num_scored)))
+        seat.is_held = samples and self.config.num_stages > 1
+        given = (sequence.token_ids[-1],) if seat.is_held else ()
+        plan.chunks.append((seat, Chunk(seat.row, start, end, pages, samples, num_scored, given)))
         plan.budget -= end - start
         plan.guided |= samples and sequence.guide is not None
         table.changed = False

@@ -16,7 +16,7 @@ MAX_DRAFTS = 15
 _MARGIN = 1.1  # Estimates are rough, and a step that does not speculate is never slower than without it.
 _OWN_RATE, _SHARED_RATE = 0.1, 0.02  # How fast a sequence's acceptance, and that of all, follow what happens.
 _HOPE, _RECOVERY = 0.75, 0.005  # While no guess is paid for, the expected acceptance drifts back up.
-_PATIENCE, _RETRY_STEPS = 4, 32
+_PATIENCE, _RETRY_STEPS = 8, 32
 _LONGEST_PROBE_SECONDS = 0.15
 
 Prompt = tuple[Sequence, list[int]]  # And the guesses that already follow it.
@@ -131,7 +131,8 @@ class Speculator:
                     size, seconds, expected, room = size + attempt.weight, seconds + extra, expected + chance, room - 1
                     live.append(attempt)
         drafts = {attempt.sequence.id: attempt.drafts for attempt in attempts if attempt.drafts}
-        self._idle_steps = 0 if drafts else self._idle_steps + 1
+        if sequences or not self.is_active:
+            self._idle_steps = 0 if drafts else self._idle_steps + 1
         return drafts
 
     def forget(self, sequence: Sequence) -> None:

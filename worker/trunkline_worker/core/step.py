@@ -68,6 +68,13 @@ class StepPlan:
     guided: bool = False  # It samples only once it is given masks.
 
 
+def without_sampling(plan: StepPlan) -> StepPlan:
+    """For a pipeline's stages before the last."""
+    return StepPlan(
+        plan.admissions, tuple(chunk._replace(samples=False, num_scored=0, num_drafts=0) for chunk in plan.chunks)
+    )
+
+
 class ChunkResult(NamedTuple):
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()

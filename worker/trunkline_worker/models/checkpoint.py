@@ -19,6 +19,8 @@ _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # Old che
 _SAMPLES = 1024  # Values of each tensor that go into the revision. Training changes nearly all of them.
 _BASE_PREFIXES = ("model.", "transformer.")  # Present or not, depending on the class that was saved.
 
+Gather = Callable[[Any], list[Any]]  # From this rank's value to every rank's.
+
 
 class Part(NamedTuple):
     """start..stop of a dimension of `total`."""
@@ -57,8 +59,11 @@ def _open(path: Path) -> Any:
 
 
 class Checkpoint:
-    def __init__(self, files: list[Path], skips: Callable[[str], bool] | None = None) -> None:
+    def __init__(
+        self, files: list[Path], skips: Callable[[str], bool] | None = None, takes_samples: bool = True
+    ) -> None:
         """`skips` is given for a quantised checkpoint, and names the tensors that are not needed."""
+        self._takes_samples = takes_samples  # One rank of a stage is enough.
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
         self._unread: dict[str, int] = {}
@@ -101,21 +106,30 @@ class Checkpoint:
         if tensor.dtype not in (kinds := kinds or tuple(_DTYPES.values())):
             raise StartupError(f"{path.name}: {key} is {tensor.dtype}; expected {' or '.join(map(str, kinds))}")
         if self._progress is None:
-            self._progress = tqdm(desc="Loading weights", total=sum(self._unread.values()), unit="", unit_scale=True)
+            self._progress = tqdm(
+                desc="Loading weights",
+                total=sum(self._unread.values()),
+                unit="",
+                unit_scale=True,
+                disable=not self._takes_samples,
+            )
         self._progress.update(self._unread.pop(name, 0))
-        self._samples[name] = tensor.flatten()[:: tensor.numel() // _SAMPLES | 1].float().numpy().tobytes()
+        if self._takes_samples:
+            samples = tensor.flatten()[:: tensor.numel() // _SAMPLES | 1].float()
+            self._samples[name] = hashlib.sha256(samples.numpy().tobytes()).digest()
         return tensor
 
-    def revision(self, shape: ModelConfig) -> str:
-        """A digest of the model's shape and of values spread over each tensor read, however they were sharded."""
-        digest = hashlib.sha256(shape.outline().encode())
-        for _, sample in sorted(self._samples.items()):
-            digest.update(sample)
-        return digest.hexdigest()[:16]
+    def revision(self, shape: ModelConfig, gather: Gather) -> str:
+        """A digest of the model's shape and of values spread over each tensor, however files and ranks share them."""
+        samples = {name: sample for each in gather(self._samples) for name, sample in each.items()}
+        return hashlib.sha256(
+            b"".join([shape.outline().encode(), *(samples[name] for name in sorted(samples))])
+        ).hexdigest()[:16]
 
-    def finish(self) -> None:
+    def finish(self, gather: Gather) -> None:
         if self._progress is not None:
+            self._progress.total = self._progress.n  # The rest is other ranks'.
             self._progress.close()
-        if self._unread:
-            names = ", ".join(sorted(self._unread)[:5])
-            raise StartupError(f"the checkpoint has {len(self._unread)} tensors that config.json does not: {names}")
+        if unread := set.intersection(*map(set, gather(list(self._unread)))):
+            names = ", ".join(sorted(unread)[:5])
+            raise StartupError(f"the checkpoint has {len(unread)} tensors that config.json does not: {names}")

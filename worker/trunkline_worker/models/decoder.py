@@ -1,6 +1,8 @@
 """The decoder that every family loads into, written over the kernel operations."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -36,15 +38,26 @@ class Workspace:
         self.activated = buffer(config.intermediate_size)
 
 
+class Relay(Protocol):
+    """Between a pipeline's stages. Each call does nothing at its own end of the pipeline."""
+
+    def receive(self, states: Tensor) -> None: ...
+
+    def pass_on(self, states: Tensor) -> None: ...
+
+
 @dataclass(frozen=True)
 class Decoder:
+    """Or a stage of one: only the first has the embedding, and only the last the head."""
+
     config: ModelConfig
     kernels: Kernels
-    embedding: Matrix
+    embedding: Matrix | None
     position_embedding: Matrix | None
     layers: list[Layer]
     final_norm: Norm
-    head: Matrix
+    head: Matrix | None
+    relay: Relay | None = None
 
     @property
     def num_bytes(self) -> int:
@@ -61,7 +74,8 @@ class Decoder:
 
         # A block's output stays in `delta` until the next norm adds it to the residual.
         pending = None
-        kernels.embed(batch.token_ids, self.embedding, residual)
+        if self.embedding is not None:
+            kernels.embed(batch.token_ids, self.embedding, residual)
         if self.position_embedding is not None:
             kernels.embed(batch.positions, self.position_embedding, delta)
             pending = delta
@@ -80,8 +94,17 @@ class Decoder:
             pending = delta
         kernels.norm(residual, pending, self.final_norm, hidden)
 
+    def run_stage(self, forward: Callable[[], None], space: Workspace, num_tokens: int) -> None:
+        """`forward` may be a recording. The exchanges with other stages stay out of it."""
+        if self.relay is not None:
+            self.relay.receive(space.residual[:num_tokens])
+        forward()
+        if self.relay is not None:
+            self.relay.pass_on(space.residual[:num_tokens])
+
     def logits(self, indices: Tensor, space: Workspace, out: Tensor) -> None:
         """The logits after the given tokens of the last forward pass."""
+        assert self.head is not None
         selected = space.delta[: len(indices)]
         self.kernels.gather(space.hidden, indices, selected)
         self.kernels.linear(selected, self.head, out)

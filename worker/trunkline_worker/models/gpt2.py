@@ -1,6 +1,7 @@
 """GPT-2: learned positions, LayerNorm, and weights stored as [inputs, outputs]."""
 
 from trunkline_kernels.operations import Matrix
+from trunkline_worker.models.checkpoint import Part
 from trunkline_worker.models.config import ModelConfig, Settings
 from trunkline_worker.models.decoder import Decoder, Layer
 from trunkline_worker.models.loader import Loader
@@ -31,25 +32,23 @@ def parse(config: Settings) -> ModelConfig:
 
 
 def load(loader: Loader) -> Decoder:
-    config, read = loader.config, loader.checkpoint.read
-    hidden, inner = config.hidden_size, config.intermediate_size
+    width, heads = loader.config.hidden_size, loader.shard.queries(loader.config)
+    hidden, inner = Part.whole(width), loader.shard.inner(loader.config)
+    qkv = [Part(3 * width, first + heads.start, first + heads.stop) for first in (0, width, 2 * width)]
 
-    def linear(name: str, num_inputs: int, num_outputs: int) -> Matrix:
-        return loader.linear({name: num_outputs}, num_inputs, has_bias=True, transposed=True)
+    def linear(name: str, inputs: Part, *outputs: Part) -> Matrix:
+        return loader.linear([(name, part) for part in outputs], inputs, has_bias=True, transposed=True)
 
-    def layer(name: str) -> Layer:
+    def layer(index: int) -> Layer:
+        name = f"h.{index}"
         return Layer(
-            attention_norm=loader.norm(f"{name}.ln_1", hidden, has_bias=True),
-            qkv=linear(f"{name}.attn.c_attn", hidden, 3 * hidden),
+            attention_norm=loader.norm(f"{name}.ln_1", width, has_bias=True),
+            qkv=linear(f"{name}.attn.c_attn", hidden, *qkv),
             rotary=None,
-            output=linear(f"{name}.attn.c_proj", hidden, hidden),
-            mlp_norm=loader.norm(f"{name}.ln_2", hidden, has_bias=True),
+            output=linear(f"{name}.attn.c_proj", heads, hidden),
+            mlp_norm=loader.norm(f"{name}.ln_2", width, has_bias=True),
             up=linear(f"{name}.mlp.c_fc", hidden, inner),
             down=linear(f"{name}.mlp.c_proj", inner, hidden),
         )
 
-    embedding, head = loader.embedding_and_head("wte")
-    positions = loader.matrix(read("wpe.weight", config.max_positions, hidden))
-    layers = [layer(f"h.{index}") for index in range(config.num_layers)]
-    final_norm = loader.norm("ln_f", hidden, has_bias=True)
-    return Decoder(config, loader.kernels, embedding, positions, layers, final_norm, head)
+    return loader.decoder("wte", layer, "ln_f", "wpe")

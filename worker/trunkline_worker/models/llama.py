@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from trunkline_kernels.operations import Rotary
+from trunkline_worker.models.checkpoint import Part
 from trunkline_worker.models.config import ModelConfig, Settings
 from trunkline_worker.models.decoder import Decoder, Layer
 from trunkline_worker.models.loader import Loader
@@ -54,23 +55,22 @@ def load(loader: Loader) -> Decoder:
     config = loader.config
     assert config.rope is not None
     table = rotary_table(config.rope, loader.max_model_len).to(loader.kernels.device)
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    hidden, inner = Part.whole(config.hidden_size), loader.shard.inner(config)
+    queries, keys = loader.shard.queries(config), loader.shard.keys(config)
 
-    def layer(name: str) -> Layer:
+    def layer(index: int) -> Layer:
+        name = f"layers.{index}"
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {f"{attention}.q_proj": q_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
+        qkv = [(f"{attention}.q_proj", queries), (f"{attention}.k_proj", keys), (f"{attention}.v_proj", keys)]
         norms = [loader.norm(f"{attention}.{part}_norm", config.head_dim) for part in "qk" if config.qk_norm]
         return Layer(
-            attention_norm=loader.norm(f"{name}.input_layernorm", hidden),
+            attention_norm=loader.norm(f"{name}.input_layernorm", hidden.size),
             qkv=loader.linear(qkv, hidden, config.qkv_bias),
             rotary=Rotary(table, *norms),
-            output=loader.linear({f"{attention}.o_proj": hidden}, q_size, config.output_bias),
-            mlp_norm=loader.norm(f"{name}.post_attention_layernorm", hidden),
-            up=loader.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, config.mlp_bias),
-            down=loader.linear({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias),
+            output=loader.linear([(f"{attention}.o_proj", hidden)], queries, config.output_bias),
+            mlp_norm=loader.norm(f"{name}.post_attention_layernorm", hidden.size),
+            up=loader.linear([(f"{mlp}.gate_proj", inner), (f"{mlp}.up_proj", inner)], hidden, config.mlp_bias),
+            down=loader.linear([(f"{mlp}.down_proj", hidden)], inner, config.mlp_bias),
         )
 
-    embedding, head = loader.embedding_and_head("embed_tokens")
-    layers = [layer(f"layers.{index}") for index in range(config.num_layers)]
-    return Decoder(config, loader.kernels, embedding, None, layers, loader.norm("norm", hidden), head)
+    return loader.decoder("embed_tokens", layer, "norm")

@@ -1,6 +1,7 @@
 """Builds a decoder's parts from a checkpoint, in the kernels' layout."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,7 +11,9 @@ from trunkline_kernels.quantized import Code, Quantized, quantize, stack
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.checkpoint import Part, Weights
 from trunkline_worker.models.config import ModelConfig
+from trunkline_worker.models.decoder import Decoder, Layer
 from trunkline_worker.models.precision import Precision
+from trunkline_worker.models.shard import PartOfSum, PartOfTable, Shard
 
 _HEAD = "lm_head"
 
@@ -22,23 +25,25 @@ class Loader:
     kernels: Kernels
     precision: Precision
     max_model_len: int
+    shard: Shard = field(default_factory=Shard)
 
     def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None, code: Code | None = None) -> Matrix:
         if isinstance(weight, Tensor):
             weight = weight.to(self.precision.dtype) if code is None else quantize(weight, code, self.kernels.device)
         return self.kernels.matrix(weight, bias)
 
-    def linear(self, layers: dict[str, int], num_inputs: int, has_bias: bool, transposed: bool = False) -> Matrix:
-        """The named layers, with their numbers of outputs, stacked into one."""
-        parts, inputs = [(name, Part.whole(size)) for name, size in layers.items()], Part.whole(num_inputs)
-        weight = _stack(list(layers), [self._weight(name, outputs, inputs, transposed) for name, outputs in parts])
+    def linear(self, parts: list[tuple[str, Part]], inputs: Part, has_bias: bool, transposed: bool = False) -> Matrix:
+        """These outputs of the named layers, stacked into one."""
+        weights = [self._weight(name, outputs, inputs, transposed) for name, outputs in parts]
         # AutoGPTQ gives every layer a bias, mostly of zeros.
         is_stray = self.precision.published is not None and f"{parts[0][0]}.bias" in self.checkpoint
         bias = None
-        if has_bias or is_stray:
+        if (has_bias or is_stray) and inputs.start == 0:  # A sum over ranks counts it once.
             bias = torch.cat([self.checkpoint.read(f"{name}.bias", part.total)[part.span] for name, part in parts])
             bias = bias if has_bias or bias.any() else None
-        return self.matrix(weight, bias, None if self.precision.published else self.precision.layer_code)
+        code = None if self.precision.published else self.precision.layer_code
+        matrix = self.matrix(_stack([name for name, _ in parts], weights), bias, code)
+        return matrix if inputs.size == inputs.total else PartOfSum(**vars(matrix))
 
     def norm(self, name: str, width: int, has_bias: bool = False) -> Norm:
         def read(suffix: str) -> Tensor:
@@ -46,17 +51,42 @@ class Loader:
 
         return Norm(read("weight"), self.config.norm_eps, read("bias") if has_bias else None)
 
-    def embedding_and_head(self, name: str) -> tuple[Matrix, Matrix]:
+    def decoder(
+        self, table: str, layer: Callable[[int], Layer], final_norm: str, positions: str | None = None
+    ) -> Decoder:
+        """This rank's part. `table`, `final_norm` and `positions` are names in the checkpoint."""
+        config, shard, position_table = self.config, self.shard, None
+        embedding, head = self._tables(table)
+        if positions and shard.is_first:
+            position_table = self.matrix(
+                self.checkpoint.read(f"{positions}.weight", config.max_positions, config.hidden_size)
+            )
+        layers = [layer(index) for index in shard.layers(config)]
+        # An earlier stage ends with any norm, for the sake of its sum into the residual.
+        norm = layers[-1].mlp_norm
+        if shard.is_last:
+            norm = self.norm(final_norm, config.hidden_size, has_bias=norm.bias is not None)
+        return Decoder(shard.shape(config), self.kernels, embedding, position_table, layers, norm, head)
+
+    def _tables(self, name: str) -> tuple[Matrix | None, Matrix | None]:
         """Tied matrices may be stored under either name or both. If both are there and differ, both count."""
-        names, code = [name, _HEAD], self.precision.table_code
+        names, shard = [name, _HEAD], self.shard
         if self.config.tied_embeddings:
             names = [stored for stored in names if f"{stored}.weight" in self.checkpoint] or [name]
-        vocabulary, hidden = Part.whole(self.config.vocab_size), Part.whole(self.config.hidden_size)
-        table = self.checkpoint.read(f"{names[0]}.weight", vocabulary.total, hidden.total)
-        embedding = self.matrix(table, code=code)
-        head = table if len(names) == 1 else self._weight(_HEAD, vocabulary, hidden)
-        is_shared = head is table or (isinstance(head, Tensor) and torch.equal(head, table))
-        return embedding, embedding if is_shared else self.matrix(head, code=code)
+        own, hidden = shard.split(self.config.vocab_size), Part.whole(self.config.hidden_size)
+
+        def place(weight: Tensor | Quantized) -> Matrix:
+            matrix = self.matrix(weight, code=self.precision.table_code)
+            return matrix if own.size == own.total else PartOfTable(**vars(matrix), start=own.start)
+
+        head = self._weight(names[-1], own, hidden) if shard.is_last else None
+        if not shard.is_first:
+            return None, None if head is None else place(head)
+        table = self.checkpoint.read(f"{names[0]}.weight", own.total, hidden.total)[own.span]
+        embedding = place(table)
+        if isinstance(head, Tensor) and (len(names) == 1 or torch.equal(head, table)):
+            return embedding, embedding
+        return embedding, None if head is None else place(head)
 
     def _weight(self, name: str, outputs: Part, inputs: Part, transposed: bool = False) -> Tensor | Quantized:
         scheme = self.precision.published

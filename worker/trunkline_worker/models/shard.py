@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from trunkline_kernels.operations import Matrix
 from trunkline_kernels.quantized import GROUP
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.checkpoint import Part
@@ -9,6 +10,17 @@ from trunkline_worker.models.config import ModelConfig
 
 _HEAD_SHARE = 0.25  # Of a tied head's weights that count as work: every output token uses it, and no prompt token.
 _MOST_IMBALANCE = 0.1
+
+
+class PartOfSum(Matrix):
+    """It has some of the inputs, so its product is added to those of the stage's other ranks."""
+
+
+@dataclass(frozen=True)
+class PartOfTable(Matrix):
+    """It has some of the vocabulary."""
+
+    start: int = 0
 
 
 @dataclass(frozen=True)

@@ -40,12 +40,14 @@ class Assembly:
     placement: Placement
     shape: ModelConfig
     load: Callable[[int], Decoder]  # Takes the context limit.
+    least: Callable[[int], int] = int  # Of all ranks' values.
 
     @property
     def limits(self) -> SchedulerConfig:
         return SchedulerConfig(
             self.config.max_num_seqs or self.placement.max_num_seqs,
             self.config.max_num_batched_tokens or self.placement.max_num_batched_tokens,
+            self.config.pipeline_parallel_size,
         )
 
     @property
@@ -68,7 +70,8 @@ class Assembly:
             spare_bytes = measure_spare_bytes(gpu, model, self.placement.kv_dtype, self.limits, context, share)
             pool = self._size_pool(spare_bytes, 1.0)
             runner = GpuRunner(gpu, model, self._caches(pool), self.limits, pool.max_model_len)
-            if type(model.kernels) is not TorchKernels:  # The torch path's shapes follow the lengths.
+            # The torch path's shapes follow the lengths. Ranks must agree, as a graph pads the batch.
+            if self.least(int(type(self.placement.kernels) is not TorchKernels)):
                 runner.capture(bucket_sizes(self.limits))
         except torch.OutOfMemoryError as error:
             flags = "--max-model-len, --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
@@ -77,7 +80,8 @@ class Assembly:
 
     def _size_pool(self, spare_bytes: int, share: float) -> PoolSize:
         limits = self.shape.max_positions, self.limits.max_num_seqs
-        return size_pool(self.config, *limits, self.page_bytes, spare_bytes, share)
+        usable_bytes = self.least(spare_bytes // self.page_bytes) * self.page_bytes  # All ranks have the same pages.
+        return size_pool(self.config, *limits, self.page_bytes, usable_bytes, share)
 
     def _caches(self, pool: PoolSize) -> list[KVLayer]:
         kv_shape = self.shape.num_kv_heads, self.shape.head_dim, self.placement.kv_dtype

@@ -46,6 +46,9 @@ def find_gpu(config: EngineConfig, driver: Driver) -> GpuShare | None:
         return None
     if int(named or 0) >= count:
         raise StartupError(f"--device {config.device}: torch {torch.__version__} sees {count} GPUs")
+    if config.num_local_ranks > (1 if named else count):
+        reason = f"--device {config.device} names one" if named else f"torch sees {count}"
+        raise StartupError(f"this machine's {config.num_local_ranks} ranks need a GPU each, and {reason}")
     index = int(named) if named else config.worker_index % count
     sharers = config.num_workers if named else len(range(index, config.num_workers, count))
     return GpuShare(index, config.gpu_memory_utilization / sharers)

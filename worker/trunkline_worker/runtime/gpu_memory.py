@@ -6,7 +6,7 @@ import torch
 
 from trunkline_kernels.gpu import Gpu
 from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.core.step import Admission, Chunk, Sampling, StepPlan
+from trunkline_worker.core.step import Admission, Chunk, Sampling, StepPlan, without_sampling
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.runtime.gpu_runner import GpuRunner
 from trunkline_worker.runtime.memory import gibibytes
@@ -44,7 +44,8 @@ def _run_largest_steps(gpu: Gpu, model: Decoder, kv_dtype: torch.dtype, limits: 
     rows = range(1, 1 + min(limits.max_num_seqs, max_tokens))
     size, end = min(max_tokens, context), min(_DECODE_CONTEXT, context)
     admissions = tuple(Admission(row, (0,), 1, _COSTLIEST) for row in rows)
-    runner.launch(StepPlan(admissions, (Chunk(1, context - size, context, None, samples=True, num_scored=size),)))
-    runner.launch(StepPlan((), tuple(Chunk(row, end - 1, end, None, samples=True) for row in rows)))
+    longest = StepPlan(admissions, (Chunk(1, context - size, context, None, samples=True, num_scored=size),))
+    for plan in (longest, StepPlan((), tuple(Chunk(row, end - 1, end, None, samples=True) for row in rows))):
+        runner.launch(plan if model.head else without_sampling(plan))
     runner.wait()
     runner.wait()

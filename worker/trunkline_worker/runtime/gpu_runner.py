@@ -100,11 +100,9 @@ class GpuRunner:
         chunks = sorted(planned, key=lambda chunk: (chunk.end - chunk.start > 1, chunk.end))
         is_decode = chunks[-1].end - chunks[-1].start == 1
         bucket = min((size for size in self._graphs if size >= len(chunks)), default=None) if is_decode else None
-        if bucket is None:
-            self._forward(self._inputs.load(chunks))
-        else:
-            self._inputs.load(chunks + [PADDING] * (bucket - len(chunks)))
-            self._graphs[bucket]()
+        batch = self._inputs.load(chunks + [PADDING] * ((bucket or 0) - len(chunks)))
+        forward = partial(self._forward, batch) if bucket is None else self._graphs[bucket]
+        self._model.run_stage(forward, self._space, len(batch.token_ids))
         ends = accumulate(chunk.end - chunk.start for chunk in chunks)
         return {chunk.row: end for chunk, end in zip(chunks, ends, strict=True)}
 

@@ -42,7 +42,8 @@ class ModelRunner:
         for admission in plan.admissions:
             self._rows[admission.row] = admission
         ends = self._inputs.load(plan)
-        self._forward(max(ends.values()))()
+        count = max(ends.values())
+        self._model.run_stage(self._forward(count), self._space, count)
         self._newest = plan, ends
         if not plan.guided:
             self.constrain({})
@@ -60,7 +61,9 @@ class ModelRunner:
             own = list(islice(token_ids, count)), [each for each in islice(logprobs, count) if each is not None]
             scored = self._score_prompt(chunk, end) if chunk.num_scored else ()
             # Zero times NaN reaches earlier positions of the chunk, so none of its pages may be shared.
-            spoilt = not chunk.samples and not self._space.hidden[end - 1].isfinite().all()
+            spoilt = (
+                not chunk.samples and self._model.head is not None and not self._space.hidden[end - 1].isfinite().all()
+            )
             results.append(settle(chunk, *own, scored, spoilt))
         self._results.append(StepResult(tuple(results)))
 

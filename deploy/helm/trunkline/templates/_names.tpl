@@ -40,6 +40,11 @@ labels:
   {{- range slice . 3 }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
 {{- end }}
 
+{{/* Takes a group's settings. */}}
+{{- define "trunkline.numRanks" -}}
+{{ mul (.options.tensorParallelSize | default 1) (.options.pipelineParallelSize | default 1) }}
+{{- end }}
+
 {{/* Every group's whole settings, by name, as JSON. */}}
 {{- define "trunkline.workerGroups" -}}
 {{- $groups := dict -}}

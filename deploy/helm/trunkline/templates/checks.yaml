@@ -46,6 +46,16 @@
 {{- if has (printf "%v %v" $worker.rollout.maxSurge $worker.rollout.maxUnavailable | replace "%" "") (list "0 0") }}
 {{- fail (printf "worker group %s: rollout.maxSurge and maxUnavailable are both 0" $group) }}
 {{- end }}
+{{- $ranks := include "trunkline.numRanks" $worker | int }}
+{{- if mod $ranks $worker.nodes }}{{ fail (printf "worker group %s: nodes must divide its %d ranks" $group $ranks) }}{{ end }}
+{{- if gt (int $worker.nodes) 1 }}
+  {{- if or $worker.autoscaling.enabled (gt (int $worker.replicas) 1) }}
+  {{- fail (printf "worker group %s: a group with several nodes is one worker; add groups for more" $group) }}
+  {{- end }}
+  {{- if gt (len (printf "%s-worker-%s" (include "trunkline.name" $) $group)) 52 }}
+  {{- fail (printf "worker group %s: with the release's name, it is too long for a StatefulSet" $group) }}
+  {{- end }}
+{{- end }}
 {{- with $worker.autoscaling }}{{ if or (not .enabled) .schedule (int .minReplicas) }}{{ $_ := set $awake $served true }}{{ end }}{{ end }}
 {{- end }}
 

@@ -8,16 +8,22 @@
 {{- with $worker.hubTokenSecret }}
 {{- $env = append $env (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" (dict "name" . "key" "token"))) }}
 {{- end }}
+{{- $spans := gt (int $worker.nodes) 1 }}
+{{- $ranks := div (include "trunkline.numRanks" $worker) $worker.nodes | int }}
+{{- if $spans }}
+{{- $index := dict "fieldRef" (dict "fieldPath" "metadata.labels['apps.kubernetes.io/pod-index']") }}
+{{- $env = append $env (dict "name" "NODE_RANK" "valueFrom" $index) }}
+{{- end }}
 
 {{- /* A CPU worker sizes its threads and its KV pool from its limits, so it must have some. */}}
 {{- $resources := deepCopy $worker.resources }}
 {{- $limits := $resources.limits | default dict }}
 {{- $requests := $resources.requests | default dict }}
 {{- if eq $worker.device "cuda" }}
-{{- $_ := set $resources "requests" (merge $requests (pick $limits "cpu" "memory") (dict "cpu" "4" "memory" "16Gi")) }}
-{{- if not (keys $limits | join " " | regexMatch "nvidia.com/|/gpu") }}{{ $_ := set $limits "nvidia.com/gpu" 1 }}{{ end }}
+{{- $_ := set $resources "requests" (merge $requests (pick $limits "cpu" "memory") (dict "cpu" (mul 4 $ranks | toString) "memory" (printf "%dGi" (mul 16 $ranks)))) }}
+{{- if not (keys $limits | join " " | regexMatch "nvidia.com/|/gpu") }}{{ $_ := set $limits "nvidia.com/gpu" $ranks }}{{ end }}
 {{- else }}
-{{- $_ := merge $limits (pick $requests "cpu" "memory") (dict "cpu" "2" "memory" "4Gi") }}
+{{- $_ := merge $limits (pick $requests "cpu" "memory") (dict "cpu" (mul 2 $ranks | toString) "memory" (printf "%dGi" (mul 4 $ranks))) }}
 {{- end }}
 {{- $_ := set $resources "limits" $limits }}
 
@@ -25,9 +31,15 @@
   "image" (printf "trunkline-worker-%s" $worker.device) "grpcPort" $.Values.ports.workerGrpc "httpPort" $.Values.ports.workerHttp }}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ $spans | ternary "StatefulSet" "Deployment" }}
 metadata: {{- include "trunkline.metadata" (list $ $suffix $selector) | nindent 2 }}
 spec:
+  {{- if $spans }}
+  replicas: {{ mul $worker.replicas $worker.nodes }}
+  serviceName: {{ include "trunkline.name" $ }}-workers
+  # Node 0 is not ready until the others have joined it.
+  podManagementPolicy: Parallel
+  {{- else }}
   {{- if not $worker.autoscaling.enabled }}
   replicas: {{ int $worker.replicas }}
   {{- end }}
@@ -36,6 +48,7 @@ spec:
   progressDeadlineSeconds: {{ add $worker.startupSeconds 600 }}
   strategy:
     rollingUpdate: {{ toJson $worker.rollout }}
+  {{- end }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
@@ -53,6 +66,11 @@ spec:
             {{- end }}
             {{- with $worker.modelRepository }}
             - {{ printf "--model-repository=%s" . | quote }}
+            {{- end }}
+            {{- if $spans }}
+            - --nnodes={{ int $worker.nodes }}
+            - --node-rank=$(NODE_RANK)
+            - --master-addr={{ include "trunkline.name" $ }}{{ $suffix }}-0.{{ include "trunkline.name" $ }}-workers
             {{- end }}
             - --pool={{ $worker.pool }}
             - --device={{ $worker.device }}
@@ -75,10 +93,31 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: cache, mountPath: /cache}
+            {{- if or $spans (gt $ranks 1) }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
             {{- include "trunkline.mounts" $secrets | nindent 12 }}
       volumes:
         - {{ $worker.modelVolume | default (dict "emptyDir" dict) | merge (dict "name" "models") | toJson }}
         - {{ $worker.cacheVolume | default (dict "emptyDir" dict) | merge (dict "name" "cache") | toJson }}
+        {{- if or $spans (gt $ranks 1) }}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $worker.sharedMemory }}}}
+        {{- end }}
         {{- include "trunkline.volumes" $secrets | nindent 8 }}
 {{- include "trunkline.disruptionBudget" $pod }}
+{{- if and $spans $.Values.networkPolicy.enabled }}
+---
+# gloo and NCCL choose their own ports.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "trunkline.metadata" (list $ $suffix $selector) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- $selector | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- $selector | nindent 14 }}
+{{- end }}
 {{- end }}

@@ -1,0 +1,67 @@
+"""One rank of a group that loads model after model, since processes are slow to start. Rank 0 saves what came out."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from tests.stand_in.gpu import StandInGpu, driver_of
+from tests.support import CACHE_DIR
+from tests.support.engines import always_speculate, random_tokens, run, sequence
+from tests.support.vocabularies import VOCAB_SIZE
+from trunkline_kernels.gpu import DRIVER, Driver
+from trunkline_worker.config import EngineConfig
+from trunkline_worker.models.shard import Shard
+from trunkline_worker.parallel.group import Group
+from trunkline_worker.startup import load_model, serve_rank
+
+
+class Parity:
+    failed = False
+
+    def mask(self, token_ids):
+        return bytes([0b01010101 if token_ids[-1] % 2 else 0b10101010]) * 41
+
+    def masks_after(self, drafts):
+        return [self.mask([token]) for token in drafts]
+
+
+def exercise(model):
+    """Whole distributions, a shared prefix, chunks, preemption, penalties, a grammar and drafts, all in one batch."""
+    shared, every = random_tokens(40), {"logprobs": VOCAB_SIZE}
+    requests = [
+        sequence(shared + random_tokens(30, 1), 20, prompt_logprobs=VOCAB_SIZE, **every),
+        sequence(shared + random_tokens(9, 2), 30, temperature=0.9, seed=3, repetition_penalty=1.3, **every),
+        sequence([*shared, 5, 6, 5, 6], 30, logit_bias=((5, 5.0), (6, 5.0)), **every),
+        sequence(random_tokens(5, 4), 30, **every),
+    ]
+    requests[2].guide = Parity()
+    always_speculate(model.engine)
+    return run(model.engine, *requests), model.engine.scheduler.totals, model.revision
+
+
+def config_of(folder, options, **more):
+    limits = {"kv_cache_tokens": 160, "max_num_batched_tokens": 32, "kv_cache_dtype": "float32", "threads": 1}
+    return EngineConfig(str(folder), CACHE_DIR, **{"device": "cpu", **limits, **options, **more})
+
+
+def driver_for(options):
+    return Driver(lambda: 4, driver_of(StandInGpu()).open) if options.get("device") == "cuda:0" else DRIVER
+
+
+if __name__ == "__main__":
+    folder, shard = Path(sys.argv[1]), Shard(*map(int, sys.argv[2:]))
+    group = Group(shard, f"file://{folder}/ranks", False, lambda _: os._exit(1))
+    sizes = {"tensor_parallel_size": shard.tensor_size, "pipeline_parallel_size": shard.num_stages, "rank": shard.rank}
+    results = {}
+    for name, (model, options) in pickle.loads((folder / "models").read_bytes()).items():
+        config, driver = config_of(model, options, **sizes), driver_for(options)
+        if shard.rank:
+            serve_rank(config, lambda *_: group, driver)
+        else:
+            results[name] = exercise(load_model(config, driver, lambda *_: group))
+            group.post(None, range(1, group.size))
+    if not shard.rank:
+        (folder / "results").write_bytes(pickle.dumps(results))
+    group.gather(None)
+    os._exit(0)

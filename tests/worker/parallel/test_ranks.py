@@ -1,0 +1,133 @@
+"""Real processes on gloo give what one process gives."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import ROOT, SMOLLM, packers
+from tests.support.checkpoints import make_checkpoint, reference_model
+from tests.worker.parallel.rank import config_of, driver_for, exercise
+from trunkline_worker.config import StartupError
+from trunkline_worker.models import llama
+from trunkline_worker.models.config import Settings
+from trunkline_worker.models.precision import Precision
+from trunkline_worker.models.shard import Shard, tensor_sizes
+from trunkline_worker.models.source import ModelSource
+from trunkline_worker.parallel.group import _Reader
+from trunkline_worker.startup import load_model
+
+WIDE = {"hidden_size": 128, "intermediate_size": 192}
+MODELS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 321, "num_hidden_layers": 3}, {}),
+    "mistral": ("mistral", {"sliding_window": 24, "num_key_value_heads": 1, "tie_word_embeddings": True}, {}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}, {}),
+    "qwen3": ("qwen3", {"head_dim": 32, "intermediate_size": 81}, {}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}),
+    "int4": ("llama", WIDE, {"quantization": "int4", "kernels": "torch"}),
+    "gptq": ("llama", WIDE, {}),
+    "awq": ("llama", WIDE, {"kernels": "torch"}),
+    "the GPU's runner": ("llama", {}, {"device": "cuda:0", "kernels": "torch"}),
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    found = {}
+    for name, (model_type, shape, options) in MODELS.items():
+        folder = make_checkpoint(tmp_path_factory.mktemp("model"), model_type, **shape)
+        if name == "gptq":
+            packers.gptq(reference_model(folder), folder, 4, 32, act_order=True)
+        if name == "awq":
+            packers.awq(reference_model(folder), folder, 64)
+        found[name] = folder, options
+    return found
+
+
+@pytest.fixture(scope="module")
+def alone(models):
+    return {name: exercise(load_model(config_of(*model), driver_for(model[1]))) for name, model in models.items()}
+
+
+@pytest.fixture(scope="module", params=[(2, 1), (1, 2), (2, 2)], ids=str)
+def together(request, models, alone, tmp_path_factory):
+    (width, depth), folder = request.param, tmp_path_factory.mktemp("group")
+    (folder / "models").write_bytes(pickle.dumps(models))
+    command = [sys.executable, "-m", "tests.worker.parallel.rank", folder, str(width), str(depth)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment) for rank in range(width * depth)]
+    try:
+        ranks[0].wait(400)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    return width, pickle.loads((folder / "results").read_bytes())
+
+
+def distributions(outcomes):
+    entries = [entry for each in outcomes for entry in each.prompt_logprobs + each.logprobs]
+    return torch.tensor([sorted(value for _, value in entry.top) for entry in entries])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_logits_are_those_of_one_process(alone, together, name):
+    (expected, _, revision), width, (found, totals, its_revision) = alone[name], together[0], together[1][name]
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
+    is_exact = width == 1 and not MODELS[name][2].get("kernels")
+    tolerance = 0 if is_exact else 0.03 if name == "gptq" else 1e-3  # Its inputs are rounded in other groups.
+    torch.testing.assert_close(distributions(found), distributions(expected), atol=tolerance, rtol=0)
+    assert min(totals.preemptions, totals.cached_tokens, totals.accepted_draft_tokens) > 0
+    assert its_revision == revision
+
+
+def shape_of(**values):
+    return llama.parse(
+        Settings({"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 100, "head_dim": 8, **values}, "")
+    )
+
+
+@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 40), st.booleans(), st.data())
+def test_the_ranks_cover_the_model_once(kv_heads, group, layers, tied, data):
+    sizes = {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group, "num_hidden_layers": layers}
+    shape = shape_of(**sizes, tie_word_embeddings=tied)
+    width, depth = data.draw(st.sampled_from(tensor_sizes(shape))), data.draw(st.integers(1, layers))
+    stages = [Shard(width, depth, stage * width).layers(shape) for stage in range(depth)]
+    assert all(stages)
+    assert [index for stage in stages for index in stage] == list(range(layers))
+    ranks = [Shard(width, depth, rank) for rank in range(width)]
+    assert [i for rank in ranks for i in range(100)[rank.inner(shape).span]] == list(range(100))
+    for rank in ranks:
+        own_heads = range(rank.queries(shape).start // 8, rank.queries(shape).stop // 8)
+        assert {head // group for head in own_heads} == set(
+            range(rank.keys(shape).start // 8, rank.keys(shape).stop // 8)
+        )
+
+
+@pytest.mark.parametrize(("width", "depth"), [(2, 1), (8, 1), (1, 2), (1, 4), (4, 2), (8, 4)])
+@pytest.mark.parametrize(("hidden", "layers", "inner"), [(4096, 32, 14336), (8192, 80, 28672)], ids=["8B", "70B"])
+def test_each_rank_holds_its_share_of_llama_3(width, depth, hidden, layers, inner):
+    heads = {"num_attention_heads": hidden // 128, "num_key_value_heads": 8, "head_dim": 128}
+    shape = shape_of(vocab_size=128256, hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers, **heads)
+    size = Precision(torch.bfloat16).weight_bytes
+    for rank in range(width * depth):
+        assert size(shape, Shard(width, depth, rank)) == pytest.approx(size(shape, Shard()) / width / depth, rel=0.15)
+
+
+def test_a_degree_that_does_not_fit_is_refused_with_those_that_do():
+    shape = llama.parse(ModelSource(SMOLLM).config)
+    with pytest.raises(StartupError, match="9 heads and 3 KV heads; these do: 1, 3, 9"):
+        Shard(2).check(shape)
+    with pytest.raises(StartupError, match="allows 1 to 30"):
+        Shard(1, 31).check(shape)
+
+
+def test_a_message_can_hold_nothing_but_plain_data(tmp_path):
+    (tmp_path / "message").write_bytes(pickle.dumps(print))
+    with (tmp_path / "message").open("rb") as file, pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
+        _Reader(file).load()

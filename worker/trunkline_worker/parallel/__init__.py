@@ -1,0 +1,1 @@
+"""One worker out of several processes: tensor and pipeline parallelism."""

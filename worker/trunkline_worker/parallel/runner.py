@@ -1,0 +1,64 @@
+"""Rank 0 sends each plan to the other ranks, and every rank runs it on its own part of the model."""
+
+from trunkline_worker.core.step import Masks, Runner, StepPlan, StepResult, without_sampling
+from trunkline_worker.parallel.group import Group
+
+
+class _Member:
+    """A rank whose results only the last stage's first rank has a use for."""
+
+    def __init__(self, runner: Runner, group: Group) -> None:
+        self._runner, self._group = runner, group
+        self._reports = group.shard.is_last and group.shard.tensor_rank == 0
+        self._num_pending = 0
+
+    def launch(self, plan: StepPlan) -> None:
+        own = plan if self._group.shard.is_last else without_sampling(plan)
+        self._runner.launch(own)
+        if not own.guided:
+            self._finish()
+
+    def constrain(self, masks: Masks) -> None:
+        self._runner.constrain(masks)
+        self._finish()
+
+    def _finish(self) -> None:
+        self._num_pending += 1
+        if self._reports or self._num_pending == self._runner.depth:
+            result, self._num_pending = self._runner.wait(), self._num_pending - 1
+            if self._reports:
+                self._group.post(result, [0])
+
+
+class GroupRunner:
+    """Rank 0's. In a pipeline, each stage has a plan of its own in hand."""
+
+    def __init__(self, runner: Runner, group: Group) -> None:
+        shard = group.shard
+        self.depth = runner.depth if shard.is_last else shard.num_stages
+        self._runner, self._group = runner, group
+        self._own = runner if shard.is_last else _Member(runner, group)
+        self._samplers = range(group.size - shard.tensor_size, group.size)
+
+    def launch(self, plan: StepPlan) -> None:
+        self._group.post(plan, range(1, self._group.size))
+        self._own.launch(plan)
+
+    def constrain(self, masks: Masks) -> None:
+        self._group.post(dict(masks), filter(None, self._samplers))
+        if 0 in self._samplers:
+            self._runner.constrain(masks)
+
+    def wait(self) -> StepResult:
+        result: StepResult = self._runner.wait() if 0 in self._samplers else self._group.take(self._samplers[0])
+        return result
+
+
+def follow(runner: Runner, group: Group) -> None:
+    """Any other rank's work. It returns if rank 0 posts None."""
+    member = _Member(runner, group)
+    while (message := group.take(0)) is not None:
+        if isinstance(message, StepPlan):
+            member.launch(message)
+        else:
+            member.constrain(message)
