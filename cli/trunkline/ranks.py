@@ -6,11 +6,10 @@ import ctypes
 import logging
 import os
 import pickle
-import shutil
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -85,15 +84,15 @@ def rank_configs(config: EngineConfig, node: Node) -> list[EngineConfig]:
 
 def connect(configs: list[EngineConfig], node: Node, log_format: str, shard: "Shard", on_gpu: bool) -> "Group":
     """Start this machine's other ranks, unless torchrun has, and join them."""
-    with contextlib.ExitStack() as stack:
-        if not (address := node.address):
-            folder = tempfile.mkdtemp(prefix="trunkline-")
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            address = f"file://{folder}/ranks"
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
-        for config in configs[1:] if node.local_rank is None else ():
-            threading.Thread(target=_keep, args=(config, address, log_format), daemon=True).start()
-        return _join(address, shard, on_gpu)
+    address, listener = node.address, None
+    if not address:
+        server = socket.create_server(("127.0.0.1", 0))
+        address, listener = f"tcp://127.0.0.1:{server.getsockname()[1]}", server.detach()
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, _LOOPBACK)
+    for config in configs[1:] if node.local_rank is None else ():
+        threading.Thread(target=_keep, args=(config, address, log_format), daemon=True).start()
+    return _join(address, shard, on_gpu, listener)
 
 
 def follow(config: EngineConfig, connect: "Connect") -> NoReturn:
@@ -109,11 +108,11 @@ def follow(config: EngineConfig, connect: "Connect") -> NoReturn:
     os._exit(1)
 
 
-def _join(address: str, shard: "Shard", on_gpu: bool) -> "Group":
+def _join(address: str, shard: "Shard", on_gpu: bool, listener: int | None = None) -> "Group":
     from trunkline_worker.parallel.group import Group
 
     try:
-        return Group(shard, address, on_gpu, _stop)
+        return Group(shard, address, on_gpu, _stop, listener)
     except (RuntimeError, ValueError) as error:
         raise StartupError(f"the ranks could not meet at {address}: {str(error).splitlines()[0]}") from error
 

@@ -148,6 +148,8 @@ def _measure_worker(
         (count, used, own + queued(at) > 0)
         for at, count, own, used in zip(series.times, running, waiting, usage, strict=True)
     ]
+    # With nothing running, a waiting request is only between two reports.
+    states = [state for state in states if state[0] or not state[2]] or states
     busy = series.rise("engine_busy_seconds_total") + series.rise("batcher_busy_seconds_total")
     return WorkerMeasures(
         address=address,

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor, distributed
@@ -38,10 +39,20 @@ class _Reader(pickle.Unpickler):
 
 
 class Group:
-    def __init__(self, shard: Shard, address: str, on_gpu: bool, on_loss: Callable[[str], None]) -> None:
-        """Returns once every rank has come. `on_loss` is called, on another thread, when one dies or freezes."""
+    def __init__(
+        self, shard: Shard, address: str, on_gpu: bool, on_loss: Callable[[str], None], listener: int | None = None
+    ) -> None:
+        """Returns once every rank has come. `on_loss` is called, on another thread, when one dies or freezes.
+
+        Rank 0 may bring the socket that listens at `address`. torch's own listens on every interface.
+        """
         self.shard, self.size = shard, shard.tensor_size * shard.num_stages
-        _dist.init_process_group("gloo", address, _JOINING, self.size, shard.rank)
+        place, store = urlsplit(address), None
+        if place.scheme == "tcp":
+            store = _dist.TCPStore(
+                place.hostname, place.port, self.size, shard.rank == 0, _JOINING, master_listen_fd=listener
+            )
+        _dist.init_process_group("gloo", None if store else address, _JOINING, self.size, shard.rank, store)
         self._pulse = _dist.new_group(timeout=timedelta(seconds=SILENCE_SECONDS))
         self._control = _dist.new_group(timeout=_FOREVER)
         backend, width = "nccl" if on_gpu else "gloo", shard.tensor_size
