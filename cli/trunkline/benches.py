@@ -22,7 +22,7 @@ def run_bench(args: argparse.Namespace) -> None:
     elif name in ("sweep", "quality"):
         (run_sweep if name == "sweep" else _quality)(args)
     else:
-        found = {"fleet": _fleet, "router": _router, "embed": _embed}[name](args)
+        found = {"fleet": _fleet, "router": _router, "embed": _embed, "scheduler": _scheduler}[name](args)
         print(figures.to_json(found) if args.json else figures.to_table(found))
 
 
@@ -85,6 +85,12 @@ def _embed(args: argparse.Namespace) -> list[figures.Figure]:
     from trunkline_loadtest.embeddings import measure
 
     return measure(args.targets, args.model, client_credentials(args), args.seconds, args.repeat, progress)
+
+
+def _scheduler(args: argparse.Namespace) -> list[figures.Figure]:
+    from trunkline_loadtest.overhead.upkeep import measure_upkeep
+
+    return measure_upkeep()
 
 
 def _router(args: argparse.Namespace) -> list[figures.Figure]:

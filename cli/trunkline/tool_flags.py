@@ -13,6 +13,7 @@ BENCHES = {
     "sweep": "Chart latency against throughput as the load grows, for one server or several.",
     "fleet": "Simulate a fleet: the real routing, admission, scheduler and cache, with modelled step times.",
     "router": "Measure the router's own cost, with workers that take no time.",
+    "scheduler": "Measure the scheduler's and the radix cache's own cost, with a model that takes no time.",
     "quality": "Measure what narrower weights and KV cost on your text, beside their speed and memory.",
     "embed": "Measure an embedding model under many clients, beside other servers and an offline loop.",
 }
@@ -44,7 +45,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=integer(1, 1024), metavar="N", help="for measuring this machine's limit (all allowed)")
     add("--json", action="store_true", help="print the report as JSON")
     add_client_flags(parser)
-    parser.epilog = "See also `trunkline bench NAME --help`, for sweep, quality, embed, fleet and router."
+    parser.epilog = "See also `trunkline bench NAME --help`, for sweep, quality, embed, fleet, router and scheduler."
 
 
 def bench_parser(name: str) -> argparse.ArgumentParser:

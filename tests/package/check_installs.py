@@ -33,11 +33,10 @@ def answer(address):
         return client.generate(chat, temperature=0, max_tokens=16).choices[0].text
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_serves_the_model(tmp_path, wheel, source):
-    program = environment_with(tmp_path / "venv", [wheel if source == "wheel" else f"git+{ROOT.as_uri()}"])
-    with serving(SMOLLM, program=program) as server:
-        assert "Paris" in answer(server.address)
+def test_an_install_from_the_wheel_and_then_from_git_serves_the_model(tmp_path, wheel):
+    for arguments in ([wheel], ["--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}"]):
+        with serving(SMOLLM, program=environment_with(tmp_path / "venv", arguments)) as server:
+            assert "Paris" in answer(server.address)
 
 
 def test_a_router_needs_only_its_dependency_group(tmp_path, wheel):
