@@ -27,8 +27,10 @@ def refuse_flags(args: argparse.Namespace, reason: str, *names: str) -> None:
         raise BenchError(f"--{given[0].replace('_', '-')} {reason}")
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, *inputs: Path | None) -> None:
     """Before the work, whose result would otherwise be lost."""
+    if any(each and each.resolve() == path.resolve() for each in inputs):
+        raise BenchError(f"{path} is an input too, and would be overwritten")
     existed = path.exists()
     try:
         path.open("a").close()
@@ -72,7 +74,7 @@ def run_sweep(args: argparse.Namespace) -> None:
         credentials=client_credentials(args),
     )
     if args.html:
-        check_writable(args.html)
+        check_writable(args.html, args.prompts)
     result = Sweep(config.goal, config.seed, args.price_per_hour)
     try:
         uvloop.run(sweep(config, result, progress))

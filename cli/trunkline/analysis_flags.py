@@ -39,7 +39,7 @@ def _add_traffic(parser: argparse.ArgumentParser, seconds: float) -> None:
         type=integer(1, 1 << 20),
         default=64,
         metavar="N",
-        help="about how many; for --prompts, the most (%(default)s)",
+        help="about how many; for --prompts, the limit where a row has none (%(default)s)",
     )
     add("--ttft-p95", type=duration, metavar="TIME", help="to the first token or a one-shot answer, such as 500ms")
     add("--itl-p95", type=duration, metavar="TIME", help="between tokens")
@@ -108,7 +108,7 @@ def add_tune(parser: argparse.ArgumentParser) -> None:
         type=number(0.1, 1440),
         default=10,
         metavar="M",
-        help="settings that do not fit are left out (%(default)s)",
+        help="settings that do not fit are left out, but never the first or its check (%(default)s)",
     )
     add("--draft", type=utf8, metavar="MODEL", help="with --prompts, try speculating with it too")
     add(

@@ -8,6 +8,7 @@ from dataclasses import asdict
 import uvloop
 
 from trunkline.analyses import progress, refuse_flags
+from trunkline.config_file import read_config
 from trunkline.local import own_server
 from trunkline.security import client_credentials
 from trunkline_loadtest.errors import BenchError
@@ -26,16 +27,17 @@ def run_batch(args: argparse.Namespace) -> None:
         name: value for name in ("max_tokens", "temperature", "seed") if (value := getattr(args, name)) is not None
     }
     source = Source(args.input, args.column, args.encoding)
-    config, summary = (
-        BatchConfig(source, args.output, args.model or "", args.raw, defaults, args.concurrency),
-        Summary(),
-    )
+    flags, summary = read_config(args.config) if args.config else {}, Summary()
+    config = BatchConfig(source, args.output, args.model or "", args.raw, defaults, args.concurrency, flags)
     with contextlib.closing(open_journal(config, summary, progress)) as journal:
         if summary.resumed:
             progress(f"Resuming: {summary.resumed:,} of {summary.rows:,} rows are done")
         try:
             if not summary.complete:
                 uvloop.run(_run(args, config, journal, summary))
+        except KeyboardInterrupt:
+            progress("Run the same command again to resume.")
+            raise
         finally:
             content = {"format": "trunkline.batch-summary", "version": FORMAT_VERSION, **asdict(summary)}
             print(json.dumps(content, indent=2) if args.json else _describe(summary))
@@ -63,4 +65,4 @@ def _describe(summary: Summary) -> str:
         )
         speed = f"{tokens / summary.seconds:,.0f} {'output' if summary.completion_tokens else 'input'} tokens/s"
         text += f" This run took {summary.seconds:.1f} s, at {speed}, with {cached:.0%} of prompt tokens cached."
-    return text if summary.complete else f"{text} Run the same command again to resume."
+    return f"{text} The first error was in {summary.first_error}" if summary.first_error else text

@@ -9,6 +9,7 @@ from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.files.text import open_text
 
 CONFIG_VERSION = 1
+_REPEATABLE = ("model", "model-repository", "preferred-batch-size", "tenant-weight", "tenant-tokens-per-minute")
 _MAX_CHARACTERS = 1 << 16
 
 
@@ -35,9 +36,13 @@ def read_config(path: Path) -> dict[str, Any]:
         where = f"{path}, line {key.start_mark.line + 1}"
         if name in found or name in ("config", "help") or not re.fullmatch("[a-z0-9-]+", name):
             raise BenchError(f"{where}: {name[:64]!r} is repeated, or cannot be set here")
-        if not all(isinstance(item, yaml.ScalarNode) and item.value for item in items):
+        if (
+            not all(isinstance(item, yaml.ScalarNode) and item.value not in ("", "null", "~") for item in items)
+            or not items
+        ):
             raise BenchError(f"{where}: {name} needs a value, or a list of values")
-        values = [item.value for item in items]
+        if len(values := [item.value for item in items]) > 1 and name not in _REPEATABLE:
+            raise BenchError(f"{where}: {name} takes one value")
         found[name] = values if name == "model" or len(values) != 1 else values[0]
     if (version := found.pop("version", str(CONFIG_VERSION))) != str(CONFIG_VERSION):
         raise BenchError(f"{path} is of version {version}; this release reads version {CONFIG_VERSION}")
@@ -62,7 +67,12 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> 
         return args
     flags = read_config(args.config)
     models = flags.pop("model", [])
-    args, unknown = parser.parse_known_args([arguments[0], *as_arguments(flags), *arguments[1:]])
+    given = {each.partition("=")[0] for each in arguments}
+    from_file = as_arguments({name: value for name, value in flags.items() if f"--{name}" not in given})
+    try:
+        args, unknown = parser.parse_known_args([arguments[0], *from_file, *arguments[1:]])
+    except SystemExit:
+        raise BenchError(f"that value is in {args.config}") from None
     if unknown:
         raise BenchError(f"{args.config}: `trunkline {args.command}` has no flag {unknown[0].partition('=')[0]}")
     args.models = args.models or models

@@ -68,6 +68,7 @@ def _server(args: argparse.Namespace) -> None:
 
 
 def _run_tool(command: str, args: argparse.Namespace) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts with it ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # It too leaves partial results.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Each open request has a socket.
     with contextlib.suppress(ValueError, OSError):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
@@ -45,6 +46,25 @@ class Node:
     @property
     def own_rank(self) -> int:
         return self.first_rank + (self.local_rank or 0)
+
+
+class Lifeline:
+    """SIGTERM to any rank drains rank 0, and when one rank ends, all do."""
+
+    def __init__(self, is_draining: Callable[[], bool]) -> None:
+        self.is_draining = is_draining
+        self._has_heard = False
+
+    def on_draining(self) -> None:
+        if not self._has_heard:
+            self._has_heard = True
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_loss(self, reason: str) -> NoReturn:
+        """At once: the main thread may be waiting inside a collective."""
+        time.sleep(_LAST_WORDS_SECONDS)
+        logger.log(logging.INFO if self._has_heard else logging.ERROR, "Stopping: %s", reason)
+        os._exit(0 if self._has_heard else 1)
 
 
 def find_node(args: argparse.Namespace, size: int) -> Node:
@@ -82,7 +102,9 @@ def rank_configs(config: EngineConfig, node: Node) -> list[EngineConfig]:
     ]
 
 
-def connect(configs: list[EngineConfig], node: Node, log_format: str, shard: "Shard", on_gpu: bool) -> "Group":
+def connect(
+    configs: list[EngineConfig], node: Node, log_format: str, lifeline: Lifeline, shard: "Shard", on_gpu: bool
+) -> "Group":
     """Start this machine's other ranks, unless torchrun has, and join them."""
     address, listener = node.address, None
     if not address:
@@ -91,8 +113,8 @@ def connect(configs: list[EngineConfig], node: Node, log_format: str, shard: "Sh
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, _LOOPBACK)
     for config in configs[1:] if node.local_rank is None else ():
-        threading.Thread(target=_keep, args=(config, address, log_format), daemon=True).start()
-    return _join(address, shard, on_gpu, listener)
+        threading.Thread(target=_keep, args=(config, address, log_format, lifeline), daemon=True).start()
+    return _join(address, lifeline, shard, on_gpu, listener)
 
 
 def follow(config: EngineConfig, connect: "Connect") -> NoReturn:
@@ -108,23 +130,16 @@ def follow(config: EngineConfig, connect: "Connect") -> NoReturn:
     os._exit(1)
 
 
-def _join(address: str, shard: "Shard", on_gpu: bool, listener: int | None = None) -> "Group":
+def _join(address: str, lifeline: Lifeline, shard: "Shard", on_gpu: bool, listener: int | None = None) -> "Group":
     from trunkline_worker.parallel.group import Group
 
     try:
-        return Group(shard, address, on_gpu, _stop, listener)
+        return Group(shard, address, on_gpu, lifeline, listener)
     except (RuntimeError, ValueError) as error:
         raise StartupError(f"the ranks could not meet at {address}: {str(error).splitlines()[0]}") from error
 
 
-def _stop(reason: str) -> NoReturn:
-    """At once: the main thread may be waiting inside a collective."""
-    time.sleep(_LAST_WORDS_SECONDS)
-    logger.error("Stopping: %s", reason)
-    os._exit(1)
-
-
-def _keep(config: EngineConfig, address: str, log_format: str) -> None:
+def _keep(config: EngineConfig, address: str, log_format: str, lifeline: Lifeline) -> None:
     """On a thread that lasts as long as the process, since the child is killed when the thread that made it ends."""
     command = sys.executable, "-P", "-m", "trunkline.ranks"
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.stderr, start_new_session=True)
@@ -133,7 +148,7 @@ def _keep(config: EngineConfig, address: str, log_format: str) -> None:
         child.stdin.write(pickle.dumps((config, address, log_format)))
         child.stdin.flush()
     status = child.wait()
-    _stop(
+    lifeline.on_loss(
         f"rank {config.rank} " + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
     )
 
@@ -151,7 +166,7 @@ def _main() -> None:
     config, address, log_format = pickle.load(sys.stdin.buffer)
     set_up_logging(f"rank-{config.rank}", log_format)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    follow(config, partial(_join, address))
+    follow(config, partial(_join, address, Lifeline(lambda: False)))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_TELLING_SECONDS = 1.2  # Two of the ranks' heartbeats, which tell them all of a drain.
+
 
 @dataclass(frozen=True)
 class ProcessConfig:
@@ -66,9 +68,8 @@ async def run_worker(
 ) -> None:
     from trunkline_worker.server import Worker
 
-    worker = Worker(
-        partial(_load, config, node or ranks.Node(config.engine.num_ranks), process.log_format), service, around.tracer
-    )
+    plan = partial(_plan_ranks, config, node or ranks.Node(config.engine.num_ranks), process, around)
+    worker = Worker(partial(_load, config, plan), service, around.tracer)
 
     async def work() -> None:
         await worker.wait_loaded()
@@ -79,13 +80,15 @@ async def run_worker(
         tls = process.listen.grpc_tls
         log_addresses(worker.endpoint, process.listen, is_guarded=bool(service.secret or (tls and tls.ca)))
         await until_first(work(), drain_when_told(worker, around.terminating, process.drain_seconds))
+        if config.engine.num_ranks > 1:
+            await asyncio.sleep(_TELLING_SECONDS)
 
 
 async def run_follower(config: WorkerConfig, process: ProcessConfig, node: ranks.Node, around: Surroundings) -> None:
     """The first process on a machine that does not have rank 0. It has only probes, and ends when rank 0 does."""
 
     def follow() -> None:
-        own, connect = _plan_ranks(config, node, process.log_format)
+        own, connect = _plan_ranks(config, node, process, around)
         ranks.follow(own, connect)
 
     endpoint = Endpoint(["trunkline.v1.WorkerService"], CollectorRegistry(), [])
@@ -98,22 +101,25 @@ async def run_follower(config: WorkerConfig, process: ProcessConfig, node: ranks
 
 async def _wait_out_drain(terminating: asyncio.Event, seconds: float) -> None:
     await terminating.wait()
-    await asyncio.sleep(seconds)
+    await asyncio.sleep(seconds + 3 * _TELLING_SECONDS)
 
 
-def _plan_ranks(config: WorkerConfig, node: ranks.Node, log_format: str) -> tuple[EngineConfig, "Connect"]:
+def _plan_ranks(
+    config: WorkerConfig, node: ranks.Node, process: ProcessConfig, around: Surroundings
+) -> tuple[EngineConfig, "Connect"]:
     from trunkline_worker.oneshot.kinds import Kind, find_kind
 
     if len(config.models) != 1 or config.repositories or find_kind(config.models[0]) is not Kind.LANGUAGE:
         raise StartupError("a worker with several ranks runs one language model, and no one-shot model")
     configs = ranks.rank_configs(replace(config.engine, model=config.models[0]), node)
-    return configs[node.local_rank or 0], partial(ranks.connect, configs, node, log_format)
+    lifeline = ranks.Lifeline(around.terminating.is_set)
+    return configs[node.local_rank or 0], partial(ranks.connect, configs, node, process.log_format, lifeline)
 
 
-def _load(config: WorkerConfig, node: ranks.Node, log_format: str) -> "Models":
+def _load(config: WorkerConfig, plan_ranks: Callable[[], tuple[EngineConfig, "Connect"]]) -> "Models":
     from trunkline_worker.assortment import load_models  # Here, so that probes answer while torch is imported.
 
-    engine, connect = _plan_ranks(config, node, log_format) if config.engine.num_ranks > 1 else (config.engine, None)
+    engine, connect = plan_ranks() if config.engine.num_ranks > 1 else (config.engine, None)
     model = load_models(replace(config, engine=engine), connect)
     gc.collect()
     gc.freeze()  # Or each full collection would walk all of torch and Numba in the middle of a step.

@@ -2,8 +2,12 @@
 
 import argparse
 import contextlib
+import math
+import re
 import time
 from collections.abc import AsyncIterator
+from dataclasses import fields
+from pathlib import Path
 
 import uvloop
 
@@ -17,8 +21,27 @@ from trunkline_loadtest.sweep.traffic import Traffic
 from trunkline_loadtest.targets import GENERATE, OpenAITarget, Target
 from trunkline_loadtest.tuning import axes, outputs
 from trunkline_loadtest.tuning.search import Search, Setting, Tuning
+from trunkline_worker.config import BatchingConfig, EngineConfig
 from trunkline_worker.oneshot.kinds import find_kind
 from trunkline_worker.resources import count_threads
+
+_PARALLEL = ("tensor-parallel-size", "pipeline-parallel-size")
+
+
+def _read_fixed(path: Path) -> Setting:
+    known, fixed = (
+        {"workers", *(each.name for kind in (EngineConfig, BatchingConfig) for each in fields(kind))},
+        Setting(),
+    )
+    for flag, value in read_config(path).items():
+        if flag == "model":
+            continue
+        if flag.replace("-", "_") not in known or not isinstance(value, str):
+            raise BenchError(
+                f"{path}: tune takes only a worker's own flags, with one value each; add {flag} afterwards"
+            )
+        fixed[flag] = int(value) if re.fullmatch("[0-9]{1,10}", value) else value
+    return fixed
 
 
 def run_tune(args: argparse.Namespace) -> None:
@@ -27,16 +50,16 @@ def run_tune(args: argparse.Namespace) -> None:
         raise BenchError("give a target: --ttft-p95, --itl-p95 or both")
     values = args.output.with_name(f"{args.output.stem}.values.yaml")
     for path in (args.output, values):
-        check_writable(path)
-    fixed = read_config(args.config) if args.config else {}
-    fixed.pop("model", None)
+        check_writable(path, args.prompts, args.config)
+    fixed = _read_fixed(args.config) if args.config else {}
     traffic = Traffic(traffic_config(args), find_kind(args.model).value, progress)
     num_gpus = 0 if fixed.get("device") == "cpu" else DRIVER.count()
     if traffic.task == GENERATE:
         if not args.prompts:
             refuse_flags(args, "needs --prompts, since guesses at random words say nothing", "draft")
         precisions = tuple(dict.fromkeys(args.allow_quantization))
-        freedom = axes.Freedom(num_gpus > 0, num_gpus or count_threads(), bool(args.prompts), args.draft, precisions)
+        most_workers = (num_gpus or count_threads()) // math.prod(int(fixed.get(flag, 1)) for flag in _PARALLEL)
+        freedom = axes.Freedom(num_gpus > 0, most_workers, bool(args.prompts), args.draft, precisions)
         every = axes.language_axes(goal, freedom)
     else:
         refuse_flags(args, "is for language models", "itl_p95", "draft", "allow_quantization")
@@ -48,10 +71,10 @@ def run_tune(args: argparse.Namespace) -> None:
             own_server([args.model, *as_arguments(setting | fixed)]) as (url, credentials),
             contextlib.aclosing(OpenAITarget(url, credentials)) as target,
         ):
-            yield target, fixed.get("served-model-name", args.model)
+            yield target, str(fixed.get("served-model-name", args.model))
 
     result = Tuning(args.model, goal)
-    search = Search(result, launch, traffic, args.seconds, deadline, seed_of(args), progress)
+    search = Search(result, launch, traffic, args.seconds, deadline, seed_of(args), progress, fixed)
     try:
         uvloop.run(search.run([[choice for choice in axis if not choice.keys() & fixed.keys()] for axis in every]))
     finally:
@@ -61,7 +84,6 @@ def run_tune(args: argparse.Namespace) -> None:
         raise BenchError("the target was not met, so no file is written")
     setting = result.confirmed.setting | fixed
     args.output.write_text(to_config(args.model, setting))
-    values.write_text(
-        outputs.to_helm_values(args.model, setting, num_gpus > 0, frozenset(result.confirmed.setting) - fixed.keys())
-    )
+    options = frozenset({*result.confirmed.setting, *_PARALLEL})
+    values.write_text(outputs.to_helm_values(args.model, setting, num_gpus > 0, options))
     progress(f"Run `trunkline serve --config {args.output}`, or give the chart `-f {values}`.")

@@ -12,7 +12,7 @@ GROUP = 32  # Inputs that share a scale, in every kernel.
 FLOAT8 = torch.float8_e4m3fn
 KV_LIMITS = {torch.int8: 127.0, FLOAT8: 448.0}  # What the largest element of each stored key or value becomes.
 _CHUNK_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 24}  # On a CPU, the passes over a chunk stay in the cache.
-_INT8_EXTREMES = (-128.0, -126.7, -125.4, -124.1)
+_INT8_EXTREMES = (-128.0, -127.0, -126.0, -125.0)  # Whole, so that each group's largest weight stays exact.
 _INT4_CLIPS = (0.0, 0.03, 0.06)  # Of a group's range, at each end.
 
 
@@ -128,7 +128,7 @@ def _inverse(scales: Tensor) -> Tensor:
 
 def _storable(scales: Tensor) -> Tensor:
     """With float16's precision, so that codes are chosen for the scale that is kept."""
-    return (scales.view(torch.int32) & -(1 << 13)).view(torch.float32)
+    return (scales.view(torch.int32) + (1 << 12) & -(1 << 13)).view(torch.float32)
 
 
 def _fit_fp8(weights: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,16 +14,19 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cases import Setup, make_batch
+from trunkline_kernels.gpu import DRIVER
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.report import align
 from trunkline_router.text.tokenizer import Tokenizer
+from trunkline_worker.building import Blueprint
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.step import Sampling
 from trunkline_worker.loaded import LoadedModel
 from trunkline_worker.models.decoder import Workspace
 from trunkline_worker.models.source import ModelSource
+from trunkline_worker.speculating import vocabulary_of
 from trunkline_worker.startup import load_model
 
 FORMAT_VERSION = 1
@@ -53,7 +57,10 @@ def compare(
     full: EngineConfig, variants: dict[str, EngineConfig], text: str, max_tokens: int, progress: Callable[[str], None]
 ) -> Iterator[Quality]:
     """Full precision comes first. One model is in memory at a time; its log-probabilities wait in a temporary file."""
-    tokens = Tokenizer(ModelSource(full.model).tokenizer_files()).encode(text, add_special_tokens=False)[:max_tokens]
+    source = _check(full, variants)
+    tokenizer = Tokenizer(source.tokenizer_files())
+    tokens = tokenizer.encode(text, add_special_tokens=False)[:max_tokens]
+    opening = tokenizer.encode("", add_special_tokens=True)[:1]  # The BOS that a served prompt gets.
     if len(tokens) < 2:
         raise BenchError("the text needs at least two tokens")
     with tempfile.TemporaryFile() as file:
@@ -62,11 +69,12 @@ def compare(
             progress(f"Scoring {len(tokens)} tokens with {name}")
             model = load_model(replace(config, kv_cache_tokens=_WINDOW, max_num_seqs=1))
             if is_full := kept is None:
+                _reserve(file.fileno(), 2 * len(tokens) * model.vocab_size)
                 kept = torch.from_numpy(np.memmap(file, np.float16, "w+", shape=(len(tokens), model.vocab_size)))
             if kept.shape[1] != model.vocab_size:
                 raise BenchError(f"{name} has {model.vocab_size} tokens in its vocabulary, not {kept.shape[1]}")
             sums, count = torch.zeros(3, dtype=torch.float64), 0
-            for targets, logprobs in _predictions(model, tokens):
+            for targets, logprobs in _predictions(model, tokens, opening):
                 rows = kept[count : count + len(targets)]
                 if is_full:
                     rows.copy_(logprobs.clamp(min=-1e4))
@@ -81,13 +89,31 @@ def compare(
             gc.collect()
 
 
+def _check(full: EngineConfig, variants: dict[str, EngineConfig]) -> ModelSource:
+    plan = Blueprint(full, DRIVER)
+    if plan.published:
+        raise BenchError(f"{full.model} is quantised; give the original as MODEL, and this one as --checkpoint")
+    for name, config in variants.items():
+        if config.model != full.model and vocabulary_of(Blueprint(config, DRIVER).source) != vocabulary_of(plan.source):
+            raise BenchError(f"{name} does not have the vocabulary of {full.model}")
+    return plan.source
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Or a full disk would be a bus error."""
+    try:
+        getattr(os, "posix_fallocate", lambda *_: None)(descriptor, 0, size)
+    except OSError as error:
+        raise BenchError(f"{size / 1e9:.1f} GB do not fit in TMPDIR ({error.strerror}); lower --max-tokens") from None
+
+
 def _differences(expected: Tensor, found: Tensor, targets: Tensor) -> Tensor:
     loss = -found.gather(1, targets[:, None]).sum()
     divergence = (expected.exp() * (expected - found)).sum()
     return torch.stack([loss, divergence, (expected.argmax(dim=1) == found.argmax(dim=1)).sum()])
 
 
-def _predictions(model: LoadedModel, tokens: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def _predictions(model: LoadedModel, tokens: list[int], opening: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """Slices of next tokens and the log-probabilities before them. Each window starts with no context."""
     decoder, window = model.decoder, min(_WINDOW, model.max_model_len)
     assert decoder is not None
@@ -95,8 +121,8 @@ def _predictions(model: LoadedModel, tokens: list[int]) -> Iterator[tuple[Tensor
     setup, num_pages = Setup(kernels, kernels.activation_dtype), -(-window // PAGE_SIZE)
     caches = [kernels.kv_layer(num_pages, shape.num_kv_heads, shape.head_dim, model.kv_dtype) for _ in decoder.layers]
     space, pages = Workspace(shape, kernels, window), setup.ints(range(num_pages))[None]
-    for start in range(0, len(tokens) - 1, window):
-        part = tokens[start : start + window + 1]
+    for start in range(0, len(tokens) - (not opening), window):
+        part = (opening + tokens[start : start + window + 1])[: window + 1]
         batch = replace(make_batch(setup, [(0, 0, len(part) - 1)], pages), token_ids=setup.ints(part[:-1]))
         decoder.forward(batch, caches, space)
         for first in range(0, len(part) - 1, _SLICE):

@@ -21,6 +21,10 @@ class RefusedError(BenchError):
     """The server had no room."""
 
 
+class InvalidError(BenchError):
+    """The server will never take this request."""
+
+
 @dataclass(frozen=True)
 class Call:
     """A generation is streamed."""
@@ -33,6 +37,8 @@ class Call:
     json_schema: str = ""
     cache_salt: str = ""
     documents: tuple[str, ...] = ()  # To rank against the prompt.
+    more: dict[str, Any] = field(default_factory=dict)  # Other fields of an OpenAI request.
+    row: int = 0  # In the user's file.
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -87,7 +93,7 @@ class GrpcTarget:
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
         except (TypeError, ValueError) as error:
-            raise BenchError(f"{self.name}: a prompt does not fit gRPC's plain messages; use HTTP: {error}") from None
+            raise BenchError(f"{self.name}: a row needs an HTTP target: {error}") from None
         trace.prompt_tokens, trace.completion_tokens = usage.prompt_tokens, usage.completion_tokens
         trace.cached_tokens = usage.cached_tokens if call.task == GENERATE else None
         return trace
@@ -104,7 +110,7 @@ class GrpcTarget:
 
     async def _generate(self, model: str, call: Call, trace: Trace) -> Any:
         sampling = pb.SamplingParams(
-            temperature=call.temperature, max_tokens=call.max_tokens, ignore_eos=call.ignore_eos
+            temperature=call.temperature, max_tokens=call.max_tokens, ignore_eos=call.ignore_eos, **call.more
         )
         kind = "prompt" if isinstance(call.prompt, str) else "messages" if call.messages else "token_ids"
         prompt: dict[str, Any] = {kind: call.prompt}
@@ -132,7 +138,8 @@ class GrpcTarget:
         return reply.usage
 
     def _failure(self, error: grpc.aio.AioRpcError) -> BenchError:
-        kind = RefusedError if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED else BenchError
+        kinds = {grpc.StatusCode.RESOURCE_EXHAUSTED: RefusedError, grpc.StatusCode.INVALID_ARGUMENT: InvalidError}
+        kind = kinds.get(error.code(), BenchError)
         return kind(f"{self.name}: {error.code().name}: {error.details()}")
 
 
@@ -186,6 +193,7 @@ def _request(call: Call) -> tuple[str, dict[str, Any]]:
     if call.task == RERANK:
         return "rerank", {"query": call.prompt, "documents": call.documents}
     body: dict[str, Any] = {
+        **call.more,
         "messages" if call.messages else "prompt": call.prompt,
         "max_tokens": call.max_tokens,
         "temperature": call.temperature,
@@ -203,5 +211,5 @@ def _request(call: Call) -> tuple[str, dict[str, Any]]:
 
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        kind = RefusedError if response.status in (429, 503) else BenchError
+        kind = {400: InvalidError, 429: RefusedError, 503: RefusedError}.get(response.status, BenchError)
         raise kind(f"{response.url}: HTTP {response.status}: {(await response.text())[:300]!r}")

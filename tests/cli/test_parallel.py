@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -12,12 +13,13 @@ import pytest
 
 from tests.cli.test_fleet import Load, ask
 from tests.support import SMOLLM
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import edit_weights, make_checkpoint
 from tests.support.cluster import until
 from tests.support.engines import load, run, sequence
 from tests.support.processes import running, serving, trunkline
 from trunkline import AsyncClient, Client
 
+LAZY = {"TORCH_GLOO_LAZY_INIT": "1"}  # Ranks then connect at first use, as they do with NCCL.
 FLOAT_KV = ("--kv-cache-dtype", "float32", "--kv-cache-tokens", 2048)
 
 
@@ -54,7 +56,7 @@ def test_the_real_model_gives_one_processs_tokens_from_equal_shares(flag, size):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 async def test_losing_a_rank_loses_no_request_and_leaves_no_process(tiny, fault):
     with (
-        running("worker", tiny, "--device", "cpu", "--pipeline-parallel-size", 2) as group,
+        running("worker", tiny, "--device", "cpu", "--pipeline-parallel-size", 2, env=LAZY) as group,
         running("worker", tiny, "--device", "cpu", "--threads", 1) as other,
         running("router", "--worker", group.address, other.address, "--routing-policy", "round-robin") as router,
     ):
@@ -87,8 +89,19 @@ def test_ranks_that_are_started_apart_make_one_worker(tiny, starter):
             found = client.generate([5, 6, 7], temperature=0, max_tokens=20, ignore_eos=True).choices[0].token_ids
             assert client.list_models()[0].workers[0].tensor_parallel_size == 2
         assert list(found) == run(load(tiny).engine, sequence([5, 6, 7], 20))[0].token_ids
-        first.process.terminate()
-        follower.process.wait(60)
+        follower.process.terminate()
+        first.process.wait(60)
+        assert "Draining" in first.log
+        assert starter == "torchrun" or (first.process.returncode, follower.process.wait(60)) == (0, 0)
+
+
+def test_nodes_with_different_weights_do_not_serve(tiny, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    edit_weights(other, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].mul_(1.01))
+    flags = "--pipeline-parallel-size", 2, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    with running("worker", tiny, *flags) as first, running("worker", other, *flags, "--node-rank", 1):
+        assert first.process.wait(120) == 1
+        assert "differ in their model" in first.log
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+import yaml
 
 from tests.support.checkpoints import make_checkpoint, reference_logprobs
 from tests.support.processes import running, serving, trunkline
@@ -25,17 +26,19 @@ def test_tune_writes_a_config_that_serves_and_tools_stop_cleanly(tiny, tmp_path)
     options = "--ttft-p95 30s --seconds 0.2 --prompt-tokens 4 --output-tokens 2 --json".split()  # noqa: SIM905
     result = trunkline("tune", tiny, *options, "--config", fixed, "--output", tmp_path / "best.yaml")
     assert json.loads(result.stdout)["confirmed"]["point"]["requests"] > 0, result.stderr
-    assert "--max-num-batched-tokens=64" in (tmp_path / "best.values.yaml").read_text()
-    with serving("--config", tmp_path / "best.yaml") as server:
+    values = yaml.safe_load((tmp_path / "best.values.yaml").read_text())["worker"]
+    assert (values["replicas"], values["extraArgs"]) == (1, ["--max-num-batched-tokens=64"])
+    with serving("--config", tmp_path / "best.yaml", "--itl-p95", "0.001ms", "--max-num-seqs", 2) as server:
         sweep = "bench", "sweep", server.address, "--prompt-tokens=4", "--seconds=0.5", "--concurrency=1" + ",2" * 200
         for arguments, seen, result in (
-            ((*sweep, "--html", tmp_path / "report.html"), "1/201", "The sweep stopped early"),
+            ((*sweep, "--html", tmp_path / "report.html"), "2/201", "The sweep stopped early"),
             (("doctor", server.http_address, "--seconds=600"), "Watching: [1-9]", "Utilisation"),
         ):
             with running(*arguments, ports=()) as tool:
                 tool.wait_for(seen)
                 tool.process.send_signal(signal.SIGINT)
                 assert (tool.process.wait(30), result in tool.log, "Traceback" in tool.log) == (130, True, False)
+        assert "--itl-p95 leaves prompts almost no time" in server.log
     assert "<svg" in (tmp_path / "report.html").read_text()
 
 
@@ -81,6 +84,8 @@ def test_the_command_line_wins_over_a_config_file(tmp_path):
         (b"colour: red", "has no flag --colour"),
         (b"port: 1\nport: 2", "line 2: 'port' is repeated"),
         (b"port:", "needs a value"),
+        (b"port: [1, 2]", "takes one value"),
+        (b"port: x", "that value is in"),
         (b"- a", "must map flags"),
         (b"a: [", "cannot be read as YAML"),
     ],

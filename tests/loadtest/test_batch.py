@@ -90,6 +90,16 @@ async def test_an_output_is_never_mixed_with_another_jobs(cluster, tmp_path):
     assert len(entries(output)) == 2
 
 
+async def test_a_row_that_names_another_model_stops_the_run_unless_one_is_given(cluster, tmp_path):
+    await cluster.start()
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"model": "theirs", "prompt": "a"}}
+    (source := tmp_path / "in.jsonl").write_text(f"oops\n{json.dumps(line)}")
+    with pytest.raises(BenchError, match="--model sends every row"):
+        await batch(cluster, source, tmp_path / "out")
+    summary = await batch(cluster, source, tmp_path / "out", model="fake")
+    assert (summary.done, summary.failed, len(entries(tmp_path / "out"))) == (2, 1, 2)
+
+
 async def test_a_server_that_stays_away_stops_the_run_without_error_rows(cluster, tmp_path):
     await cluster.start()
     cluster.worker.runner.close_at = 10

@@ -50,11 +50,16 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, text, newline, 
     notes = []
     found = read(tmp_path, name, text.replace("\n", newline).encode(encoding), notes=notes)
     assert [(row.id, row.body) for row in found] == EXPECTED
-    assert len(notes) == (encoding == "cp1252")
+    assert len(notes) == (encoding == "cp1252") + (name == "A.CSV")
+
+
+def test_a_cell_may_hold_json(tmp_path):
+    assert read(tmp_path, "a.csv", 'prompt,stop\na,"[""5"",""6""]"\n')[0].body["stop"] == ["5", "6"]
 
 
 def test_parquet(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), buffer := io.BytesIO())
+    times = pyarrow.array([1, 2**62], pyarrow.timestamp("ms"))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS).append_column("at", times), buffer := io.BytesIO())
     assert [(row.id, row.body) for row in read(tmp_path, "a.parquet", buffer.getvalue())] == EXPECTED
 
 
@@ -101,6 +106,7 @@ def test_a_bad_line_fails_alone(tmp_path, monkeypatch, line, message):
         ("a.xlsx", "", "save the sheet as CSV"),
         ("a.csv", "name,age\na,1\n", "no column named"),
         ("a.csv", 'prompt\n"a\nb\nc\n', "line 2: a quotation is not closed"),
+        ("a.csv", "id,review,label\n1,good,question\n2,bad,other\n", "no column named"),
         ("a.json", '[{"prompt": "a"}, {"prompt"', "item 2 is not JSON"),
         ("a.parquet", "prompt", "cannot be read as Parquet"),
     ],

@@ -1,5 +1,6 @@
 """Sweeps against a real router, and the tuner's search against a server with known speeds."""
 
+import asyncio
 import contextlib
 import json
 import time
@@ -11,7 +12,7 @@ import pytest
 
 from trunkline_loadtest.driver import Percentiles
 from trunkline_loadtest.files.rows import Source
-from trunkline_loadtest.sweep import page, tables
+from trunkline_loadtest.sweep import load, page, tables
 from trunkline_loadtest.sweep.load import Goal, Level, Point, apply
 from trunkline_loadtest.sweep.run import Sweep, SweepConfig, sweep
 from trunkline_loadtest.sweep.traffic import Traffic, TrafficConfig
@@ -36,11 +37,11 @@ async def measure(cluster, levels, traffic, goal=Goal()):  # noqa: B008
 
 
 @pytest.mark.parametrize("workload", ["synthetic", "chat", "rag"])
-async def test_the_counts_are_the_servers_on_both_fronts(cluster, workload):
+async def test_each_workload_on_both_fronts(cluster, workload):
     await cluster.start(config=TEMPLATE, max_model_len=8192, num_pages=4096, budget=4096)
     result = await measure(cluster, [Level(8), Level(rate=30)], TrafficConfig(workload, output_tokens=8))
-    tokens = sum(round(point.tokens_per_second * point.seconds) for point in result.points)
-    assert cluster.worker.service.totals.generated_tokens == tokens + 2 * 4
+    assert all(6 <= point.tokens_per_second / point.requests_per_second <= 10 for point in result.points)
+    assert cluster.router.dispatcher.totals["fake"].codes["OK"] >= sum(point.requests for point in result.points)
     assert all((point.hit_rate > 0.3) == (workload != "synthetic") for point in result.points)
     assert workload == "chat" or [point.requests for point in result.points[2:]] == [9, 9]
     assert json.loads(tables.to_json(result))["complete"]
@@ -52,6 +53,33 @@ async def test_refusals_are_counted_and_what_is_late_does_not_count_as_served(cl
     for point in (await measure(cluster, [Level(rate=100)], traffic, Goal(0.01))).points:
         assert (point.requests + point.refusals, point.errors, point.tokens_per_second_within_goal) == (30, 0, 0)
         assert point.refusals > 0 < point.tokens_per_second
+
+
+async def test_a_closed_loop_counts_no_ramp_and_holds_its_load_to_the_end(monkeypatch):
+    now, open_calls = [0.0], []
+
+    async def steady(model, call):
+        """Twenty tokens a second for every stream, on a clock that jumps to the next answer."""
+        open_calls.append(ends := now[0] + call.max_tokens / 20)
+        while len(open_calls) < 32 or ends > min(open_calls):
+            await asyncio.sleep(0)
+        now[0] = ends
+        open_calls.remove(ends)
+        return Trace(arrivals=[(ends, 1)], completion_tokens=call.max_tokens)
+
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(load, "_RAMP", 0)
+    target, traffic = SimpleNamespace(name="", send=steady), Traffic(TrafficConfig(), "generate", print)
+    point = await apply(target, "", traffic, Level(32), 6, Goal(), 0)
+    assert point.tokens_per_second == pytest.approx(640)
+
+
+async def test_a_row_that_the_server_cannot_take_is_left_out(cluster, tmp_path, capsys):
+    await cluster.start()
+    (tmp_path / "rows.txt").write_text(f"short\n{'long' * 999}\n")
+    result = await measure(cluster, [Level(2)], TrafficConfig(prompts=Source(tmp_path / "rows.txt"), raw=True))
+    assert [(point.errors, point.requests > 0) for point in result.points] == [(0, True)] * 2
+    assert capsys.readouterr().out.count("Row 2 is left out") == 1
 
 
 async def test_an_open_loop_times_from_when_it_meant_to_send():

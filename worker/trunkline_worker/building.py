@@ -44,7 +44,8 @@ class Blueprint:
         self.shape = self.family.parse(self.source.config)
         self.published = parse_scheme(self.source.config)
         self.quantization = quantization_name(config.quantization, self.published)
-        self.shard = Shard(config.tensor_parallel_size, config.pipeline_parallel_size, config.rank)
+        table_ratio = Precision(torch.bfloat16, self.quantization, self.published).table_ratio
+        self.shard = Shard(config.tensor_parallel_size, config.pipeline_parallel_size, config.rank, table_ratio)
         self.shard.check(self.shape)
 
 
@@ -92,21 +93,24 @@ def build(config: EngineConfig, plan: Blueprint, connect: Connect | None) -> Bui
         model = plan.family.load(Loader(checkpoint, shape, placement.kernels, precision, max_model_len, shard))
         torch.set_num_threads(serving_threads)
         checkpoint.finish(gather)
+        if plan.published and not any(gather(any(each.coding for each in model.matrices))):
+            raise StartupError("config.json has a quantization_config, but no layer of the checkpoint is quantised")
         loaded.append(model if group is None else _joined(model, group))
         return loaded[0]
 
     assembly = Assembly(config, placement, shard.shape(shape), load, lambda own: min(gather(own)))
     limits = assembly.limits
-    sizes = limits.max_num_seqs, limits.max_num_batched_tokens, config.max_model_len, config.kv_cache_tokens
-    settings = (
-        shape.outline(),
-        shard.tensor_size,
-        placement.kernels.device.type,
-        str(placement.dtype),
-        str(placement.kv_dtype),
-    )
-    if len(set(gather((*settings, plan.quantization, *sizes)))) > 1:
-        raise StartupError("the ranks of this worker were started with different models, flags or devices")
+    if group is not None:
+        agreed = {
+            "model": (checkpoint.fingerprint, shape.outline()),
+            "types": (str(placement.dtype), str(placement.kv_dtype), plan.quantization),
+            "limits or parallel sizes": (*vars(limits).values(), config.max_model_len, config.kv_cache_tokens),
+            "kernels": placement.kernels.name,  # Or the ranks that sample might not sample alike.
+        }
+        for subject, own in agreed.items():
+            if len(values := set(gather(own))) > 1:
+                detail = f": {' and '.join(sorted(values))}" if subject == "kernels" else ""
+                raise StartupError(f"the ranks of this worker differ in their {subject}{detail}")
     runner, pool = assembly.on_cpu(weight_bytes) if plan.share is None else assembly.on_gpu(plan.share.fraction)
     (model,) = loaded
     if group is not None:

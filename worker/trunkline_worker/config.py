@@ -29,6 +29,7 @@ class EngineConfig:
     speculative: str | None = None  # "ngram", or a draft model.
     kv_cache_dtype: str = "auto"
     kv_cache_tokens: int | None = None
+    most_kv_cache_tokens: int | None = None  # For a pool that is sized from the memory.
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

@@ -71,8 +71,7 @@ class EngineThread:
         seconds = self.step_age
         if report.work is not None:
             self.meter.observe(report.work, seconds)
-            if pacer := engine.scheduler.pacer:
-                pacer.observe(seconds, report.num_decoding < report.num_sequences, self.meter.speeds)
+            engine.observe(report, seconds, self.meter.speeds)
         self.current_step = None
         self._notify(self._on_report, report, seconds)
 

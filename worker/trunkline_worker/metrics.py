@@ -46,6 +46,12 @@ class WorkerMetrics(Collector):
             "The most tokens in a step.",
             model.engine.scheduler.config.max_num_batched_tokens,
         )
+        num_stages = model.engine.scheduler.config.num_stages
+        yield (
+            "num_ranks",
+            "The worker's processes. Sensors are of the first one's card.",
+            model.tensor_parallel_size * num_stages,
+        )
         yield "weight_bytes", "The size of the model's matrices.", model.weight_bytes
         yield "kv_cache_bytes", "The KV pool's size.", model.costs.kv_token_bytes * model.kv_cache_tokens
         yield "kernel_fallback", "1 if a GPU serves on the torch path unasked.", int(bool(model.kernel_fallback))

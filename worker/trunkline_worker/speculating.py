@@ -25,7 +25,7 @@ def load_draft(
     assert config.speculative is not None
     try:
         source = ModelSource(config.speculative)
-        if _vocabulary(source) != _vocabulary(target):
+        if vocabulary_of(source) != vocabulary_of(target):
             raise StartupError(f"its tokenizer's vocabulary is not that of {config.model}")
         is_published = bool(source.config.get("quantization_config", {}))
         return load(
@@ -35,7 +35,8 @@ def load_draft(
                 served_model_name=None,
                 speculative=None,
                 quantization=None if is_published or config.quantization not in ("int8", "int4", "fp8") else "int8",
-                kv_cache_tokens=min(config.kv_cache_tokens or _DRAFT_KV_TOKENS, _DRAFT_KV_TOKENS),
+                kv_cache_tokens=None,
+                most_kv_cache_tokens=min(config.kv_cache_tokens or _DRAFT_KV_TOKENS, _DRAFT_KV_TOKENS),
                 max_model_len=None,
                 measures_peaks=False,
             )
@@ -51,7 +52,9 @@ def make_speculator(target: LoadedModel, draft: LoadedModel | None) -> Speculato
         limits = scheduler.config.max_num_seqs, scheduler.config.max_num_batched_tokens, draft.max_model_len
         drafter = ModelDrafter(draft.engine.runner, scheduler.cache, _times(draft), *limits, vocab)
     costs = target.costs
-    return Speculator(drafter, _times(target), costs.attention_pair_flops / (costs.token_flops + costs.sample_flops))
+    context_weight = costs.attention_pair_flops / (costs.token_flops + costs.sample_flops)
+    overlaps = target.engine.runner.depth > target.engine.scheduler.config.num_stages
+    return Speculator(drafter, _times(target), context_weight, overlaps)
 
 
 def _times(model: LoadedModel) -> StepTimes:
@@ -61,6 +64,6 @@ def _times(model: LoadedModel) -> StepTimes:
     return time_steps(model.engine.runner, largest, PAGE_SIZE, time.perf_counter)
 
 
-def _vocabulary(source: ModelSource) -> object:
+def vocabulary_of(source: ModelSource) -> object:
     model = json.loads(source.tokenizer_files()["tokenizer.json"]).get("model")
     return model.get("vocab") if isinstance(model, dict) else None

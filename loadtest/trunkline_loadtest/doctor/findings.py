@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from trunkline_loadtest.doctor.measures import ModelMeasures, WorkerMeasures
@@ -33,22 +33,24 @@ class Finding:
 
 def diagnose(models: list[ModelMeasures], router_load: float) -> list[Finding]:
     """Idle workers behind a busy router are not short of traffic."""
-    if router_load < _ROUTER_BOUND:
-        return [
-            Finding(name, each.model, *why) for each in models for name, *why in list(_limits(each)) or _slack(each)
-        ]
-    evidence = f"Its event loop was running, or waiting for a core, {router_load:.0%} of the time."
-    change = "Add routers, and give each a whole core. Replies that are not streamed cost it less."
-    others = [Finding(name, each.model, *why) for each in models for name, *why in _limits(each)]
-    return [Finding("CPU-bound router", "", evidence, change), *others]
+    findings, is_bound = [], router_load >= _ROUTER_BOUND
+    if is_bound:
+        evidence = f"Its event loop was running, or waiting for a core, {router_load:.0%} of the time."
+        change = "Add routers, and give each a whole core. Replies that are not streamed cost it less."
+        findings.append(Finding("CPU-bound router", "", evidence, change))
+    for model in models:
+        interactive, batch = ([each for each in model.workers if each.batch_pool is pool] for pool in (False, True))
+        # A batch pool is meant to be either full or idle, so only its balance is judged.
+        judged = replace(model, workers=interactive or batch)
+        found = [*_unevenness(interactive), *_unevenness(batch), *_limits(judged)]
+        findings += [Finding(name, model.model, *why) for name, *why in found or ([] if is_bound else _slack(judged))]
+    return findings
 
 
 def _limits(model: ModelMeasures) -> Iterator[tuple[str, str, str]]:
     if not (workers := model.workers):
         yield "no worker", "No worker served it for the whole time.", "Read the workers' logs, and the router's."
         return
-    for pool in (False, True):
-        yield from _unevenness([worker for worker in workers if worker.batch_pool is pool])
 
     tightest, preemptions = (
         max(workers, key=lambda each: each.pool_full_share),
@@ -100,7 +102,8 @@ def _limits(model: ModelMeasures) -> Iterator[tuple[str, str, str]]:
     ):
         evidence = f"Every worker was busy, requests waited {model.queue_share:.0%} of the time, "
         evidence += f"and {model.refusals:.0f} were refused."
-        yield "out of capacity", evidence, "Add workers, or try --quantization after `trunkline bench quality`."
+        other = "--quantization after `trunkline bench quality`" if model.generates else "`trunkline tune`"
+        yield "out of capacity", evidence, f"Add workers, or try {other}."
 
 
 def _unevenness(workers: list[WorkerMeasures]) -> Iterator[tuple[str, str, str]]:
@@ -122,7 +125,7 @@ def _slack(model: ModelMeasures) -> list[tuple[str, str, str]]:
     busy, running = fmean(each.busy for each in workers), sum(each.running for each in workers)
     slots, flops = sum(each.max_num_seqs for each in workers), [each.flops_share for each in workers]
     is_thin = running < _THIN_BATCH * slots and all(share is not None and share < _THIN_FLOPS for share in flops)
-    if model.refusals or not (busy < _IDLE or is_thin):
+    if model.refusals or model.queue_share >= _OFTEN or not (busy < _IDLE or is_thin):
         return []
     evidence = f"Workers were busy {busy:.0%} of the time" + (
         f", with {running:.1f} of {slots} slots taken." if slots else "."

@@ -40,6 +40,7 @@ class WorkerMeasures:
 @dataclass(frozen=True)
 class ModelMeasures:
     model: str
+    generates: bool
     requests: float
     refusals: float
     tokens_per_second: float
@@ -126,6 +127,7 @@ def _measure_model(model: str, scrapes: list[Scrape]) -> ModelMeasures:
             workers.append(_measure_worker(last.address, last.batch_pool, series, queued.__getitem__))
     return ModelMeasures(
         model=model,
+        generates=any(("max_num_seqs", model, "") in one.samples for each in scrapes for one in each.workers),
         requests=router.rise("requests_total", ["OK"]),
         refusals=router.rise("refusals_total", set(router.labels("refusals_total")) - {"rate_limit"}),
         tokens_per_second=router.rise("inter_token_latency_seconds_count") / router.seconds

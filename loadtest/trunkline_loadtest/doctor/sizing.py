@@ -76,9 +76,8 @@ def size_of(
     context: int,
     memory_share: float,
 ) -> Size:
-    ranks = [
-        Shard(degree.tensor_size, degree.num_stages, stage * degree.tensor_size) for stage in range(degree.num_stages)
-    ]
+    width, depth = degree.tensor_size, degree.num_stages
+    ranks = [Shard(width, depth, stage * width, precision.table_ratio) for stage in range(depth)]
     kernels, (max_num_seqs, max_tokens) = TorchKernels(torch.device("cpu"), precision.dtype), GPU_BATCH
     weights, token_bytes, capacities = [], [], []
     for rank in ranks:

@@ -75,7 +75,7 @@ def _rows(model: ModelMeasures) -> list[tuple[str, str]]:
     def joined(*parts: str) -> str:
         return ", ".join(filter(None, parts)) or "not known"
 
-    is_language = any(worker.max_num_seqs for worker in model.workers)
+    is_language = model.generates
     bandwidth = f"{sum(worker.bytes_per_second for worker in model.workers) / 1e9:.1f} GB/s" if is_language else ""
     speed = f"{model.tokens_per_second:.1f} {'tokens' if is_language else 'requests'}/s"
     hits = f"{model.hit_rate:.0%} of prompt tokens cached" if is_language and model.hit_rate is not None else ""

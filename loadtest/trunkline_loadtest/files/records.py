@@ -40,20 +40,32 @@ def read_records(
     if kind not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"):
         hint = "; save the sheet as CSV" if kind in (".xlsx", ".xls", ".ods") else ""
         raise BenchError(f"{path}: expected a name that ends in {_SUFFIXES}{hint}")
-    with open_text(path, encoding, notify) as file:
-        head = file.read(_BLOCK)
-        file.seek(0)
-        if "\0" in head[:64]:
-            raise BenchError(f"{path} is not text")
-        is_sheet = kind == ".txt" and any(name_of(cell) in columns for cell in head.partition("\n")[0].split("\t"))
-        if kind in (".csv", ".tsv") or is_sheet:
-            yield from _table(path, file, columns)
-        elif kind == ".txt":
-            yield from (line if isinstance(line, Problem) else line.strip() for line in _lines(file))
-        elif head.lstrip().startswith("[") or (kind == ".json" and re.match(r"\s*\{\s*\n", head)):
-            yield from _json_values(path, file)
-        else:
-            yield from (line if isinstance(line, Problem) else _parse(line) for line in _lines(file))
+    try:
+        with open_text(path, encoding, notify) as file:
+            yield from _text_records(path, file, columns, notify)
+    except UnicodeError as error:
+        raise BenchError(f"{path} cannot be read as {encoding}: {error}") from None
+
+
+def _text_records(
+    path: Path, file: TextIO, columns: Collection[str], notify: Callable[[str], None]
+) -> Iterator[Record]:
+    kind, head = path.suffix.lower(), file.read(_BLOCK)
+    file.seek(0)
+    if head.count("\0") > 1 + len(head) // 100:
+        raise BenchError(f"{path} is not text")
+    first_line, _, rest = head.lstrip().partition("\n")
+    is_sheet = kind == ".txt" and any(name_of(cell) in columns for cell in first_line.split("\t"))
+    # A first line that is whole JSON, with more after it, is a line like the others.
+    has_lines = rest.strip() and not isinstance(_parse(first_line), Problem)
+    if kind in (".csv", ".tsv") or is_sheet:
+        yield from _table(path, file, columns, notify)
+    elif kind == ".txt":
+        yield from (line if isinstance(line, Problem) else line.strip() for line in _lines(file))
+    elif first_line.strip() == "{" or (first_line.startswith("[") and not has_lines):
+        yield from _json_values(path, file)
+    else:
+        yield from (line if isinstance(line, Problem) else _parse(line) for line in _lines(file))
 
 
 def _lines(file: TextIO) -> Iterator[str | Problem]:
@@ -98,23 +110,31 @@ def _json_values(path: Path, file: TextIO) -> Iterator[Record]:
         yield value
 
 
-def _table(path: Path, file: TextIO, columns: Collection[str]) -> Iterator[Record]:
+def _find_header(path: Path, head: list[str], columns: Collection[str]) -> tuple[int, str, list[str]]:
+    """Its line, its delimiter and its names. Only titles may come before it, and those have fewer cells."""
+
+    def cells(line: str, mark: str) -> list[str]:
+        return list(map(name_of, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])))
+
+    for index, line in enumerate(head):
+        if fitting := [mark for mark in ",\t;|" if any(name in columns for name in cells(line, mark))]:
+            mark = max(
+                fitting, key=lambda mark: (len(cells(line, mark)), mark == "\t" and path.suffix.lower() != ".csv")
+            )
+            *before, width = (
+                sum(map(bool, cells(each, mark))) for each in head[: index + 1] if each[:4].lower() != "sep="
+            )
+            if max(before, default=0) < width:
+                return index, mark, cells(line, mark)
+    raise BenchError(f"{path} has no column named {' or '.join(sorted(columns))}; name one with --column")
+
+
+def _table(path: Path, file: TextIO, columns: Collection[str], notify: Callable[[str], None]) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     head = list(islice(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), _HEADER_LINES))
-    for index in range(len(head)):
-        readings = {
-            mark: list(map(name_of, next(csv.reader([head[index]], delimiter=mark, skipinitialspace=True), [])))
-            for mark in ",\t;|"
-        }
-        if fitting := [mark for mark, names in readings.items() if any(name in columns for name in names)]:
-            break
-    else:
-        wanted = " or ".join(sorted(columns))
-        raise BenchError(
-            f"{path} has no column named {wanted} in its first {_HEADER_LINES} lines; name one with --column"
-        )
-    delimiter = max(fitting, key=lambda mark: (len(readings[mark]), mark == "\t" and path.suffix.lower() != ".csv"))
-    names = readings[delimiter]
+    index, delimiter, names = _find_header(path, head, columns)
+    if any(line.strip(",;| \t\n") and line[:4].lower() != "sep=" for line in head[:index]):
+        notify(f"{path}: line {index + 1} is the header, and what is above it is not used")
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise BenchError(f"{path} has two columns named {repeated[0]!r}")
     reader = csv.reader(chain(head[index + 1 :], file), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -131,7 +151,7 @@ def _table(path: Path, file: TextIO, columns: Collection[str]) -> Iterator[Recor
             continue
         if any(cell.strip() for cell in cells[len(names) :]):
             yield Problem(f"line {line_number} has {len(cells)} cells, not {len(names)}; quote any with {delimiter!r}")
-        elif not _SPACE.fullmatch("".join(cells)) and list(map(name_of, cells)) != names:
+        elif not _SPACE.fullmatch("".join(cells)) and (len(names) == 1 or list(map(name_of, cells)) != names):
             yield {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name and cell.strip()}
 
 
@@ -142,9 +162,18 @@ def _parquet(path: Path) -> Iterator[Record]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             for batch in file.iter_batches(256, use_threads=False):
-                yield from batch.to_pylist(maps_as_pydicts="strict")
+                for values in zip(*map(_plain_values, batch.columns), strict=True):
+                    yield dict(zip(batch.schema.names, values, strict=True))
     except (OSError, ValueError, KeyError, pyarrow.ArrowException) as error:
         raise BenchError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _plain_values(column: Any) -> list[Any]:
+    """Python has no type for some times, and those are no prompts."""
+    try:
+        return list(column.to_pylist(maps_as_pydicts="lossy"))
+    except (ValueError, OverflowError):
+        return [str(column.type)] * len(column)
 
 
 def is_undecoded(record: Record) -> bool:

@@ -1,5 +1,6 @@
 """Turns a file's records into requests: prompts, chats, ShareGPT conversations and OpenAI's batch lines."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -96,12 +97,24 @@ def _row(number: int, identifier: Any, fields: dict[str, Any], contents: tuple[s
         return Row(number, identifier, route, _plain({"input": content}))
 
     body = {key: _number(key, fields.pop(key)) for key in _NUMBERS if key in fields}
-    body |= {key: fields.pop(key) for key in _PASSED if key in fields}
+    body |= {key: _structure(fields.pop(key)) for key in _PASSED if key in fields}
     if isinstance(content, str) and route == COMPLETION:
         return Row(number, identifier, route, _plain(body | {"prompt": content}))
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else _messages(content)
     system = [{"role": "system", "content": fields.pop("system")}] if "system" in fields else []
     return Row(number, identifier, CHAT, _plain(body | {"messages": system + messages}), "", name == "conversations")
+
+
+def _structure(value: Any) -> Any:
+    """A table's cell can hold a list or an object only as JSON."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str) and isinstance(parsed := json.loads(value), list | dict):
+            return parsed
+    return value
+
+
+def _role(name: object) -> str:
+    return _ROLES.get(name := str(name).strip().lower(), name)
 
 
 def _plain(body: dict[str, Any]) -> dict[str, Any]:
@@ -131,8 +144,7 @@ def _messages(turns: list[Any]) -> list[dict[str, Any]]:
     if not all(isinstance(turn, dict) for turn in turns):
         raise _RowError("each message must be an object")
     messages = [
-        {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")} if "from" in turn else turn
-        for turn in turns
+        {"role": _role(turn["from"]), "content": turn.get("value")} if "from" in turn else turn for turn in turns
     ]
     while messages and messages[-1].get("role") == "assistant":
         messages.pop()

@@ -17,7 +17,7 @@ class Journal:
     def __init__(self, path: Path, job: dict[str, Any]) -> None:
         """`job` is whatever decides the answers. It is kept beside the output, and a run that resumes must match it."""
         self.num_done = self.num_failed = 0
-        self._path = path
+        self._path, self._job_path = path, path.with_name(f"{path.name}.progress")
         self._complete_until = 0
         self._beyond: set[int] = set()  # Rows finish nearly in order, so these are few.
         self._synced = time.monotonic()
@@ -29,8 +29,9 @@ class Journal:
             raise BenchError(f"{path} cannot be written: {error.strerror}") from None
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._check_job(job)
+            self._job = self._read_job()
             self._recover()
+            self.require(job)
         except BaseException as error:
             self._file.close()
             if isinstance(error, OSError):
@@ -67,25 +68,37 @@ class Journal:
             self._complete_until += 1
             self._beyond.remove(self._complete_until)
 
-    def _check_job(self, job: dict[str, Any]) -> None:
-        path = self._path.with_name(f"{self._path.name}.progress")
-        if self._file.seek(0, os.SEEK_END) == 0:
-            with path.open("w") as file:
-                json.dump({"format": "trunkline.batch", "version": FORMAT_VERSION, "job": job}, file, indent=2)
+    def require(self, job: dict[str, Any]) -> None:
+        """Add to what a later run must match."""
+        if changed := [key for key, value in job.items() if self._job.get(key, value) != value]:
+            if self.num_done > self.num_failed:
+                raise BenchError(f"{self._path} was begun with another {changed[0]}; choose another name, or delete it")
+            self._file.truncate(0)  # It has only errors, which the change may well mend.
+            self.num_done = self.num_failed = self._complete_until = 0
+            self._beyond.clear()
+        self._job |= job
+        draft = self._job_path.with_suffix(".progress-new")
+        try:
+            with draft.open("w") as file:
+                json.dump({"format": "trunkline.batch", "version": FORMAT_VERSION, "job": self._job}, file, indent=2)
                 file.flush()
                 os.fsync(file.fileno())
-            return
+            draft.replace(self._job_path)
+        except OSError as error:
+            raise BenchError(f"{self._job_path} cannot be written: {error.strerror}") from None
+
+    def _read_job(self) -> dict[str, Any]:
+        if self._file.seek(0, os.SEEK_END) == 0:
+            return {}
         try:
-            stored = json.loads(path.read_bytes())
-            version, earlier = stored["version"], dict(stored["job"])
+            stored = json.loads(self._job_path.read_bytes())
+            version, job = stored["version"], dict(stored["job"])
         except (FileNotFoundError, ValueError, LookupError, TypeError):
-            raise BenchError(
-                f"{self._path} exists, and there is no {path.name} to resume it by; choose another name"
-            ) from None
+            problem = f"there is no {self._job_path.name} to resume it by"
+            raise BenchError(f"{self._path} exists, and {problem}; choose another name") from None
         if version != FORMAT_VERSION:
-            raise BenchError(f"{path} is of version {version}, from a later release")
-        if changed := [key for key, value in earlier.items() if job.get(key) != value]:
-            raise BenchError(f"{self._path} was begun with another {changed[0]}; choose another name, or delete it")
+            raise BenchError(f"{self._job_path} is of version {version}, from a later release")
+        return job
 
     def _recover(self) -> None:
         self._file.seek(0)

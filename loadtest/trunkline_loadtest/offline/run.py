@@ -33,6 +33,7 @@ class BatchConfig:
     raw: bool = False
     defaults: dict[str, Any] = field(default_factory=dict)  # For rows that generate and do not have their own.
     concurrency: int = 256
+    server_flags: dict[str, Any] = field(default_factory=dict)
     patience_seconds: float = 300
 
 
@@ -47,6 +48,7 @@ class Summary:
     completion_tokens: int = 0
     seconds: float = 0.0
     complete: bool = False
+    first_error: str = ""  # Of this run.
 
 
 def open_journal(config: BatchConfig, summary: Summary, notify: Callable[[str], None]) -> Journal:
@@ -54,11 +56,19 @@ def open_journal(config: BatchConfig, summary: Summary, notify: Callable[[str], 
     source = config.source
     if config.output.resolve() == source.path.resolve():
         raise BenchError("INPUT and OUTPUT are the same file")
-    summary.rows = sum(1 for _ in read_rows(source, rows.CHAT, notify))
+    num_usable, first_error = 0, ""
+    for row in read_rows(source, rows.CHAT, notify):
+        summary.rows, num_usable, first_error = row.number, num_usable + (not row.error), first_error or row.error
+    if first_error and not num_usable:
+        raise BenchError(
+            f"no row of {source.path} can be used. Row 1: {first_error}. --column names the prompts' field"
+        )
     with source.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     flags = {"--model": config.model, "--column": source.column, "--encoding": source.encoding, "--raw": config.raw}
-    journal = Journal(config.output, {"input": digest, **flags, "sampling": config.defaults})
+    journal = Journal(
+        config.output, {"input": digest, **flags, "sampling": config.defaults, "--config": config.server_flags}
+    )
     summary.done, summary.resumed, summary.failed = journal.num_done, journal.num_done, journal.num_failed
     summary.complete = summary.done >= summary.rows
     return journal
@@ -88,7 +98,8 @@ class Batch:
             notify,
         )
         self._model = ""
-        self._began = self._last_heard = self._last_notice = time.monotonic()
+        self._began = self._last_heard = time.monotonic()
+        self._problem = ""  # While requests are being tried again.
 
     async def run(self) -> None:
         config, server = self._config, self._server
@@ -96,16 +107,22 @@ class Batch:
         route = rows.EMBEDDING if task == "embed" else rows.COMPLETION if config.raw else rows.CHAT
         if route == rows.EMBEDDING and (config.defaults or config.raw):
             raise BenchError(f"{self._model} makes embeddings, so --raw and the sampling flags do not apply")
+        self._journal.require({"model": self._model})
+        self._summary.done = self._summary.resumed = self._journal.num_done
         pending = (row for row in read_rows(config.source, route, lambda _: None) if row.number not in self._journal)
         slots, self._began = asyncio.Semaphore(config.concurrency), time.monotonic()
         try:
             async with asyncio.TaskGroup() as group:
+                watcher = group.create_task(self._watch())
                 ahead = group.create_task(asyncio.to_thread(in_sharing_order, pending))
                 while window := await ahead:
                     ahead = group.create_task(asyncio.to_thread(in_sharing_order, pending))
                     for row in window:
                         await slots.acquire()
                         group.create_task(self._answer(row)).add_done_callback(lambda _: slots.release())
+                for _ in range(config.concurrency):
+                    await slots.acquire()
+                watcher.cancel()
         except* BenchError as failures:
             raise failures.exceptions[0] from None
         self._summary.complete = True
@@ -125,25 +142,44 @@ class Batch:
             entry["error"] = None if status == 200 else _error_of(status, body)
             if status == 400 and row.route == rows.CHAT and "no chat template" in entry["error"]["message"]:
                 raise BenchError(f"{self._model} has no chat template; give --raw to send prompts as they are")
+            if entry["error"] and entry["error"]["code"] == "model_not_found":
+                raise BenchError(f"row {row.number}: {entry['error']['message']}; --model sends every row to one model")
             self._count(body.get("usage") or {})
         self._journal.add(entry)
-        summary, now = self._summary, time.monotonic()
-        summary.done, summary.failed, summary.seconds = (
-            self._journal.num_done,
-            self._journal.num_failed,
-            now - self._began,
-        )
-        if now - self._last_notice > _NOTICE_SECONDS:
-            self._last_notice, rate = now, (summary.done - summary.resumed) / summary.seconds
-            left = f"about {(summary.rows - summary.done) / rate / 60:.1f} minutes left"
-            self._notify(
-                f"{summary.done:,} of {summary.rows:,} rows, {summary.failed:,} failed, {rate:.1f} a second, {left}"
-            )
+        if entry["error"] and not self._summary.first_error:
+            self._summary.first_error = f"row {row.number}: {entry['error']['message']}"
+        self._summary.done, self._summary.failed = self._journal.num_done, self._journal.num_failed
+        self._summary.seconds = time.monotonic() - self._began
+
+    async def _watch(self) -> None:
+        """A row may wait long behind other work, so it is the server that is asked whether it is there."""
+        summary, patience, last_done = self._summary, self._config.patience_seconds, self._summary.done
+        while True:
+            await asyncio.sleep(min(_NOTICE_SECONDS, patience))
+            if summary.done == last_done:
+                try:
+                    if self._model not in [each.name for each in await self._server.models()]:
+                        raise BenchError(f"no worker serves {self._model}")
+                    self._notify(f"Waiting for answers; {summary.done:,} rows are done. {self._problem}".strip())
+                except BenchError as error:
+                    if time.monotonic() - self._last_heard > patience:
+                        raise BenchError(
+                            f"the server has been away for {patience:g} s ({error}); run again to resume"
+                        ) from None
+                    self._notify(f"Waiting for the server: {error}")
+                    continue
+            else:
+                rate = (summary.done - summary.resumed) / summary.seconds
+                left = f"{rate:.1f} a second, about {(summary.rows - summary.done) / rate / 60:.1f} minutes left"
+                self._notify(f"{summary.done:,} of {summary.rows:,} rows, {summary.failed:,} failed, {left}")
+            self._last_heard, last_done, self._problem = time.monotonic(), summary.done, ""
 
     async def _send(self, route: str, own: dict[str, Any]) -> tuple[int, str, dict[str, Any]]:
         """A server that is full or away is not the row's fault, so that is tried again."""
         generates = route in (rows.CHAT, rows.COMPLETION)
         body = {"model": self._model, **(self._config.defaults if generates else {}), **own, "pool": "batch"}
+        if self._config.model:
+            body["model"] = self._model
         if "max_completion_tokens" in own and "max_tokens" not in own:
             body.pop("max_tokens", None)
         for key in ("stream", "stream_options"):
@@ -155,23 +191,13 @@ class Batch:
                     url, json=body, timeout=aiohttp.ClientTimeout(sock_connect=10)
                 ) as response:
                     text, status = await response.text(errors="replace"), response.status
-                problem = f"HTTP {status}: {text[:300]!r}"
-                if status in _FATAL:
-                    raise BenchError(f"{url}: {problem}")
-                if status not in _RETRIED:
-                    self._last_heard = time.monotonic()
+                if status not in _RETRIED + _FATAL:
                     return status, response.headers.get("x-request-id", ""), _object_of(text)
-                if status == 429:
-                    self._last_heard = time.monotonic()
+                self._problem = f"HTTP {status}: {text[:300]!r}"
+                if status in _FATAL:
+                    raise BenchError(f"{url}: {self._problem}")
             except (aiohttp.ClientError, TimeoutError) as error:
-                problem = f"{type(error).__name__}: {error}"
-            if pause > 0.1 and time.monotonic() - self._last_heard > self._config.patience_seconds:
-                raise BenchError(
-                    f"{url} has been away for {self._config.patience_seconds:g} s ({problem}); run again to resume"
-                )
-            if time.monotonic() - self._last_notice > _NOTICE_SECONDS:
-                self._last_notice = time.monotonic()
-                self._notify(f"Waiting for the server: {problem}")
+                self._problem = f"{type(error).__name__}: {error}"
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 

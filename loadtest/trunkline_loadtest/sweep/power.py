@@ -15,9 +15,14 @@ async def read_joules(target: Target) -> dict[str, float]:
     """By card: those that a Trunkline router's workers report, or else this machine's if the server is on it."""
     if isinstance(target, HttpServer):
         with contextlib.suppress(BenchError):  # It may be another server.
+            workers = await read_workers(target)
+            if any(
+                name == "num_ranks" and value > 1 for each in workers for (name, _, _), value in each.samples.items()
+            ):
+                raise BenchError("such a worker reads only its first card")
             return {
                 worker.gpu_uuid: value
-                for worker in await read_workers(target)
+                for worker in workers
                 for (name, _, _), value in worker.samples.items()
                 if name == "gpu_energy_joules_total"
             }

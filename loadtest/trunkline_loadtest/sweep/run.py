@@ -1,19 +1,22 @@
 """Takes several servers through the same levels of load."""
 
 import contextlib
+import itertools
 import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.http import choose_model
 from trunkline_loadtest.sweep import power
 from trunkline_loadtest.sweep.load import Goal, Level, Point, apply
 from trunkline_loadtest.sweep.traffic import Traffic, TrafficConfig
-from trunkline_loadtest.targets import GENERATE, RefusedError, Target, open_target
+from trunkline_loadtest.targets import GENERATE, InvalidError, RefusedError, Target, open_target
 from trunkline_protos.channels import Credentials
 
 _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 400
+_WARM_UP_TRIES = 20
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,15 @@ class Sweep:
 
 async def warm_up(target: Target, model: str, traffic: Traffic, seed: int) -> None:
     """A server that cannot take this traffic at all says why here."""
-    call = next(traffic.visits(random.Random(-1 - seed)))[0]
-    with contextlib.suppress(RefusedError):
-        await target.send(model, replace(call, max_tokens=min(call.max_tokens, 4)))
+    for call, *_ in itertools.islice(traffic.visits(random.Random(-1 - seed)), _WARM_UP_TRIES):
+        try:
+            with contextlib.suppress(RefusedError):
+                await target.send(model, replace(call, max_tokens=min(call.max_tokens, 4)))
+            return
+        except InvalidError as error:
+            if not traffic.leave_out(call, 0, str(error)):
+                raise
+    raise BenchError(f"{target.name} took none of {_WARM_UP_TRIES} rows")
 
 
 async def sweep(config: SweepConfig, result: Sweep, progress: Callable[[str], None]) -> None:
@@ -59,6 +68,8 @@ async def sweep(config: SweepConfig, result: Sweep, progress: Callable[[str], No
             models[target] = choose_model(target.name, await target.models(), config.model)
         result.model = next(iter(models.values())).name
         result.task = config.task or next((model.task for model in models.values() if model.task), GENERATE)
+        if config.goal.inter_token and result.task != GENERATE:
+            raise BenchError("--itl-p95 is for language models")
         traffic = Traffic(config.traffic, result.task, progress)
         result.workload = traffic.name
         result.examples = [text[:_EXAMPLE_CHARACTERS] for text in traffic.examples(_EXAMPLES)]

@@ -18,6 +18,16 @@ _WORDS = "the of and to in is was for on as with by he at from his it an are be 
 _TURNS, _SYSTEM_TOKENS = 4, 256
 _DOCUMENTS, _DOCUMENT_TOKENS = 4, 1024
 _RANKED = 8
+_SET_HERE = {
+    "model",
+    "messages",
+    "prompt",
+    "max_tokens",
+    "max_completion_tokens",
+    "temperature",
+    "stream",
+    "stream_options",
+}
 
 Visit = list[Call]  # A later call has only its new messages.
 
@@ -39,7 +49,8 @@ class Traffic:
             raise BenchError(f"--workload {config.workload} is for language models")
         self.config, self.task = config, task
         self.name = config.prompts.path.name if config.prompts else config.workload
-        self._own = self._read(config.prompts, notify) if config.prompts else []
+        self._notify = notify
+        self._own = {visit[0].row: visit for visit in self._read(config.prompts, notify)} if config.prompts else {}
 
     def visits(self, rng: random.Random) -> Iterator[Visit]:
         """Endless, and with nothing in common with those of another seed."""
@@ -53,11 +64,22 @@ class Traffic:
         ]
         return [str(call.messages[-1].get("content") if call.messages else call.prompt) for call in calls]
 
+    def leave_out(self, call: Call, turn: int, reason: str) -> bool:
+        """A server refuses this turn of the user's own row, such as for its length. False if it is not the user's."""
+        if not call.row:
+            return False
+        if len(self._own[call.row]) > turn:
+            self._own[call.row] = self._own[call.row][:turn]
+            self._notify(f"Row {call.row} is left out{f' from turn {turn + 1}' if turn else ''}: {reason}")
+        return True
+
     def _replay(self, rng: random.Random) -> Iterator[Visit]:
-        while True:
+        while any(self._own.values()):
             salt = f"{rng.getrandbits(64):x}"  # Or each pass over the file would find the last one's pages.
-            for visit in rng.sample(self._own, len(self._own)):
-                yield [replace(call, cache_salt=salt) for call in visit]
+            for number in rng.sample(list(self._own), len(self._own)):
+                if visit := self._own[number]:
+                    yield [replace(call, cache_salt=salt) for call in visit]
+        raise BenchError(f"the server takes no row of {self.name}")
 
     def _invent(self, rng: random.Random) -> Iterator[Visit]:
         config = self.config
@@ -113,7 +135,9 @@ class Traffic:
             raise BenchError(f"it is not a request for a model whose task is {self.task}")
         if not isinstance(length, int) or not isinstance(temperature, int | float):
             raise BenchError("max_tokens and temperature must be numbers")
-        call = Call(prompt, length, task, False, temperature, documents=tuple(documents))
+        more = {key: value for key, value in body.items() if key not in _SET_HERE}
+        more |= {"stop": [more["stop"]]} if isinstance(more.get("stop"), str) else {}
+        call = Call(prompt, length, task, False, temperature, documents=tuple(documents), more=more, row=row.number)
         if not row.is_conversation:
             return [call]
         runs = itertools.groupby(call.messages, key=lambda message: message.get("role") == "assistant")

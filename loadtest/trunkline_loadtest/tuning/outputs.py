@@ -49,7 +49,9 @@ def to_text(tuning: Tuning) -> str:
     if tuning.meeting():
         return f"No setting held {goal} in a longer run. A short one gave:\n{_figures(tuning.meeting()[-1])}"
     closest = tuning.closest()
-    return f"No setting tried meets {goal}." + (f" This is what can be met:\n{_figures(closest)}" if closest else "")
+    return f"No setting tried meets {goal}." + (
+        f" This is what can be met:\n{_figures(closest)}" if closest else " Every run had failures."
+    )
 
 
 def to_json(tuning: Tuning) -> str:

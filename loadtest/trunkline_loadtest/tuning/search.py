@@ -1,6 +1,7 @@
 """Coordinate descent over a server's settings. Each is a real server, searched for the most load it can take."""
 
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
@@ -45,7 +46,8 @@ class Tuning:
         return sorted(found, key=lambda trial: -trial.point.tokens_per_second)
 
     def closest(self) -> Trial | None:
-        return min(self.trials, key=lambda trial: trial.point.strain(self.goal), default=None)
+        whole = [trial for trial in self.trials if math.isfinite(trial.point.strain(self.goal))]
+        return min(whole, key=lambda trial: trial.point.strain(self.goal), default=None)
 
 
 @dataclass
@@ -57,7 +59,9 @@ class Search:
     deadline: float
     seed: int
     progress: Callable[[str], None]
+    fixed: Setting = field(default_factory=dict)  # What the launcher adds to every setting.
     _longest_setting: float = 0.0
+    _longest_start: float = 0.0
 
     async def run(self, axes: list[Axis]) -> None:
         best: Setting = {}
@@ -66,7 +70,7 @@ class Search:
             keys = {key for choice in axis for key in choice}
             base = {key: value for key, value in best.items() if key not in keys}
             for setting in [base | choice for choice in axis if base | choice != best]:
-                reserve = 2 * self._longest_setting + _CONFIRMATIONS * _CONFIRMATION_FACTOR * self.seconds
+                reserve = self._longest_setting + 2 * (self._longest_start + 2 * _CONFIRMATION_FACTOR * self.seconds)
                 if time.monotonic() + reserve > self.deadline:
                     self.progress(f"No time is left to try {describe(setting)}")
                     continue
@@ -126,16 +130,20 @@ class Search:
                 point = await self._measure(target, model, final, clients, _CONFIRMATION_FACTOR * self.seconds)
             if point.strain(goal) <= 1:
                 self.result.confirmed = Trial(final, point)
+            if self.result.confirmed or time.monotonic() > self.deadline:
                 return
 
     def _cap(self, setting: Setting, clients: int) -> Setting:
         """A closed loop's clients are the batch size. As a cap, it keeps the pace of streams when more arrive."""
-        workers = int(setting.get("workers", 1))
-        return {"max-num-seqs": -(-clients // workers)} if self.traffic.task == GENERATE else {}
+        if self.traffic.task != GENERATE or "max-num-seqs" in self.fixed:
+            return {}
+        return {"max-num-seqs": -(-clients // int((setting | self.fixed).get("workers", 1)))}
 
     @contextlib.asynccontextmanager
     async def _serving(self, setting: Setting) -> AsyncIterator[tuple[Target, str]]:
+        began = time.monotonic()
         async with self.launch(setting) as (target, model):
+            self._longest_start = max(self._longest_start, time.monotonic() - began)
             await warm_up(target, model, self.traffic, self.seed)
             yield target, model
 
@@ -147,6 +155,8 @@ class Search:
         outcome = (
             "within the target" if (strain := point.strain(self.result.goal)) <= 1 else f"{strain:.2f} times the target"
         )
+        if point.errors or point.refusals:
+            outcome = f"{point.refusals} refused, {point.errors} failed {point.first_error}".strip()
         self.progress(f"{describe(setting)}, {point.level}: {point.tokens_per_second:.0f} tokens/s, {outcome}")
         return point
 

@@ -17,7 +17,7 @@ SPEEDS = Speeds(0.008, 0.0005, 1e-6, 2e-7)
 @pytest.mark.parametrize("target", [0.05, 0.15])
 def test_streams_keep_their_pace_among_long_prompts(target, error):
     engine, rng, gaps = fake_engine(FakeRunner(16, instant), num_pages=4096, budget=512), random.Random(0), []
-    pacer = engine.scheduler.pacer = Pacer(target)
+    engine.scheduler.pacer = Pacer(target)
     for seed in range(4):
         engine.scheduler.add(sequence(random_tokens(20, seed), 600))
     for step in range(600):
@@ -25,5 +25,5 @@ def test_streams_keep_their_pace_among_long_prompts(target, error):
             engine.scheduler.add(sequence(random_tokens(2000, 10 + step), 1))
         report = engine.step()
         gaps.append(SPEEDS.seconds(report.work) * error * rng.uniform(0.9, 1.1))
-        pacer.observe(gaps[-1], report.num_decoding < report.num_sequences, SPEEDS)
+        engine.observe(report, gaps[-1], SPEEDS)
     assert 0.8 * target < np.percentile(gaps, 95) < 1.1 * target

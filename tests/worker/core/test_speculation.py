@@ -68,3 +68,16 @@ def test_a_draft_model_keeps_its_own_cache_of_prefixes():
     for tail in (5, 6, 7):
         run(engine, sequence([*prefix, tail], 60))
     assert 200 < runner.num_computed < 200 + 3 * 65
+
+
+@pytest.mark.parametrize(("toll", "most"), [(0, 0.3), (40, 1.3)])
+def test_a_toll_on_every_step_with_guesses_is_learnt(toll, most):
+    text, seconds = random_tokens(3000), 0
+    engine = engine_with(NgramDrafter(), scripted(*text), depth=2)
+    engine.scheduler.speculator = Speculator(NgramDrafter(), TIMES, 0, has_toll=True)
+    engine.scheduler.add(sequence(text, 3000))
+    while engine.has_work:
+        if (report := engine.step()).num_decoding:
+            seconds += (step := TIMES(report.work.tokens) + toll * (report.work.tokens > 1))
+            engine.observe(report, step, None)
+    assert seconds < most * 3000

@@ -89,12 +89,21 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, settings, message):
         load(tmp_path)
 
 
+def test_a_config_that_says_quantised_over_plain_weights_is_refused(tmp_path):
+    edit_config(make_checkpoint(tmp_path), quantization_config={"quant_method": "fp8"})
+    with pytest.raises(StartupError, match="no layer of the checkpoint is quantised"):
+        load(tmp_path)
+
+
 def test_damaged_groups_and_contrary_flags_are_refused(tmp_path):
     packed_checkpoint(tmp_path, "gptq", "llama")
     assert load(tmp_path, quantization="gptq").quantization == "gptq"
     with pytest.raises(StartupError, match="quantised already, with gptq"):
         load(tmp_path, quantization="int8")
-    for group, message in ((1, "must be quantised alike"), (4, "names a group outside 0 to 3")):
+    edit_weights(tmp_path, lambda tensors: tensors["model.layers.0.mlp.up_proj.g_idx"].neg_().add_(3))
+    with pytest.raises(StartupError, match="must be quantised alike"):
+        load(tmp_path)
+    for group, message in ((1, "a group of more than 32"), (4, "names a group outside 0 to 3")):
         edit_weights(tmp_path, lambda tensors, g=group: tensors["model.layers.0.mlp.up_proj.g_idx"][:1].fill_(g))
         with pytest.raises(StartupError, match=message):
             load(tmp_path)

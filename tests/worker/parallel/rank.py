@@ -9,6 +9,7 @@ from tests.stand_in.gpu import StandInGpu, driver_of
 from tests.support import CACHE_DIR
 from tests.support.engines import always_speculate, random_tokens, run, sequence
 from tests.support.vocabularies import VOCAB_SIZE
+from trunkline.ranks import Lifeline
 from trunkline_kernels.gpu import DRIVER, Driver
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.models.shard import Shard
@@ -51,7 +52,7 @@ def driver_for(options):
 
 if __name__ == "__main__":
     folder, shard = Path(sys.argv[1]), Shard(*map(int, sys.argv[2:]))
-    group = Group(shard, f"file://{folder}/ranks", False, lambda _: os._exit(1))
+    group = Group(shard, f"file://{folder}/ranks", False, Lifeline(lambda: False))
     sizes = {"tensor_parallel_size": shard.tensor_size, "pipeline_parallel_size": shard.num_stages, "rank": shard.rank}
     results = {}
     for name, (model, options) in pickle.loads((folder / "models").read_bytes()).items():

@@ -17,6 +17,7 @@ from trunkline_worker.config import StartupError
 from trunkline_worker.models import llama
 from trunkline_worker.models.config import Settings
 from trunkline_worker.models.precision import Precision
+from trunkline_worker.models.published import Scheme
 from trunkline_worker.models.shard import Shard, tensor_sizes
 from trunkline_worker.models.source import ModelSource
 from trunkline_worker.parallel.group import _Reader
@@ -111,12 +112,15 @@ def test_the_ranks_cover_the_model_once(kv_heads, group, layers, tied, data):
 
 @pytest.mark.parametrize(("width", "depth"), [(2, 1), (8, 1), (1, 2), (1, 4), (4, 2), (8, 4)])
 @pytest.mark.parametrize(("hidden", "layers", "inner"), [(4096, 32, 14336), (8192, 80, 28672)], ids=["8B", "70B"])
-def test_each_rank_holds_its_share_of_llama_3(width, depth, hidden, layers, inner):
+@pytest.mark.parametrize("precision", [Precision(torch.bfloat16), Precision(torch.bfloat16, "awq", Scheme("awq", 4))])
+def test_each_rank_holds_its_share_of_llama_3(width, depth, hidden, layers, inner, precision):
     heads = {"num_attention_heads": hidden // 128, "num_key_value_heads": 8, "head_dim": 128}
     shape = shape_of(vocab_size=128256, hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers, **heads)
-    size = Precision(torch.bfloat16).weight_bytes
+    size = precision.weight_bytes
     for rank in range(width * depth):
-        assert size(shape, Shard(width, depth, rank)) == pytest.approx(size(shape, Shard()) / width / depth, rel=0.15)
+        assert size(shape, Shard(width, depth, rank, precision.table_ratio)) == pytest.approx(
+            size(shape, Shard()) / width / depth, rel=0.15
+        )
 
 
 def test_a_degree_that_does_not_fit_is_refused_with_those_that_do():

@@ -4,7 +4,7 @@ from collections import deque
 from copy import copy
 from dataclasses import dataclass
 
-from trunkline_protos.load import Load, Work
+from trunkline_protos.load import Load, Speeds, Work
 from trunkline_worker.core.scheduler import Scheduler, Totals
 from trunkline_worker.core.sequence import Output
 from trunkline_worker.core.step import Runner, StepPlan
@@ -63,6 +63,14 @@ class Engine:
         changes = scheduler.cache.tree.take_changes()
         num_decoding = sum(chunk.end - chunk.start - chunk.num_drafts == 1 for chunk in done.chunks) if done else 0
         return Report(*step, *changes, scheduler.load(), copy(scheduler.totals), scheduler.last_added_id, num_decoding)
+
+    def observe(self, report: Report, seconds: float, speeds: Speeds) -> None:
+        """Tell the parts that adapt how long the step took."""
+        scheduler, had_prompts = self.scheduler, report.num_decoding < report.num_sequences
+        if scheduler.pacer is not None:
+            scheduler.pacer.observe(seconds, had_prompts, speeds)
+        if scheduler.speculator is not None and report.work is not None and not had_prompts:
+            scheduler.speculator.observe(seconds, report.work.tokens, report.work.tokens > report.num_sequences)
 
     def _constrain(self) -> None:
         """A mask needs the token before it. Only in a pipeline is that known before its plan is the oldest."""

@@ -86,8 +86,14 @@ class _Attempt:
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, times: StepTimes, context_weight: float) -> None:
-        """`context_weight` is the arithmetic of attending to one position, as a share of a token's."""
+    def __init__(self, drafter: Drafter, times: StepTimes, context_weight: float, has_toll: bool = False) -> None:
+        """`context_weight` is the arithmetic of attending to one position, as a share of a token's.
+
+        On a GPU, any guess at all costs a step its graph and its overlap. That toll is learnt from real steps.
+        """
+        self._has_toll = has_toll
+        self._excess = {False: 0.0, True: 0.0}  # Of a step's time over `times`, without guesses and with them.
+        self._drafting_seconds = 0.0
         self.drafter = drafter
         self._times = times
         self._context_weight = context_weight
@@ -103,9 +109,10 @@ class Speculator:
     def propose(self, sequences: list[Sequence], num_tokens: int, room: int) -> dict[int, list[int]]:
         """Drafts by sequence id, `room` at most in all, for a step that already has `num_tokens`."""
         attempts = [self._begin(sequence) for sequence in sequences]
-        times, expected = self._times, float(len(attempts))
+        times, expected, self._drafting_seconds = self._times, float(len(attempts)), 0.0
         size = num_tokens + sum(attempt.weight - 1 for attempt in attempts)
         seconds, live = times(size - num_tokens + len(attempts)), attempts
+        plain_seconds = seconds
         while room > 0 and (live := [attempt for attempt in live if self._may_grow(attempt)]):
             prompts = [(attempt.sequence, attempt.drafts) for attempt in live]
             price = _MARGIN * expected / seconds  # In tokens, of a second.
@@ -117,6 +124,7 @@ class Speculator:
             if hope <= price * (cost + checking):
                 break
             seconds += cost
+            self._drafting_seconds += cost
             offers = []
             for attempt, guess in zip(live, self.drafter.guess(prompts), strict=True):
                 if guess is not None:
@@ -131,9 +139,22 @@ class Speculator:
                     size, seconds, expected, room = size + attempt.weight, seconds + extra, expected + chance, room - 1
                     live.append(attempt)
         drafts = {attempt.sequence.id: attempt.drafts for attempt in attempts if attempt.drafts}
+        plain, guessing = self._excess.values()
+        if guessing > plain and expected * (plain_seconds + plain) < len(attempts) * (
+            seconds - self._drafting_seconds + guessing
+        ):
+            drafts = {}
         if sequences or not self.is_active:
             self._idle_steps = 0 if drafts else self._idle_steps + 1
         return drafts
+
+    def observe(self, seconds: float, num_tokens: float, had_drafts: bool) -> None:
+        """A step in which every sequence decoded."""
+        if self._has_toll:
+            excess = seconds - self._times(num_tokens) - had_drafts * self._drafting_seconds
+            self._excess[had_drafts] += _OWN_RATE * (excess - self._excess[had_drafts])
+            if not had_drafts:  # The toll fades, so that it is tried again.
+                self._excess[True] += _RECOVERY * (self._excess[False] - self._excess[True])
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence.id, None)

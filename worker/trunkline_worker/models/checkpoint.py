@@ -17,6 +17,7 @@ from trunkline_worker.models.config import ModelConfig, lfs_hint
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # Old checkpoints stored these constants.
 _SAMPLES = 1024  # Values of each tensor that go into the revision. Training changes nearly all of them.
+_FIRST_VALUES = 64
 _BASE_PREFIXES = ("model.", "transformer.")  # Present or not, depending on the class that was saved.
 
 Gather = Callable[[Any], list[Any]]  # From this rank's value to every rank's.
@@ -64,6 +65,7 @@ class Checkpoint:
     ) -> None:
         """`skips` is given for a quantised checkpoint, and names the tensors that are not needed."""
         self._takes_samples = takes_samples  # One rank of a stage is enough.
+        self._beginnings: dict[str, bytes] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
         self._unread: dict[str, int] = {}
@@ -79,6 +81,9 @@ class Checkpoint:
                         raise StartupError(f"{path.name}: {key} is {header.get_dtype()}; {supported}")
                     name = key.split(".", 1)[1] if key.startswith(_BASE_PREFIXES) else key
                     self._places[name] = path, key
+                    self._beginnings[name] = (
+                        file.get_tensor(key).flatten()[:_FIRST_VALUES].view(torch.uint8).numpy().tobytes()
+                    )
                     self._shapes[name] = tuple(header.get_shape())
                     self._unread[name] = math.prod(header.get_shape())
                     if header.get_dtype() in _DTYPES:
@@ -89,6 +94,11 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Of each tensor's first values, which every rank can afford to read."""
+        return hashlib.sha256(b"".join(value for _, value in sorted(self._beginnings.items()))).digest()
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         if name not in self._shapes:

@@ -60,11 +60,14 @@ class Decoder:
     relay: Relay | None = None
 
     @property
-    def num_bytes(self) -> int:
-        """Of its matrices."""
+    def matrices(self) -> list[Matrix]:
         matrices = [self.embedding, self.position_embedding, self.head]
         matrices += [each for layer in self.layers for each in (layer.qkv, layer.output, layer.up, layer.down)]
-        return sum({id(each): each.num_bytes for each in matrices if each is not None}.values())
+        return list({id(each): each for each in matrices if each is not None}.values())
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(each.num_bytes for each in self.matrices)
 
     def forward(self, batch: ForwardBatch, caches: list[KVLayer], space: Workspace) -> None:
         """Write the batch's KV, and leave each token's final state in `space.hidden`."""

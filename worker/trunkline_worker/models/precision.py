@@ -28,6 +28,10 @@ class Precision:
         """For the embedding and the head, whose errors reach the logits undamped."""
         return Code.INT8 if self.name and not self.published else None
 
+    @property
+    def table_ratio(self) -> float:
+        return self._bytes(0, 1 << 20) / self._bytes(1 << 20, 0)
+
     def weight_bytes(self, shape: ModelConfig, shard: Shard) -> int:
         num_tables = min(shard.is_first + shard.is_last, 1 if shape.tied_embeddings else 2)
         tables = num_tables * shard.split(shape.vocab_size).size * shape.hidden_size

@@ -18,7 +18,9 @@ _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where in its word each of eight output
 _COMPRESSED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
 _WORDS = (torch.int32,)
 # Calibration for kernels that round activations or KV with fixed scales. Ours find their own, or do not round.
-_CALIBRATIONS = (".input_scale", ".input_zero_point", ".output_scale", ".k_scale", ".v_scale", ".kv_scale")
+_CALIBRATIONS = tuple(
+    f".{of}_{kind}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ def _parse_compressed(settings: Settings) -> Scheme:
     for name in groups.values:
         group = Settings(groups.get(name, {}), f"{groups.source}.{name}")
         weights = Settings(group.get("weights", {}), f"{group.source}.weights")
+        if group.get("input_activations", {}):
+            logger.info("The checkpoint's scheme for activations is not needed, and is not used")
+        if not weights.values:
+            continue
         bits, strategy = weights.get("num_bits", 0), weights.get("strategy", "")
         if (weights.get("type", "int"), bits) not in (("int", 4), ("int", 8), ("float", 8)):
             raise weights.refuse("num_bits", "supported: integers of 4 or 8 bits, and floats of 8")
@@ -99,8 +105,6 @@ def _parse_compressed(settings: Settings) -> Scheme:
             raise weights.refuse("strategy", "supported: tensor, channel, group, block")
         grouping = (weights.size("group_size"), 1) if strategy == "group" else _block(weights, "block_structure")
         schemes.add(Scheme("compressed-tensors", bits, *grouping))
-        if group.get("input_activations", {}):
-            logger.info("The checkpoint's scheme for activations is not needed, and is not used")
     if len(schemes) != 1:
         raise settings.refuse("config_groups", "expected one width and group size for all quantised layers")
     if settings.get("kv_cache_scheme", {}):
@@ -185,10 +189,12 @@ class _Layer:
     def _groups(self, suffix: str) -> Tensor:
         if not self.has(suffix):
             return torch.arange(self.inputs.start, self.inputs.stop) // (self.scheme.group_size or self.inputs.total)
-        groups = self._read(suffix, self.inputs.total, kinds=(torch.int32, torch.int64))[self.inputs.span].long()
+        groups = self._read(suffix, self.inputs.total, kinds=(torch.int32, torch.int64)).long()
         if groups.min() < 0 or groups.max() >= self.num_groups:
             raise StartupError(f"{self.name}.{suffix} names a group outside 0 to {self.num_groups - 1}")
-        return groups
+        if groups.bincount().max() > (size := self.scheme.group_size or self.inputs.total):
+            raise StartupError(f"{self.name}.{suffix} has a group of more than {size} inputs")
+        return groups[self.inputs.span]
 
     def _unsigned(self, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor) -> Quantized:
         if self.scheme.bits == 4:

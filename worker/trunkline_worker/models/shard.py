@@ -28,6 +28,7 @@ class Shard:
     tensor_size: int = 1
     num_stages: int = 1
     rank: int = 0  # A stage's ranks are adjacent, so that they share a machine.
+    table_ratio: float = 1  # The bytes of a weight in the embedding or head, over those of one in a layer.
 
     @property
     def stage(self) -> int:
@@ -76,7 +77,7 @@ class Shard:
     def layers(self, shape: ModelConfig) -> range:
         """The first and last stages have fewer, to make up for their tables."""
         count, stages = shape.num_layers, self.num_stages
-        table = shape.num_head_weights * count / shape.num_layer_weights  # In layers.
+        table = self.table_ratio * shape.num_head_weights * count / shape.num_layer_weights  # In layers.
         before, after = table, table
         if shape.tied_embeddings:
             before, after = 0, min(_HEAD_SHARE * table, _MOST_IMBALANCE * count / max(1, stages - 1))

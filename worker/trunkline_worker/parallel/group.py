@@ -5,9 +5,9 @@ import pickle
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 import torch
@@ -17,7 +17,7 @@ from trunkline_worker.core import step
 from trunkline_worker.models.shard import Shard
 
 SILENCE_SECONDS = 10
-_BEAT_SECONDS = 0.5
+BEAT_SECONDS = 0.5
 _JOINING = timedelta(minutes=30)  # Another machine may still be downloading.
 _FOREVER = timedelta(days=10_000)  # An idle rank waits for its next plan. The heartbeat is what notices a loss.
 _MESSAGES = {
@@ -38,11 +38,22 @@ class _Reader(pickle.Unpickler):
         return _MESSAGES[name]
 
 
+class Lifeline(Protocol):
+    """The heartbeat calls it, on a thread of its own."""
+
+    def is_draining(self) -> bool: ...
+
+    def on_draining(self) -> None:
+        """Some rank is."""
+
+    def on_loss(self, reason: str) -> None: ...
+
+
 class Group:
     def __init__(
-        self, shard: Shard, address: str, on_gpu: bool, on_loss: Callable[[str], None], listener: int | None = None
+        self, shard: Shard, address: str, on_gpu: bool, lifeline: Lifeline, listener: int | None = None
     ) -> None:
-        """Returns once every rank has come. `on_loss` is called, on another thread, when one dies or freezes.
+        """Returns once every rank has come.
 
         Rank 0 may bring the socket that listens at `address`. torch's own listens on every interface.
         """
@@ -64,8 +75,9 @@ class Group:
 
         self._stage = own_group(range(first, first + width) for first in range(0, self.size, width))
         self._pipe = own_group(range(first, self.size, width) for first in range(width))
+        _dist.barrier(self._control)
         self._sending: defaultdict[int, deque[tuple[Any, Tensor]]] = defaultdict(deque)
-        threading.Thread(target=self._beat, args=(on_loss,), name="heartbeat", daemon=True).start()
+        threading.Thread(target=self._beat, args=(lifeline,), name="heartbeat", daemon=True).start()
 
     def post(self, message: object, ranks: Iterable[int]) -> None:
         """It does not wait."""
@@ -107,14 +119,13 @@ class Group:
         if len(sending) > 5 * (self.shard.num_stages + 2):
             sending.popleft()[0].wait()
 
-    def _beat(self, on_loss: Callable[[str], None]) -> None:
+    def _beat(self, lifeline: Lifeline) -> None:
         try:
             while True:
-                _dist.all_reduce(torch.zeros(1), group=self._pulse)
-                time.sleep(_BEAT_SECONDS)
+                _dist.all_reduce(num_draining := torch.tensor([int(lifeline.is_draining())]), group=self._pulse)
+                if num_draining:
+                    lifeline.on_draining()
+                time.sleep(BEAT_SECONDS)
         except RuntimeError as error:
-            on_loss(
-                f"another rank has been silent for {SILENCE_SECONDS} s"
-                if "Timed out" in str(error)
-                else "another rank has ended"
-            )
+            fate = f"been silent for {SILENCE_SECONDS} s" if "Timed out" in str(error) else "ended"
+            lifeline.on_loss(f"another rank has {fate}")
