@@ -54,7 +54,7 @@ def test_quality_agrees_with_transformers(tiny, tmp_path):
     (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     result = trunkline("bench", "quality", tiny, "--text", tmp_path / "text", "--checkpoint", other, "--json")
     full, changed = json.loads(result.stdout)["results"]
-    tokens = Tokenizer(ModelSource(str(tiny)).tokenizer_files()).encode(text, add_special_tokens=False)
+    tokens = Tokenizer(ModelSource(str(tiny)).tokenizer_files()).encode(text, add_special_tokens=True)
     p, q = (reference_logprobs(folder, tokens)[:-1] for folder in (tiny, other))
     assert full["perplexity"] == pytest.approx(
         torch.nn.functional.nll_loss(p, torch.tensor(tokens[1:])).exp().item(), rel=1e-3

@@ -78,7 +78,7 @@ async def test_batch_cap(server):
 
 async def test_kv_pressure(server):
     async with AsyncClient(server.address) as client:
-        assert "KV pressure" in names(await diagnose(server.http_address, *(ask(client, 1, 520, 8) for _ in range(4))))
+        assert "KV pressure" in names(await diagnose(server.http_address, *(ask(client, 1, 500, 64) for _ in range(5))))
 
 
 async def test_prefill_stalls(server):

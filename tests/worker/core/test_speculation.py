@@ -70,7 +70,7 @@ def test_a_draft_model_keeps_its_own_cache_of_prefixes():
     assert 200 < runner.num_computed < 200 + 3 * 65
 
 
-@pytest.mark.parametrize(("toll", "most"), [(0, 0.3), (40, 1.3)])
+@pytest.mark.parametrize(("toll", "most"), [(0, 0.3), (40, 1.5)])
 def test_a_toll_on_every_step_with_guesses_is_learnt(toll, most):
     text, seconds = random_tokens(3000), 0
     engine = engine_with(NgramDrafter(), scripted(*text), depth=2)

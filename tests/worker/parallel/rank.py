@@ -11,6 +11,7 @@ from tests.support.engines import always_speculate, random_tokens, run, sequence
 from tests.support.vocabularies import VOCAB_SIZE
 from trunkline.ranks import Lifeline
 from trunkline_kernels.gpu import DRIVER, Driver
+from trunkline_worker import parallel
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.parallel.group import Group
@@ -52,6 +53,8 @@ def driver_for(options):
 
 if __name__ == "__main__":
     folder, shard = Path(sys.argv[1]), Shard(*map(int, sys.argv[2:]))
+    if os.environ.get("ONLY_GLOO"):  # As between machines.
+        parallel.group.find_neighbours = lambda *_: {}
     group = Group(shard, f"file://{folder}/ranks", False, Lifeline(lambda: False))
     sizes = {"tensor_parallel_size": shard.tensor_size, "pipeline_parallel_size": shard.num_stages, "rank": shard.rank}
     results = {}

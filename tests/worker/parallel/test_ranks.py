@@ -1,7 +1,10 @@
 """Real processes on gloo give what one process gives."""
 
+import itertools
 import os
 import pickle
+import random
+import socket
 import subprocess
 import sys
 
@@ -21,6 +24,7 @@ from trunkline_worker.models.published import Scheme
 from trunkline_worker.models.shard import Shard, tensor_sizes
 from trunkline_worker.models.source import ModelSource
 from trunkline_worker.parallel.group import _Reader
+from trunkline_worker.parallel.neighbours import Neighbour
 from trunkline_worker.startup import load_model
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192}
@@ -55,12 +59,12 @@ def alone(models):
     return {name: exercise(load_model(config_of(*model), driver_for(model[1]))) for name, model in models.items()}
 
 
-@pytest.fixture(scope="module", params=[(2, 1), (1, 2), (2, 2)], ids=str)
+@pytest.fixture(scope="module", params=[(2, 1, "gloo"), (1, 2, "gloo"), (2, 2, "gloo"), (2, 2, "")], ids=str)
 def together(request, models, alone, tmp_path_factory):
-    (width, depth), folder = request.param, tmp_path_factory.mktemp("group")
+    (width, depth, only_gloo), folder = request.param, tmp_path_factory.mktemp("group")
     (folder / "models").write_bytes(pickle.dumps(models))
     command = [sys.executable, "-m", "tests.worker.parallel.rank", folder, str(width), str(depth)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ONLY_GLOO": only_gloo}
     ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment) for rank in range(width * depth)]
     try:
         ranks[0].wait(400)
@@ -129,6 +133,18 @@ def test_a_degree_that_does_not_fit_is_refused_with_those_that_do():
         Shard(2).check(shape)
     with pytest.raises(StartupError, match="allows 1 to 30"):
         Shard(1, 31).check(shape)
+
+
+def test_neighbours_may_both_send_more_than_a_socket_holds_before_either_reads():
+    ends, messages = (
+        list(map(Neighbour, socket.socketpair())),
+        [random.Random(size).randbytes(size) for size in (9_000_000, 5, 70_000)],
+    )
+    for end, message in itertools.product(ends, messages):
+        end.send(memoryview(message))
+    for end, message in itertools.product(ends, messages):
+        end.receive(memoryview(found := bytearray(len(message))))
+        assert found == message
 
 
 def test_a_message_can_hold_nothing_but_plain_data(tmp_path):

@@ -1,4 +1,7 @@
-"""The processes of one worker, on torch.distributed. Messages go over gloo, and a GPU's tensors over NCCL."""
+"""The processes of one worker, on torch.distributed: NCCL for a GPU's tensors, and gloo for all else.
+
+What would go over gloo within one machine takes the shorter way in neighbours.py.
+"""
 
 import io
 import pickle
@@ -15,6 +18,7 @@ from torch import Tensor, distributed
 
 from trunkline_worker.core import step
 from trunkline_worker.models.shard import Shard
+from trunkline_worker.parallel.neighbours import Neighbour, find_neighbours
 
 SILENCE_SECONDS = 10
 BEAT_SECONDS = 0.5
@@ -36,6 +40,10 @@ class _Reader(pickle.Unpickler):
         if module != step.__name__ or name not in _MESSAGES:
             raise pickle.UnpicklingError(f"a message between ranks may not hold {module}.{name}")
         return _MESSAGES[name]
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 class Lifeline(Protocol):
@@ -77,19 +85,35 @@ class Group:
         self._pipe = own_group(range(first, self.size, width) for first in range(width))
         _dist.barrier(self._control)
         self._sending: defaultdict[int, deque[tuple[Any, Tensor]]] = defaultdict(deque)
+        self._neighbours: dict[int, Neighbour] = {}
+        self._neighbours = find_neighbours(shard.rank, self.gather)
+        self._stage_ranks = range(shard.stage * width, (shard.stage + 1) * width)
+        self._is_stage_near = not on_gpu and all(
+            self.gather(len(self._neighbours.keys() & self._stage_ranks) == width - 1)
+        )
         threading.Thread(target=self._beat, args=(lifeline,), name="heartbeat", daemon=True).start()
 
     def post(self, message: object, ranks: Iterable[int]) -> None:
         """It does not wait."""
-        data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        data = pickle.dumps(message)
+        size = len(data).to_bytes(8)
         for rank in ranks:
-            for part in (torch.tensor([len(data)]), data):
-                self._send(part, rank, self._control)
+            if rank in self._neighbours:
+                self._neighbours[rank].send(memoryview(size + data))
+            else:
+                for part in (size, data):
+                    self._send(torch.frombuffer(bytearray(part), dtype=torch.uint8), rank, self._control)
 
     def take(self, rank: int) -> Any:
-        _dist.recv(size := torch.zeros(1, dtype=torch.int64), rank, self._control)
-        _dist.recv(data := torch.empty(int(size), dtype=torch.uint8), rank, self._control)
-        return _Reader(io.BytesIO(data.numpy().tobytes())).load()
+        def read(count: int) -> bytearray:
+            data = bytearray(count)
+            if rank in self._neighbours:
+                self._neighbours[rank].receive(memoryview(data))
+            else:
+                _dist.recv(torch.frombuffer(data, dtype=torch.uint8), rank, self._control)
+            return data
+
+        return _Reader(io.BytesIO(read(int.from_bytes(read(8))))).load()
 
     def gather(self, own: _T) -> list[_T]:
         """Every rank's value, on every rank."""
@@ -98,19 +122,42 @@ class Group:
 
     def add_up(self, tensor: Tensor) -> None:
         """In place, over the ranks of this stage."""
-        _dist.all_reduce(tensor, group=self._stage)
+        if not self._is_stage_near:
+            _dist.all_reduce(tensor, group=self._stage)
+            return
+        self.join(tensor, parts := tensor.new_empty(len(self._stage_ranks), *tensor.shape))
+        first, second, *others = parts.unbind()
+        torch.add(first, second, out=tensor)
+        for part in others:
+            tensor += part
 
     def join(self, own: Tensor, parts: Tensor) -> None:
         """parts[i] = the tensor of this stage's rank i"""
-        _dist.all_gather(list(parts), own, self._stage)
+        if not self._is_stage_near:
+            _dist.all_gather(list(parts), own, self._stage)
+            return
+        data, into = _bytes_of(own), _bytes_of(parts)
+        for rank in self._stage_ranks:
+            if rank != self.shard.rank:
+                self._neighbours[rank].send(data)
+        for index, rank in enumerate(self._stage_ranks):
+            place = into[index * len(data) : (index + 1) * len(data)]
+            if rank == self.shard.rank:
+                place[:] = data
+            else:
+                self._neighbours[rank].receive(place)
 
     def receive(self, states: Tensor) -> None:
-        if not self.shard.is_first:
-            _dist.recv(states, self.shard.rank - self.shard.tensor_size, self._pipe)
+        if (rank := self.shard.rank - self.shard.tensor_size) in self._neighbours and states.is_cpu:
+            self._neighbours[rank].receive(_bytes_of(states))
+        elif not self.shard.is_first:
+            _dist.recv(states, rank, self._pipe)
 
     def pass_on(self, states: Tensor) -> None:
-        if not self.shard.is_last:
-            self._send(states.clone(), self.shard.rank + self.shard.tensor_size, self._pipe)
+        if (rank := self.shard.rank + self.shard.tensor_size) in self._neighbours and states.is_cpu:
+            self._neighbours[rank].send(_bytes_of(states))
+        elif not self.shard.is_last:
+            self._send(states.clone(), rank, self._pipe)
 
     def _send(self, tensor: Tensor, rank: int, group: Any) -> None:
         """A tensor must outlive its send. Those of more steps ago than can be in flight are done."""
