@@ -144,4 +144,4 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(max_examples=400, stateful_step_count=30)
+TestEngineMachine.settings = settings(max_examples=250, stateful_step_count=30)

@@ -34,7 +34,7 @@ def exercise(model):
     requests = [
         sequence(shared + random_tokens(30, 1), 20, prompt_logprobs=VOCAB_SIZE, **every),
         sequence(shared + random_tokens(9, 2), 30, temperature=0.9, seed=3, repetition_penalty=1.3, **every),
-        sequence([*shared, 5, 6, 5, 6], 30, logit_bias=((5, 5.0), (6, 5.0)), **every),
+        sequence([*shared, 5, 6, 5, 6], 30, logit_bias=((5, 20.0), (6, 20.0)), **every),
         sequence(random_tokens(5, 4), 30, **every),
     ]
     requests[2].guide = Parity()

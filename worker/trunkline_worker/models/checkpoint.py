@@ -115,16 +115,11 @@ class Checkpoint:
             raise StartupError(f"{path.name}: {key} has shape {list(tensor.shape)}; config.json implies {list(shape)}")
         if tensor.dtype not in (kinds := kinds or tuple(_DTYPES.values())):
             raise StartupError(f"{path.name}: {key} is {tensor.dtype}; expected {' or '.join(map(str, kinds))}")
-        if self._progress is None:
-            self._progress = tqdm(
-                desc="Loading weights",
-                total=sum(self._unread.values()),
-                unit="",
-                unit_scale=True,
-                disable=not self._takes_samples,
-            )
-        self._progress.update(self._unread.pop(name, 0))
-        if self._takes_samples:
+        if self._progress is None and self._takes_samples:
+            self._progress = tqdm(desc="Loading weights", total=sum(self._unread.values()), unit="", unit_scale=True)
+        count = self._unread.pop(name, 0)
+        if self._progress is not None:
+            self._progress.update(count)
             samples = tensor.flatten()[:: tensor.numel() // _SAMPLES | 1].float()
             self._samples[name] = hashlib.sha256(samples.numpy().tobytes()).digest()
         return tensor
