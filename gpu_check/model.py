@@ -54,7 +54,7 @@ class _Server:
         config = EngineConfig("random", Path(), max_model_len=sizes.prompt_tokens + sizes.output_tokens)
         placement = Placement(model.kernels, _DTYPE, _DTYPE, 1, 0, sizes.decode_batch, 2048, gpu)
         assembly = Assembly(config, placement, model.config, lambda _: model)
-        runner, pool = assembly.on_gpu(config.gpu_memory_utilization)
+        _, runner, pool = assembly.on_gpu(config.gpu_memory_utilization)
         self._engine = Engine(Scheduler(assembly.limits, KVCache(pool.num_pages, PAGE_SIZE)), runner)
 
     def start(self, count: int, sampling: Sampling) -> list[Sequence]:

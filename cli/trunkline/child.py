@@ -2,26 +2,19 @@
 
 import os
 import pickle
-import signal
 import sys
-import threading
 from functools import partial
 
 from trunkline.process import Surroundings, run_server
 from trunkline.roles import ProcessConfig, run_worker
+from trunkline.tether import end_with_parent
 from trunkline_worker.config import ServiceConfig, WorkerConfig
-
-
-def end_with_parent() -> None:
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
-    os.kill(os.getpid(), signal.SIGINT)
 
 
 async def _run(
     config: WorkerConfig, process: ProcessConfig, service: ServiceConfig, report: int, around: Surroundings
 ) -> None:
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
 
     def report_address(address: str) -> None:
         os.write(report, f"{address}\n".encode())

@@ -1,20 +1,19 @@
 """`trunkline serve`: a router in this process, and a child process for each worker."""
 
 import asyncio
-import contextlib
 import json
 import logging
 import pickle
 import secrets
 import shlex
 import sys
-from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator
+from asyncio.subprocess import PIPE
 from dataclasses import replace
 from typing import Any
 
 from trunkline.process import ReportedError, Surroundings, until_first
 from trunkline.roles import ProcessConfig, drain_when_told, log_addresses
+from trunkline.tether import tethered
 from trunkline_protos.channels import Credentials
 from trunkline_protos.endpoint import ListenConfig
 from trunkline_router.catalog import ServedModel
@@ -96,8 +95,10 @@ async def _keep(router: Router, task: _Task, terminating: asyncio.Event) -> None
     """Run a worker, and start it again whenever it ends. Only a failure of its first start is fatal."""
     has_served, delay = False, 0.0
     while not terminating.is_set():
-        async with _child(task) as process:
+        async with tethered("trunkline.child", stop_seconds=_STOP_SECONDS, stdout=PIPE) as process:
+            assert process.stdin is not None
             assert process.stdout is not None
+            process.stdin.write(pickle.dumps(task))
             if address := (await process.stdout.readline()).decode().strip():
                 has_served, delay = True, 0.0
                 watcher = router.add_worker(address)
@@ -112,24 +113,6 @@ async def _keep(router: Router, task: _Task, terminating: asyncio.Event) -> None
         await asyncio.sleep(delay)
         delay = min(2 * delay + 1, _MAX_RESTART_SECONDS)
     await asyncio.Event().wait()
-
-
-@contextlib.asynccontextmanager
-async def _child(task: _Task) -> AsyncIterator[Process]:
-    # In a session of its own, Ctrl-C reaches only this process, which then stops things in order.
-    command = sys.executable, "-P", "-m", "trunkline.child"
-    process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
-    assert process.stdin is not None
-    try:
-        process.stdin.write(pickle.dumps(task))
-        yield process
-    finally:
-        process.stdin.close()
-        try:
-            await asyncio.wait_for(process.wait(), _STOP_SECONDS)
-        except TimeoutError:
-            process.kill()
-            await process.wait()
 
 
 async def _announce(router: Router, num_workers: int, config: RouterConfig, process: ProcessConfig) -> None:

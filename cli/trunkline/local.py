@@ -5,13 +5,11 @@ import contextlib
 import os
 import re
 import secrets
-import sys
 import tempfile
-import threading
-from asyncio.subprocess import PIPE
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
+from trunkline.tether import end_with_parent, tethered
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.channels import Credentials
 
@@ -24,14 +22,10 @@ async def own_server(arguments: Sequence[str]) -> AsyncIterator[tuple[str, Crede
     """Runs `trunkline serve` with these arguments. Gives its URL, and a key that nobody else has."""
     key = secrets.token_hex(16)
     listening = "--host=127.0.0.1", "--port=0", "--grpc-port=0", "--log-format=text"
-    command = sys.executable, "-P", "-m", "trunkline.local", "serve", *arguments, *listening
+    environment = {**os.environ, "TRUNKLINE_API_KEYS": key}
     with tempfile.NamedTemporaryFile(prefix="trunkline-", suffix=".log") as log:
-        environment = {**os.environ, "TRUNKLINE_API_KEYS": key}
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
-        )
-        assert process.stdin is not None
-        try:
+        command = "trunkline.local", "serve", *arguments, *listening
+        async with tethered(*command, stop_seconds=_STOP_SECONDS, stdout=log, stderr=log, env=environment) as process:
             while "router INFO Serving" not in (text := Path(log.name).read_text(errors="replace")):
                 if process.returncode is not None:
                     last = text.strip().rpartition("\n")[2].rpartition("error: ")[2]
@@ -39,17 +33,10 @@ async def own_server(arguments: Sequence[str]) -> AsyncIterator[tuple[str, Crede
                 await asyncio.sleep(_POLL_SECONDS)
             (address,) = re.findall(r"router INFO Listening: .* HTTP on (\S+)", text)
             yield f"http://{address}", Credentials(key)
-        finally:
-            process.stdin.close()
-            try:
-                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
-            except TimeoutError:
-                process.kill()
 
 
 if __name__ == "__main__":
-    from trunkline.child import end_with_parent
     from trunkline.main import main
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
     main()

@@ -18,6 +18,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from trunkline.telemetry import set_up_logging
+from trunkline.tether import end_with_parent
 from trunkline_protos.wire import join_address
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
@@ -153,19 +154,13 @@ def _keep(config: EngineConfig, address: str, log_format: str, lifeline: Lifelin
     )
 
 
-def _end_with_parent() -> None:
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
-    os._exit(0)
-
-
 def _main() -> None:
     if sys.platform == "linux":  # This also ends a rank that is stopped or stuck.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Rank 0 needs it in order to drain.
     config, address, log_format = pickle.load(sys.stdin.buffer)
     set_up_logging(f"rank-{config.rank}", log_format)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent(partial(os._exit, 0))
     follow(config, partial(_join, address, Lifeline(lambda: False)))
 
 

@@ -15,7 +15,7 @@ from trunkline.process import Surroundings, until_first
 from trunkline_protos.endpoint import Endpoint, ListenConfig
 from trunkline_protos.wire import is_loopback
 from trunkline_router.config import RouterConfig
-from trunkline_worker.config import EngineConfig, ServiceConfig, StartupError, WorkerConfig
+from trunkline_worker.config import RANK_BEAT_SECONDS, EngineConfig, ServiceConfig, StartupError, WorkerConfig
 
 if TYPE_CHECKING:
     from trunkline_router.server import Router
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_TELLING_SECONDS = 1.2  # Two of the ranks' heartbeats, which tell them all of a drain.
+_TELLING_SECONDS = 2.4 * RANK_BEAT_SECONDS  # Two heartbeats tell every rank of a drain.
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tests.ptx.machine import Kernel, Order
-from tests.stand_in.device import on_device
+from tests.stand_in.device import WAITS, on_device
 from trunkline_kernels.gpu import Card, Driver, Memory
 
 SMALL_CARD = Card("Stand-in", 90, 2, 228 * 1024)
 _GARBAGE = 0xA5
+_WRITES = ("__setitem__", "__iadd__", "all_reduce", "all_gather")
 
 _parse = cache(Kernel)
 
@@ -32,30 +33,25 @@ def _words(tensor):
 
 
 class _Capture(TorchFunctionMode):
-    """Keeps the operations that write, without running them. Views are made at once; nothing else is allowed."""
+    """Keeps what writes or exchanges, without running it. A new tensor is made at once, and filled by each replay."""
 
     def __init__(self):
         super().__init__()
         self.nodes = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if "out" in kwargs:
-            self.nodes.append(partial(function, *args, **kwargs))
-            return kwargs["out"]
-        if function.__name__ not in (
-            "__get__",
-            "__getitem__",
-            "__len__",
-            "dim",
-            "data_ptr",
-            "is_contiguous",
-            "new_empty",
-        ):
-            raise RuntimeError(f"{function.__name__} in a captured pass is not modelled")
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(args[1:])):
-            raise RuntimeError("indexing by a tensor in a captured pass is not modelled")
-        return function(*args, **kwargs)
+        kwargs, name = kwargs or {}, function.__name__
+        call = partial(function, *args, **kwargs)
+        if name in WAITS:
+            raise RuntimeError(f"{name} waits for the GPU, which a capture forbids")
+        if "out" in kwargs or name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+            self.nodes.append(call)
+            return kwargs.get("out", args[0])
+        result = call()
+        sources = [leaf.untyped_storage().data_ptr() for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if isinstance(result, Tensor) and "empty" not in name and result.untyped_storage().data_ptr() not in sources:
+            self.nodes.append(lambda: result.copy_(call()))
+        return result
 
 
 class StandInGpu:

@@ -38,7 +38,7 @@ class Blueprint:
     """Whatever can be refused from the config is refused here, before the weights are fetched."""
 
     def __init__(self, config: EngineConfig, driver: Driver) -> None:
-        self.driver, self.share = driver, find_gpu(config, driver)
+        self.share = find_gpu(config, driver)
         self.source = ModelSource(config.model)
         self.family = find_family(self.source.config)
         self.shape = self.family.parse(self.source.config)
@@ -67,7 +67,7 @@ class Built:
     kernel_fallback: str
 
 
-def build(config: EngineConfig, plan: Blueprint, connect: Connect | None) -> Built:
+def build(config: EngineConfig, plan: Blueprint, driver: Driver, connect: Connect | None) -> Built:
     shape, shard = plan.shape, plan.shard
     checkpoint = Checkpoint(
         plan.source.weight_files(), plan.published.skips if plan.published else None, shard.tensor_rank == 0
@@ -78,8 +78,8 @@ def build(config: EngineConfig, plan: Blueprint, connect: Connect | None) -> Bui
         placement = place_on_cpu(config, checkpoint.dtype)
     else:
         quantized = replace(config, quantization=plan.quantization)
-        placement = place_on_gpu(quantized, plan.driver, plan.share, shard.shape(shape), checkpoint.dtype)
-    precision, loaded = Precision(placement.dtype, plan.quantization, plan.published), list[Decoder]()
+        placement = place_on_gpu(quantized, driver, plan.share, shard.shape(shape), checkpoint.dtype)
+    precision = Precision(placement.dtype, plan.quantization, plan.published)
     if (weight_bytes := precision.weight_bytes(shape, shard)) >= placement.memory_bytes:
         raise StartupError(
             f"the weights need {gibibytes(weight_bytes)}; {gibibytes(placement.memory_bytes)} is available"
@@ -95,14 +95,13 @@ def build(config: EngineConfig, plan: Blueprint, connect: Connect | None) -> Bui
         checkpoint.finish(gather)
         if plan.published and not any(gather(any(each.coding for each in model.matrices))):
             raise StartupError("config.json has a quantization_config, but no layer of the checkpoint is quantised")
-        loaded.append(model if group is None else _joined(model, group))
-        return loaded[0]
+        return model if group is None else _joined(model, group)
 
     assembly = Assembly(config, placement, shard.shape(shape), load, lambda own: min(gather(own)))
     limits = assembly.limits
     if group is not None:
         agreed = {
-            "model": (checkpoint.fingerprint, shape.outline()),
+            "model": (checkpoint.fingerprint(), shape.outline()),
             "types": (str(placement.dtype), str(placement.kv_dtype), plan.quantization),
             "limits or parallel sizes": (*vars(limits).values(), config.max_model_len, config.kv_cache_tokens),
             "kernels": placement.kernels.name,  # Or the ranks that sample might not sample alike.
@@ -111,8 +110,7 @@ def build(config: EngineConfig, plan: Blueprint, connect: Connect | None) -> Bui
             if len(values := set(gather(own))) > 1:
                 detail = f": {' and '.join(sorted(values))}" if subject == "kernels" else ""
                 raise StartupError(f"the ranks of this worker differ in their {subject}{detail}")
-    runner, pool = assembly.on_cpu(weight_bytes) if plan.share is None else assembly.on_gpu(plan.share.fraction)
-    (model,) = loaded
+    model, runner, pool = assembly.on_cpu(weight_bytes) if plan.share is None else assembly.on_gpu(plan.share.fraction)
     if group is not None:
         layers = shard.layers(shape)
         held = f"layers {layers[0]} to {layers[-1]}, {model.config.num_heads} heads and {model.num_bytes / 1e6:,.1f} MB"

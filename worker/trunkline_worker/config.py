@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
+RANK_BEAT_SECONDS = 0.5
+
 
 class StartupError(Exception):
     """The worker cannot start, for a reason that the user can act on."""

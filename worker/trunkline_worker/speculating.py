@@ -10,6 +10,7 @@ from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.drafters import ModelDrafter, NgramDrafter
 from trunkline_worker.core.speculation import Drafter, Speculator, StepTimes, time_steps
 from trunkline_worker.loaded import LoadedModel
+from trunkline_worker.models.precision import CODES
 from trunkline_worker.models.source import ModelSource
 
 NGRAM = "ngram"
@@ -34,7 +35,7 @@ def load_draft(
                 model=config.speculative,
                 served_model_name=None,
                 speculative=None,
-                quantization=None if is_published or config.quantization not in ("int8", "int4", "fp8") else "int8",
+                quantization=None if is_published or config.quantization not in CODES else "int8",
                 kv_cache_tokens=None,
                 most_kv_cache_tokens=min(config.kv_cache_tokens or _DRAFT_KV_TOKENS, _DRAFT_KV_TOKENS),
                 max_model_len=None,

@@ -32,7 +32,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
     if draft is not None and plan.share is None:
         taken = draft.weight_bytes + draft.kv_cache_tokens * draft.costs.kv_token_bytes
         config = replace(config, memory_bytes=max(1, (config.memory_bytes or available_memory()) - taken))
-    built = build(config, plan, connect)
+    built = build(config, plan, driver, connect)
     shape, placement, pool = plan.shape, built.placement, built.pool
     if not config.max_model_len and pool.max_model_len < shape.max_positions:
         logger.warning(
@@ -87,7 +87,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
 
 def serve_rank(config: EngineConfig, connect: Connect, driver: Driver = DRIVER) -> None:
     """In any other rank."""
-    built = build(config, Blueprint(config, driver), connect)
+    built = build(config, Blueprint(config, driver), driver, connect)
     assert built.group is not None
     follow(built.runner, built.group)
 

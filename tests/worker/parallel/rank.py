@@ -2,11 +2,12 @@
 
 import os
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
 from tests.stand_in.gpu import StandInGpu, driver_of
-from tests.support import CACHE_DIR
+from tests.support import CACHE_DIR, ROOT
 from tests.support.engines import always_speculate, random_tokens, run, sequence
 from tests.support.vocabularies import VOCAB_SIZE
 from trunkline.ranks import Lifeline
@@ -51,7 +52,22 @@ def driver_for(options):
     return Driver(lambda: 4, driver_of(StandInGpu()).open) if options.get("device") == "cuda:0" else DRIVER
 
 
-if __name__ == "__main__":
+def run_group(module, folder, models, width, depth, only_gloo):
+    """`module` calls `main`."""
+    (folder / "models").write_bytes(pickle.dumps(models))
+    command = [sys.executable, "-m", module, folder, str(width), str(depth)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ONLY_GLOO": only_gloo}
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment) for rank in range(width * depth)]
+    try:
+        ranks[0].wait(400)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    return pickle.loads((folder / "results").read_bytes())
+
+
+def main(exercise, driver_for):
     folder, shard = Path(sys.argv[1]), Shard(*map(int, sys.argv[2:]))
     if os.environ.get("ONLY_GLOO"):  # As between machines.
         parallel.group.find_neighbours = lambda *_: {}
@@ -69,3 +85,7 @@ if __name__ == "__main__":
         (folder / "results").write_bytes(pickle.dumps(results))
     group.gather(None)
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main(exercise, driver_for)

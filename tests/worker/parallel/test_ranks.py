@@ -1,26 +1,26 @@
 """Real processes on gloo give what one process gives."""
 
 import itertools
-import os
 import pickle
 import random
 import socket
-import subprocess
-import sys
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import ROOT, SMOLLM, packers
+from tests.support import SMOLLM, packers
 from tests.support.checkpoints import make_checkpoint, reference_model
-from tests.worker.parallel.rank import config_of, driver_for, exercise
+from tests.worker.parallel.rank import config_of, driver_for, exercise, run_group
+from trunkline_kernels.reference import TorchKernels
 from trunkline_worker.config import StartupError
 from trunkline_worker.models import llama
+from trunkline_worker.models.checkpoint import Checkpoint
 from trunkline_worker.models.config import Settings
+from trunkline_worker.models.loader import Loader
 from trunkline_worker.models.precision import Precision
-from trunkline_worker.models.published import Scheme
+from trunkline_worker.models.published import Scheme, parse_scheme
 from trunkline_worker.models.shard import Shard, tensor_sizes
 from trunkline_worker.models.source import ModelSource
 from trunkline_worker.parallel.group import _Reader
@@ -36,6 +36,7 @@ MODELS = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}),
     "int4": ("llama", WIDE, {"quantization": "int4", "kernels": "torch"}),
     "gptq": ("llama", WIDE, {}),
+    "gptq in small groups": ("llama", WIDE | {"attention_bias": True, "mlp_bias": True}, {}),
     "awq": ("llama", WIDE, {"kernels": "torch"}),
     "the GPU's runner": ("llama", {}, {"device": "cuda:0", "kernels": "torch"}),
 }
@@ -46,8 +47,8 @@ def models(tmp_path_factory):
     found = {}
     for name, (model_type, shape, options) in MODELS.items():
         folder = make_checkpoint(tmp_path_factory.mktemp("model"), model_type, **shape)
-        if name == "gptq":
-            packers.gptq(reference_model(folder), folder, 4, 32, act_order=True)
+        if "gptq" in name:
+            packers.gptq(reference_model(folder), folder, 4, 32 if name == "gptq" else 16, act_order=True)
         if name == "awq":
             packers.awq(reference_model(folder), folder, 64)
         found[name] = folder, options
@@ -61,18 +62,9 @@ def alone(models):
 
 @pytest.fixture(scope="module", params=[(2, 1, "gloo"), (1, 2, "gloo"), (2, 2, "gloo"), (2, 2, "")], ids=str)
 def together(request, models, alone, tmp_path_factory):
-    (width, depth, only_gloo), folder = request.param, tmp_path_factory.mktemp("group")
-    (folder / "models").write_bytes(pickle.dumps(models))
-    command = [sys.executable, "-m", "tests.worker.parallel.rank", folder, str(width), str(depth)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ONLY_GLOO": only_gloo}
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment) for rank in range(width * depth)]
-    try:
-        ranks[0].wait(400)
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
-    return width, pickle.loads((folder / "results").read_bytes())
+    return request.param[0], run_group(
+        "tests.worker.parallel.rank", tmp_path_factory.mktemp("group"), models, *request.param
+    )
 
 
 def distributions(outcomes):
@@ -85,7 +77,7 @@ def test_the_logits_are_those_of_one_process(alone, together, name):
     (expected, _, revision), width, (found, totals, its_revision) = alone[name], together[0], together[1][name]
     assert [each.token_ids for each in found] == [each.token_ids for each in expected]
     is_exact = width == 1 and not MODELS[name][2].get("kernels")
-    tolerance = 0 if is_exact else 0.03 if name == "gptq" else 1e-3  # Its inputs are rounded in other groups.
+    tolerance = 0 if is_exact else 0.03 if "gptq" in name else 1e-3  # Its inputs are rounded in other groups.
     torch.testing.assert_close(distributions(found), distributions(expected), atol=tolerance, rtol=0)
     assert min(totals.preemptions, totals.cached_tokens, totals.accepted_draft_tokens) > 0
     assert its_revision == revision
@@ -125,6 +117,24 @@ def test_each_rank_holds_its_share_of_llama_3(width, depth, hidden, layers, inne
         assert size(shape, Shard(width, depth, rank, precision.table_ratio)) == pytest.approx(
             size(shape, Shard()) / width / depth, rel=0.15
         )
+
+
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_each_rank_holds_its_share_of_an_act_order_checkpoint(tmp_path, group_size):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
+    folder = make_checkpoint(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=1, **heads)
+    packers.gptq(reference_model(folder), folder, 4, group_size, act_order=True)
+    source, kernels = ModelSource(str(folder)), TorchKernels(torch.device("cpu"), torch.float16)
+    precision = Precision(torch.float16, "gptq", parse_scheme(source.config))
+
+    def held(shard):
+        checkpoint = Checkpoint(source.weight_files(), precision.published.skips, takes_samples=False)
+        return llama.load(Loader(checkpoint, llama.parse(source.config), kernels, precision, 16, shard)).num_bytes
+
+    whole = held(Shard())
+    for width in (2, 4, 8):
+        for rank in range(width):
+            assert held(Shard(width, 1, rank)) == pytest.approx(whole / width, rel=0.1)
 
 
 def test_a_degree_that_does_not_fit_is_refused_with_those_that_do():

@@ -85,14 +85,29 @@ class _Attempt:
     chance: float = 1.0  # That all of them are right.
 
 
+@dataclass(slots=True)
+class _Toll:
+    """On a GPU, any guess at all costs a step its graph and its overlap. This is learnt from real steps."""
+
+    plain: float = 0.0  # A step's seconds beyond its estimate, without guesses.
+    guessing: float = 0.0
+
+    def learn(self, excess: float, had_drafts: bool) -> None:
+        if had_drafts:
+            self.guessing += _OWN_RATE * (excess - self.guessing)
+        else:
+            self.plain += _OWN_RATE * (excess - self.plain)
+            self.guessing += _RECOVERY * (self.plain - self.guessing)  # It fades, so that it is tried again.
+
+    def outweighs(self, gain: float, plain_seconds: float, checking_seconds: float) -> bool:
+        """`gain` is the tokens expected with guesses over those without."""
+        return self.guessing > self.plain and gain * (plain_seconds + self.plain) < checking_seconds + self.guessing
+
+
 class Speculator:
     def __init__(self, drafter: Drafter, times: StepTimes, context_weight: float, has_toll: bool = False) -> None:
-        """`context_weight` is the arithmetic of attending to one position, as a share of a token's.
-
-        On a GPU, any guess at all costs a step its graph and its overlap. That toll is learnt from real steps.
-        """
-        self._has_toll = has_toll
-        self._excess = {False: 0.0, True: 0.0}  # Of a step's time over `times`, without guesses and with them.
+        """`context_weight` is the arithmetic of attending to one position, as a share of a token's."""
+        self._toll = _Toll() if has_toll else None
         self._drafting_seconds = 0.0
         self.drafter = drafter
         self._times = times
@@ -116,22 +131,15 @@ class Speculator:
         while room > 0 and (live := [attempt for attempt in live if self._may_grow(attempt)]):
             prompts = [(attempt.sequence, attempt.drafts) for attempt in live]
             price = _MARGIN * expected / seconds  # In tokens, of a second.
-            cost, checking = (
-                self.drafter.seconds(prompts),
-                times(size + sum(each.weight for each in live)) - times(size),
-            )
+            cost = self.drafter.seconds(prompts)
+            checking = times(size + sum(each.weight for each in live)) - times(size)
             hope = sum(each.chance * (each.record.chances[-1] if cost else 1) for each in live)
             if hope <= price * (cost + checking):
                 break
             seconds += cost
             self._drafting_seconds += cost
-            offers = []
-            for attempt, guess in zip(live, self.drafter.guess(prompts), strict=True):
-                if guess is not None:
-                    attempt.record.guesses.append(guess)
-                    offers.append((attempt.chance * attempt.record.chances[guess.grade], attempt, guess.token))
-            live = []
-            for chance, attempt, token in sorted(offers, key=lambda offer: -offer[0]):
+            offers, live = self._offers(live, prompts), []
+            for chance, attempt, token in offers:
                 extra = times(size + attempt.weight) - times(size)
                 if room > 0 and chance > price * extra:
                     attempt.drafts.append(token)
@@ -139,10 +147,8 @@ class Speculator:
                     size, seconds, expected, room = size + attempt.weight, seconds + extra, expected + chance, room - 1
                     live.append(attempt)
         drafts = {attempt.sequence.id: attempt.drafts for attempt in attempts if attempt.drafts}
-        plain, guessing = self._excess.values()
-        if guessing > plain and expected * (plain_seconds + plain) < len(attempts) * (
-            seconds - self._drafting_seconds + guessing
-        ):
+        checking = seconds - self._drafting_seconds
+        if drafts and self._toll and self._toll.outweighs(expected / len(attempts), plain_seconds, checking):
             drafts = {}
         if sequences or not self.is_active:
             self._idle_steps = 0 if drafts else self._idle_steps + 1
@@ -150,15 +156,21 @@ class Speculator:
 
     def observe(self, seconds: float, num_tokens: float, had_drafts: bool) -> None:
         """A step in which every sequence decoded."""
-        if self._has_toll:
-            excess = seconds - self._times(num_tokens) - had_drafts * self._drafting_seconds
-            self._excess[had_drafts] += _OWN_RATE * (excess - self._excess[had_drafts])
-            if not had_drafts:  # The toll fades, so that it is tried again.
-                self._excess[True] += _RECOVERY * (self._excess[False] - self._excess[True])
+        if self._toll:
+            self._toll.learn(seconds - self._times(num_tokens) - had_drafts * self._drafting_seconds, had_drafts)
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence.id, None)
         self.drafter.forget(sequence)
+
+    def _offers(self, live: list[_Attempt], prompts: list[Prompt]) -> list[tuple[float, _Attempt, int]]:
+        """Each attempt's next guess, with the chance that all its guesses so far are right. The likeliest is first."""
+        offers = []
+        for attempt, guess in zip(live, self.drafter.guess(prompts), strict=True):
+            if guess is not None:
+                attempt.record.guesses.append(guess)
+                offers.append((attempt.chance * attempt.record.chances[guess.grade], attempt, guess.token))
+        return sorted(offers, key=lambda offer: -offer[0])
 
     def _may_grow(self, attempt: _Attempt) -> bool:
         sequence = attempt.sequence

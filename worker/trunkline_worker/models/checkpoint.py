@@ -24,11 +24,12 @@ Gather = Callable[[Any], list[Any]]  # From this rank's value to every rank's.
 
 
 class Part(NamedTuple):
-    """start..stop of a dimension of `total`."""
+    """start..stop of a dimension of `total`, or of its indices in `order`."""
 
     total: int
     start: int
     stop: int
+    order: Tensor | None = None
 
     @classmethod
     def whole(cls, total: int) -> "Part":
@@ -39,8 +40,12 @@ class Part(NamedTuple):
         return self.stop - self.start
 
     @property
-    def span(self) -> slice:
-        return slice(self.start, self.stop)
+    def span(self) -> slice | Tensor:
+        return slice(self.start, self.stop) if self.order is None else self.indices
+
+    @property
+    def indices(self) -> Tensor:
+        return torch.arange(self.start, self.stop) if self.order is None else self.order[self.start : self.stop]
 
 
 class Weights(Protocol):
@@ -65,7 +70,6 @@ class Checkpoint:
     ) -> None:
         """`skips` is given for a quantised checkpoint, and names the tensors that are not needed."""
         self._takes_samples = takes_samples  # One rank of a stage is enough.
-        self._beginnings: dict[str, bytes] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
         self._unread: dict[str, int] = {}
@@ -81,9 +85,6 @@ class Checkpoint:
                         raise StartupError(f"{path.name}: {key} is {header.get_dtype()}; {supported}")
                     name = key.split(".", 1)[1] if key.startswith(_BASE_PREFIXES) else key
                     self._places[name] = path, key
-                    self._beginnings[name] = (
-                        file.get_tensor(key).flatten()[:_FIRST_VALUES].view(torch.uint8).numpy().tobytes()
-                    )
                     self._shapes[name] = tuple(header.get_shape())
                     self._unread[name] = math.prod(header.get_shape())
                     if header.get_dtype() in _DTYPES:
@@ -95,10 +96,16 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    @property
     def fingerprint(self) -> bytes:
         """Of each tensor's first values, which every rank can afford to read."""
-        return hashlib.sha256(b"".join(value for _, value in sorted(self._beginnings.items()))).digest()
+        beginnings = {}
+        for path in {path for path, _ in self._places.values()}:
+            with _open(path) as file:
+                for name, key in ((name, key) for name, (place, key) in self._places.items() if place == path):
+                    beginnings[name] = (
+                        file.get_tensor(key).flatten()[:_FIRST_VALUES].view(torch.uint8).numpy().tobytes()
+                    )
+        return hashlib.sha256(b"".join(value for _, value in sorted(beginnings.items()))).digest()
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         if name not in self._shapes:

@@ -33,7 +33,7 @@ def parse(config: Settings) -> ModelConfig:
 
 def load(loader: Loader) -> Decoder:
     width, heads = loader.config.hidden_size, loader.shard.queries(loader.config)
-    hidden, inner = Part.whole(width), loader.shard.inner(loader.config)
+    hidden = Part.whole(width)
     qkv = [Part(3 * width, first + heads.start, first + heads.stop) for first in (0, width, 2 * width)]
 
     def linear(name: str, inputs: Part, *outputs: Part) -> Matrix:
@@ -41,6 +41,7 @@ def load(loader: Loader) -> Decoder:
 
     def layer(index: int) -> Layer:
         name = f"h.{index}"
+        inner = loader.inner(f"{name}.mlp.c_proj")
         return Layer(
             attention_norm=loader.norm(f"{name}.ln_1", width, has_bias=True),
             qkv=linear(f"{name}.attn.c_attn", hidden, *qkv),

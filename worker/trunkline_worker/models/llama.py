@@ -55,12 +55,13 @@ def load(loader: Loader) -> Decoder:
     config = loader.config
     assert config.rope is not None
     table = rotary_table(config.rope, loader.max_model_len).to(loader.kernels.device)
-    hidden, inner = Part.whole(config.hidden_size), loader.shard.inner(config)
+    hidden = Part.whole(config.hidden_size)
     queries, keys = loader.shard.queries(config), loader.shard.keys(config)
 
     def layer(index: int) -> Layer:
         name = f"layers.{index}"
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        inner = loader.inner(f"{mlp}.down_proj")
         qkv = [(f"{attention}.q_proj", queries), (f"{attention}.k_proj", keys), (f"{attention}.v_proj", keys)]
         norms = [loader.norm(f"{attention}.{part}_norm", config.head_dim) for part in "qk" if config.qk_norm]
         return Layer(

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, Matrix, Norm
-from trunkline_kernels.quantized import Code, Quantized, quantize, stack
+from trunkline_kernels.quantized import GROUP, Code, Quantized, quantize, stack
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.checkpoint import Part, Weights
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.decoder import Decoder, Layer
 from trunkline_worker.models.precision import Precision
-from trunkline_worker.models.shard import PartOfSum, PartOfTable, Shard
+from trunkline_worker.models.shard import PartOfOutputs, PartOfSum, PartOfTable, Shard
 
 _HEAD = "lm_head"
+_MOST_PADDING = (
+    2  # Times a matrix's size. Up to there, padding is only a few percent of a layer, and saves an exchange.
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,16 @@ class Loader:
             weight = weight.to(self.precision.dtype) if code is None else quantize(weight, code, self.kernels.device)
         return self.kernels.matrix(weight, bias)
 
+    def inner(self, down: str) -> Part:
+        """This rank's part of an MLP. Its units can go in any order, so they take one that keeps `down`'s groups."""
+        part = self.shard.inner(self.config)
+        return part._replace(order=self._group_order(down, part))
+
     def linear(self, parts: list[tuple[str, Part]], inputs: Part, has_bias: bool, transposed: bool = False) -> Matrix:
         """These outputs of the named layers, stacked into one."""
+        if self._splits_too_finely(parts[0][0], inputs):
+            own = [(name, self.shard.split(outputs.total)) for name, outputs in parts]
+            return PartOfOutputs(**vars(self.linear(own, Part.whole(inputs.total), has_bias, transposed)))
         weights = [self._weight(name, outputs, inputs, transposed) for name, outputs in parts]
         # AutoGPTQ gives every layer a bias, mostly of zeros.
         is_stray = self.precision.published is not None and f"{parts[0][0]}.bias" in self.checkpoint
@@ -87,6 +98,20 @@ class Loader:
         if isinstance(head, Tensor) and (len(names) == 1 or torch.equal(head, table)):
             return embedding, embedding
         return embedding, None if head is None else place(head)
+
+    def _group_order(self, name: str, inputs: Part) -> Tensor | None:
+        """Where a split of the inputs would leave every rank a piece of each quantised group."""
+        scheme = self.precision.published
+        return (
+            scheme.group_order(self.checkpoint, name, inputs.total) if scheme and inputs.size < inputs.total else None
+        )
+
+    def _splits_too_finely(self, name: str, inputs: Part) -> bool:
+        """Each piece of a group is padded to a GROUP."""
+        scheme = self.precision.published
+        if scheme is None or inputs.order is not None or self._group_order(name, inputs) is None:
+            return False
+        return GROUP * self.shard.tensor_size > _MOST_PADDING * scheme.group_size
 
     def _weight(self, name: str, outputs: Part, inputs: Part, transposed: bool = False) -> Tensor | Quantized:
         scheme = self.precision.published

@@ -10,7 +10,7 @@ from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.published import Scheme
 from trunkline_worker.models.shard import Shard
 
-_CODES = {"int8": Code.INT8, "int4": Code.UINT4, "fp8": Code.FP8}
+CODES = {"int8": Code.INT8, "int4": Code.UINT4, "fp8": Code.FP8}
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Precision:
 
     @property
     def layer_code(self) -> Code | None:
-        return self.published.code if self.published else _CODES.get(self.name)
+        return self.published.code if self.published else CODES.get(self.name)
 
     @property
     def table_code(self) -> Code | None:
@@ -50,8 +50,8 @@ class Precision:
 def quantization_name(asked: str | None, published: Scheme | None) -> str:
     """vLLM's users name a checkpoint's own method, so that is accepted too."""
     if published is None:
-        if asked and asked not in _CODES:
-            raise StartupError(f"--quantization {asked}: the checkpoint is not quantised; choose {', '.join(_CODES)}")
+        if asked and asked not in CODES:
+            raise StartupError(f"--quantization {asked}: the checkpoint is not quantised; choose {', '.join(CODES)}")
         return asked or ""
     if asked and asked != published.method:
         raise StartupError(f"--quantization {asked}: the checkpoint is quantised already, with {published.method}")

@@ -48,6 +48,11 @@ class Scheme:
             return layer.packed()
         return layer.unpacked() if layer.has("weight_scale") or layer.has("weight_scale_inv") else None
 
+    def group_order(self, weights: Weights, name: str, num_inputs: int) -> Tensor | None:
+        """A layer's inputs, group by group. None unless its groups are scattered, as act-order leaves them."""
+        groups = _Layer(self, weights, name, Part.whole(0), Part.whole(num_inputs)).groups()
+        return groups.argsort(stable=True) if (groups.diff() < 0).any() else None
+
 
 def parse_scheme(config: Settings) -> Scheme | None:
     if not (values := config.get("quantization_config", {})):
@@ -130,13 +135,13 @@ class _Layer:
     def awq(self) -> Quantized:
         codes = self._unpack("qweight", self.outputs, Part.whole(self.inputs.total), 1, _AWQ_PLACES)[self.inputs.span]
         zeros = self._unpack("qzeros", self.outputs, Part.whole(self.num_groups), 1, _AWQ_PLACES)
-        return self._unsigned(codes.T, self._transposed_scales(), zeros.T, self._groups("g_idx"))
+        return self._unsigned(codes.T, self._transposed_scales(), zeros.T)
 
     def gptq(self) -> Quantized:
         codes = self._unpack("qweight", self.inputs, self.outputs, 0)
         zeros = self._unpack("qzeros", self.outputs, Part.whole(self.num_groups), 1) + self.scheme.zero_offset
         zeros &= (1 << self.scheme.bits) - 1
-        return self._unsigned(codes.T, self._transposed_scales(), zeros.T, self._groups("g_idx"))
+        return self._unsigned(codes.T, self._transposed_scales(), zeros.T)
 
     def packed(self) -> Quantized:
         self._read("weight_shape", 2, kinds=(torch.int64, torch.int32))
@@ -145,11 +150,11 @@ class _Layer:
             zeros = self._unpack("weight_zero_point", self.outputs, Part.whole(self.num_groups), 0)
         else:
             zeros = torch.full_like(scales, 1 << self.scheme.bits - 1, dtype=torch.uint8)
-        return self._unsigned(codes, scales, zeros, self._groups("weight_g_idx"))
+        return self._unsigned(codes, scales, zeros)
 
     def unpacked(self) -> Quantized:
         stored = self._read("weight", self.outputs.total, self.inputs.total, kinds=(torch.int8, FLOAT8))
-        codes, groups = stored.view(torch.uint8)[self.outputs.span, self.inputs.span], self._groups("weight_g_idx")
+        codes, groups = stored.view(torch.uint8)[self.outputs.span, self.inputs.span], self.groups()
         scales = self._spread("weight_scale" if self.has("weight_scale") else "weight_scale_inv")
         zeros = self._spread("weight_zero_point", (stored.dtype,)) if self.has("weight_zero_point") else None
         if stored.dtype is FLOAT8:
@@ -160,6 +165,16 @@ class _Layer:
             return Quantized(Code.INT8, codes, scales, None, groups)
         return Quantized(Code.UINT8, codes ^ 128, scales, (zeros + 128).byte(), groups)
 
+    def groups(self) -> Tensor:
+        if not self.has(suffix := "g_idx" if self.has("qweight") else "weight_g_idx"):
+            return self.inputs.indices // (self.scheme.group_size or self.inputs.total)
+        groups = self._read(suffix, self.inputs.total, kinds=(torch.int32, torch.int64)).long()
+        if groups.min() < 0 or groups.max() >= self.num_groups:
+            raise StartupError(f"{self.name}.{suffix} names a group outside 0 to {self.num_groups - 1}")
+        if groups.bincount().max() > (size := self.scheme.group_size or self.inputs.total):
+            raise StartupError(f"{self.name}.{suffix} has a group of more than {size} inputs")
+        return groups[self.inputs.span]
+
     def _read(self, suffix: str, *shape: int, kinds: tuple[torch.dtype, ...] = ()) -> Tensor:
         return self.weights.read(f"{self.name}.{suffix}", *shape, kinds=kinds)
 
@@ -168,6 +183,10 @@ class _Layer:
         each = 32 // self.scheme.bits
         shape = -(-packed.total // each), other.total
         stored = self._read(suffix, *shape[:: -1 if dim else 1], kinds=_WORDS).movedim(dim, 1)
+        if packed.order is not None:
+            shifts = torch.tensor(places or range(each), dtype=torch.int32)[packed.indices % each] * self.scheme.bits
+            words = stored[other.span].index_select(1, packed.indices // each)
+            return (words >> shifts & (1 << self.scheme.bits) - 1).byte().movedim(1, dim)
         words = stored[other.span, packed.start // each : -(-packed.stop // each)]
         codes = words.clone(memory_format=torch.contiguous_format)[..., None].view(torch.uint8)
         if each == 8:
@@ -184,19 +203,9 @@ class _Layer:
         if found in ((), (1,)):
             return self._read(suffix, *found, kinds=kinds).float().expand(self.outputs.size, self.num_groups)
         values = self._read(suffix, -(-self.outputs.total // rows), self.num_groups, kinds=kinds).float()
-        return values[torch.arange(self.outputs.start, self.outputs.stop) // rows]
+        return values[self.outputs.indices // rows]
 
-    def _groups(self, suffix: str) -> Tensor:
-        if not self.has(suffix):
-            return torch.arange(self.inputs.start, self.inputs.stop) // (self.scheme.group_size or self.inputs.total)
-        groups = self._read(suffix, self.inputs.total, kinds=(torch.int32, torch.int64)).long()
-        if groups.min() < 0 or groups.max() >= self.num_groups:
-            raise StartupError(f"{self.name}.{suffix} names a group outside 0 to {self.num_groups - 1}")
-        if groups.bincount().max() > (size := self.scheme.group_size or self.inputs.total):
-            raise StartupError(f"{self.name}.{suffix} has a group of more than {size} inputs")
-        return groups[self.inputs.span]
-
-    def _unsigned(self, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor) -> Quantized:
+    def _unsigned(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> Quantized:
         if self.scheme.bits == 4:
-            return Quantized(Code.UINT4, codes, scales / 16, zeros * 16, groups)
-        return Quantized(Code.UINT8, codes, scales, zeros, groups)
+            return Quantized(Code.UINT4, codes, scales / 16, zeros * 16, self.groups())
+        return Quantized(Code.UINT8, codes, scales, zeros, self.groups())

@@ -16,6 +16,10 @@ class PartOfSum(Matrix):
     """It has some of the inputs, so its product is added to those of the stage's other ranks."""
 
 
+class PartOfOutputs(Matrix):
+    """It stands in for a PartOfSum, with all the inputs and some of the outputs. The ranks join both."""
+
+
 @dataclass(frozen=True)
 class PartOfTable(Matrix):
     """It has some of the vocabulary."""

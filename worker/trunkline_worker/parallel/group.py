@@ -16,12 +16,12 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor, distributed
 
+from trunkline_worker.config import RANK_BEAT_SECONDS
 from trunkline_worker.core import step
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.parallel.neighbours import Neighbour, find_neighbours
 
 SILENCE_SECONDS = 10
-BEAT_SECONDS = 0.5
 _JOINING = timedelta(minutes=30)  # Another machine may still be downloading.
 _FOREVER = timedelta(days=10_000)  # An idle rank waits for its next plan. The heartbeat is what notices a loss.
 _MESSAGES = {
@@ -172,7 +172,7 @@ class Group:
                 _dist.all_reduce(num_draining := torch.tensor([int(lifeline.is_draining())]), group=self._pulse)
                 if num_draining:
                     lifeline.on_draining()
-                time.sleep(BEAT_SECONDS)
+                time.sleep(RANK_BEAT_SECONDS)
         except RuntimeError as error:
             fate = f"been silent for {SILENCE_SECONDS} s" if "Timed out" in str(error) else "ended"
             lifeline.on_loss(f"another rank has {fate}")

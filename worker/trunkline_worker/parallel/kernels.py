@@ -1,5 +1,6 @@
 """Any kernels, with the exchanges that a model's split matrices need. The model's own code does not change."""
 
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, Matrix
-from trunkline_worker.models.shard import PartOfSum, PartOfTable, Shard
+from trunkline_worker.models.shard import PartOfOutputs, PartOfSum, PartOfTable, Shard
 from trunkline_worker.parallel.group import Group
 
 
@@ -15,7 +16,7 @@ class ShardedKernels:
     def __init__(self, kernels: Kernels, group: Group) -> None:
         self._kernels = kernels
         self._group = group
-        self._buffers: dict[str, Tensor] = {}
+        self._buffers: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
@@ -37,16 +38,20 @@ class ShardedKernels:
         self._kernels.between(add_others)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if isinstance(matrix, PartOfTable):
-            self._kernels.linear(x, matrix, own := self._buffer("logits", out, len(x), matrix.num_outputs))
-            self._kernels.between(partial(self._join_logits, own, out))
+        if isinstance(matrix, PartOfOutputs):
+            own_inputs, x = x, self._buffer("inputs", x, len(x), matrix.num_inputs)
+            self._kernels.between(partial(self._join, own_inputs, x))
+        if isinstance(matrix, PartOfOutputs | PartOfTable):
+            # With all the logits every rank samples alike, and has the new tokens without waiting for the host.
+            self._kernels.linear(x, matrix, own := self._buffer("outputs", out, len(x), matrix.num_outputs))
+            self._kernels.between(partial(self._join, own, out))
             return
         self._kernels.linear(x, matrix, out)
         if isinstance(matrix, PartOfSum):
             self._kernels.between(partial(self._group.add_up, out))
 
-    def _join_logits(self, own: Tensor, out: Tensor) -> None:
-        """Every rank then samples alike, so that each has the new tokens without waiting for the host."""
+    def _join(self, own: Tensor, out: Tensor) -> None:
+        """Each rank's columns, side by side."""
         (count, total), size = out.shape, self._group.shard.tensor_size
         padded = torch.nn.functional.pad(own, (0, -(-total // size) - own.shape[1]))
         self._group.join(padded, parts := self._buffer("parts", out, size, count, padded.shape[1]))
@@ -55,7 +60,8 @@ class ShardedKernels:
             out[:, part.span] = values[:, : part.size]
 
     def _buffer(self, name: str, like: Tensor, *shape: int) -> Tensor:
-        count = torch.Size(shape).numel()
-        if name not in self._buffers or len(self._buffers[name]) < count:
-            self._buffers[name] = like.new_empty(1 << (count - 1).bit_length())
-        return self._buffers[name][:count].view(shape)
+        """One that is outgrown is kept, since a CUDA graph may hold its address."""
+        count, buffers = torch.Size(shape).numel(), self._buffers[name]
+        if not buffers or len(buffers[-1]) < count:
+            buffers.append(like.new_empty(1 << (count - 1).bit_length()))
+        return buffers[-1][:count].view(shape)

@@ -57,11 +57,12 @@ class Assembly:
             shape.num_kv_heads, shape.head_dim, placement.kv_dtype
         )
 
-    def on_cpu(self, weight_bytes: int) -> tuple[Runner, PoolSize]:
+    def on_cpu(self, weight_bytes: int) -> tuple[Decoder, Runner, PoolSize]:
         pool = self._size_pool(self.placement.memory_bytes - weight_bytes, _HOST_POOL_SHARE)
-        return ModelRunner(self.load(pool.max_model_len), self._caches(pool), self.limits, pool.max_model_len), pool
+        model = self.load(pool.max_model_len)
+        return model, ModelRunner(model, self._caches(pool), self.limits, pool.max_model_len), pool
 
-    def on_gpu(self, share: float) -> tuple[Runner, PoolSize]:
+    def on_gpu(self, share: float) -> tuple[Decoder, Runner, PoolSize]:
         """The weights come first here: the pool gets what a measured pass leaves of `share` of the GPU."""
         gpu, context = self.placement.gpu, asked_context(self.config, self.shape.max_positions)
         assert gpu is not None
@@ -76,7 +77,7 @@ class Assembly:
         except torch.OutOfMemoryError as error:
             flags = "--max-model-len, --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
             raise StartupError(f"{gpu.device} ran out of memory while starting; lower {flags}") from error
-        return runner, pool
+        return model, runner, pool
 
     def _size_pool(self, spare_bytes: int, share: float) -> PoolSize:
         limits = self.shape.max_positions, self.limits.max_num_seqs

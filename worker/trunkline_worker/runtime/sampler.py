@@ -65,10 +65,13 @@ class Sampler:
         self._upload = upload
 
     def sample(self, logits: Tensor, targets: Sequence[tuple[Admission, int]], masks: Masks | None = None) -> Tensor:
-        """Sample each target's token at its position, and append it to the target's row."""
+        """Sample each target's token at its position, and append it to the target's row.
+
+        `logits` may be changed, unless some target asks for logprobs.
+        """
         settings = [admission.sampling for admission, _ in targets]
         has_edits = any(map(edits_logits, settings))
-        if has_edits or masks:
+        if (has_edits or masks) and any(each.logprobs is not None for each in settings):
             logits = logits.clone()  # Logprobs are read from the model's own.
         if masks:
             places = [(admission.row, position) for admission, position in targets]
