@@ -42,6 +42,7 @@ _QUERIES_PER_TASK = 96
 _HIDDEN = -math.inf
 _LOWEST = -1e30  # The first running maximum. Finite, so that a hidden block gives 0 and not NaN.
 _OFFSET_FLOATS = 16
+_LINE_VALUES = 32  # Of 16 bits, in a cache line.
 
 
 def padded_head_dim(head_dim: int) -> int:
@@ -105,8 +106,8 @@ def _weigh(
         page = values + pages[index] * page_stride
         next_keys = keys + pages[min(index + _BLOCK // PAGE_SIZE, last_page)] * page_stride
         for slot in range(max(first - start, 0), min(end - start, PAGE_SIZE)):
-            prefetch(next_keys + slot * stride)
-            prefetch(next_keys + (slot * stride + _TILE_WIDTH // 2))
+            for line in range(0, _TILE_WIDTH, _LINE_VALUES):
+                prefetch(next_keys + (slot * _TILE_WIDTH + line))
             value_row = load_row(sums, page + slot * stride)
             sums = add_outer(sums, weights + (query * _BLOCK + start + slot), _BLOCK, value_row)
     store_tile(sums, outputs + query * stride, stride)
@@ -194,7 +195,8 @@ def _attend_block(
 
     d, last_page = 0, (positions[count - 1] - block) // PAGE_SIZE
     while d < padded_dim:
-        arguments = (scores, keys + d, values + d, pages, last_page, page_stride, first, end, outputs + d, padded_dim)
+        ahead = keys + d * PAGE_SIZE  # Each pass fetches its part of every page.
+        arguments = (scores, ahead, values + d, pages, last_page, page_stride, first, end, outputs + d, padded_dim)
         if d + _TILE_WIDTH <= padded_dim:
             _weigh_rows(0, num_queries, arguments)
             d += _TILE_WIDTH

@@ -22,7 +22,7 @@ from trunkline_kernels.cpu.types import Floats, Ints, Stored, Tile
 from trunkline_kernels.cpu.vectors import over_rows
 
 PANEL = 2 * LANES
-TILE_ROWS = 8 if NUM_REGISTERS == 32 else 5
+TILE_ROWS = 8 if NUM_REGISTERS == 32 else 6
 _BLOCK_BYTES = 384 << 10
 _PREFETCH_DISTANCE = 2048
 
@@ -54,13 +54,24 @@ def rows_per_block(num_rows: int, num_inputs: int, tile_rows: int) -> int:
 
 @helper
 def _multiply(
-    sums: Tile, row: int, x: Floats, panel: Stored, bias: Floats, out: Floats, num_inputs: int, out_stride: int
+    sums: Tile,
+    row: int,
+    x: Floats,
+    panel: Stored,
+    bias: Floats,
+    out: Floats,
+    num_inputs: int,
+    out_stride: int,
+    height: int,
 ) -> None:
     if not is_null(bias):
         sums = load_tile(sums, bias, 0)
     inputs = x + row * num_inputs
+    # Several tiles each fetch a part of the next panel, so that memory is read all the while they multiply.
+    ahead = panel + (_PREFETCH_DISTANCE if height <= TILE_ROWS else (height + row) * PANEL * num_inputs // height)
+    step = min(PANEL, (PANEL * TILE_ROWS + height - 1) // height)
     for k in range(num_inputs):
-        prefetch(panel + (k * PANEL + _PREFETCH_DISTANCE))
+        prefetch(ahead + k * step)
         weights = load_panel_row(panel + k * PANEL)
         sums = add_outer(sums, inputs + k, num_inputs, weights)
     store_tile(sums, out + row * out_stride, out_stride)
@@ -100,7 +111,7 @@ def linear(
     corner = out + (first_row * num_outputs + column)
     # A last, partial panel would write past the end of each row, so it goes through scratch.
     target, stride = (corner, num_outputs) if width == PANEL else (scratch, PANEL)
-    _multiply_rows(0, height, (block, panel, panel_bias, target, num_inputs, stride))
+    _multiply_rows(0, height, (block, panel, panel_bias, target, num_inputs, stride, height))
     if width < PANEL:
         copy_partial_panel(scratch, corner, height, width, num_outputs)
 

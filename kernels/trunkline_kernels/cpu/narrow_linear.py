@@ -101,7 +101,7 @@ def _multiply(
     store_tile(sums, out + row * out_stride, out_stride)
 
 
-_multiply_rows = over_rows(_multiply, TILE_ROWS, 2)
+_multiply_rows = over_rows(_multiply, TILE_ROWS, 2, evenly=False)  # Records are laid out in whole tiles.
 
 
 def linear(

@@ -75,17 +75,18 @@ def exp(x: Vector) -> Vector:
     return where_less(x, splat(-80.0), splat(0.0), series * low_bits_as_exponent(rounded))
 
 
-def over_rows(body: Callable[..., None], height: int, vectors: int) -> Callable[..., None]:
+def over_rows(body: Callable[..., None], height: int, vectors: int, evenly: bool = True) -> Callable[..., None]:
     """Make `cover(first, end, arguments)`, which calls `body(tile, row, *arguments)` until rows first..end are done.
 
-    Tiles are zeroed and `height` rows tall, except the last. Each height is compiled apart, to stay in registers.
+    Tiles are zeroed and at most `height` rows tall. Each height is compiled apart, to stay in registers. A short tile
+    has too few sums to keep a core busy, so rows are shared `evenly`; otherwise only the last tile is short.
     """
-    cover_rest = over_rows(body, height - 1, vectors) if height > 1 else _cover_nothing
+    cover_rest = over_rows(body, height - 1, vectors, evenly) if height > 1 else _cover_nothing
 
     @helper
     def cover(first: int, end: int, arguments: tuple[Any, ...]) -> None:
         row = first
-        while row + height <= end:
+        while end - row > (height - 1) * ((end - row + height - 1) // height if evenly else 1):
             body(zeros(height, vectors), row, *arguments)
             row += height
         cover_rest(row, end, arguments)
