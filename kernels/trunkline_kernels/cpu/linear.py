@@ -62,14 +62,16 @@ def _multiply(
     out: Floats,
     num_inputs: int,
     out_stride: int,
-    height: int,
+    block_rows: int,
 ) -> None:
     if not is_null(bias):
         sums = load_tile(sums, bias, 0)
     inputs = x + row * num_inputs
     # Several tiles each fetch a part of the next panel, so that memory is read all the while they multiply.
-    ahead = panel + (_PREFETCH_DISTANCE if height <= TILE_ROWS else (height + row) * PANEL * num_inputs // height)
-    step = min(PANEL, (PANEL * TILE_ROWS + height - 1) // height)
+    ahead = panel + (
+        _PREFETCH_DISTANCE if block_rows <= TILE_ROWS else (block_rows + row) * PANEL * num_inputs // block_rows
+    )
+    step = min(PANEL, (PANEL * TILE_ROWS + block_rows - 1) // block_rows)
     for k in range(num_inputs):
         prefetch(ahead + k * step)
         weights = load_panel_row(panel + k * PANEL)

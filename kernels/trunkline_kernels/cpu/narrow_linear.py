@@ -13,7 +13,7 @@ from trunkline_kernels.cpu.compiler import helper
 from trunkline_kernels.cpu.host import LANES, NUM_REGISTERS
 from trunkline_kernels.cpu.linear import PANEL, copy_partial_panel
 from trunkline_kernels.cpu.memory import Arena
-from trunkline_kernels.cpu.narrow_primitives import add_group, group_bytes, record_floats, store_inputs
+from trunkline_kernels.cpu.narrow_primitives import add_group, group_bytes, record_floats, store_inputs, store_total
 from trunkline_kernels.cpu.primitives import float_from_bits, is_null, load, load_tile, prefetch, store_tile
 from trunkline_kernels.cpu.types import Bytes, Floats, Halves, Ints, Stored, Tile
 from trunkline_kernels.cpu.vectors import largest_magnitude, over_rows
@@ -22,7 +22,7 @@ from trunkline_kernels.quantized import GROUP, Code, Coding, Quantized, align
 TILE_ROWS = 8 if NUM_REGISTERS == 32 else 4
 _LARGEST_INPUT = 32767.0
 _PREFETCH_BYTES = 4096
-_PREFETCH_GROUPS = 8
+_PREFETCH_GROUPS = 16
 _CACHE_LINE = 64
 
 
@@ -73,6 +73,7 @@ def prepare(
         record = records + ((task // TILE_ROWS * num_groups + group) * TILE_ROWS + task % TILE_ROWS) * size
         for i in range(0, GROUP, LANES):
             store_inputs(codes, record, i, load(source + i) * inverse)
+        store_total(codes, record)
         record[size - 1] = scale * float_from_bits(unit_bits)
 
 
@@ -96,6 +97,7 @@ def _multiply(
         for line in range(0, group_bytes(codes), _CACHE_LINE):
             prefetch(weights + (line + _PREFETCH_BYTES))
         prefetch(scales + (group + _PREFETCH_GROUPS) * PANEL)
+        prefetch(zeros + (group + _PREFETCH_GROUPS) * PANEL)
         inputs = records + (row * num_groups + group * TILE_ROWS) * record_floats(codes)
         sums = add_group(sums, inputs, weights, zeros + group * PANEL, scales + group * PANEL)
     store_tile(sums, out + row * out_stride, out_stride)

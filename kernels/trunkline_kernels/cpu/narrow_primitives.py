@@ -1,7 +1,8 @@
 """The primitives of products with quantised weights.
 
 A record is one group of one row's inputs, then their float32 scale. For integer codes the inputs are 16-bit
-integers, since a core multiplies twice as many of those as floats, and a group's sum is then exact.
+integers, since a core multiplies twice as many of those as floats, and a group's sum is then exact. For codes with
+zeros, the inputs' total comes before the scale, so that a zero is subtracted once a group.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from numba.core import types
 
 from trunkline_kernels.cpu.host import INSTRUCTION_SET, LANES
 from trunkline_kernels.cpu.lowering import (
+    F32,
     FLOATS,
     I8,
     I16,
@@ -35,8 +37,12 @@ _PAIRS = ir.VectorType(I16, 2 * LANES)
 _PAIR_PRODUCTS = {"AVX-512": "llvm.x86.avx512.pmaddw.d.512", "AVX2": "llvm.x86.avx2.pmadd.wd"}
 
 
+def _has_zeros(codes: Any) -> bool:
+    return codes.element in ("uint4", "uint8")
+
+
 def _record_floats(codes: Any) -> int:
-    return 1 + (GROUP if codes.element == "float8" else GROUP // 2)
+    return 1 + _has_zeros(codes) + (GROUP if codes.element == "float8" else GROUP // 2)
 
 
 def _read(b: Any, pointer: Any, offset: int, kind: Any) -> Any:
@@ -51,27 +57,18 @@ def _multiply_pairs(b: Any, x: Any, y: Any) -> Any:
     return b.add(*(b.shuffle_vector(products, products, INTS(list(range(i, 2 * LANES, 2)))) for i in (0, 1)))
 
 
-def _integer_rows(b: Any, element: str, codes: Any, zeros: Any) -> Iterator[list[Any]]:
-    """For each pair of inputs, a panel's two vectors of weights, with the pair side by side in each lane."""
-    pair_bytes = ir.VectorType(I8, 2 * LANES)
-    if element == "int8":
-        for pair in range(GROUP // 2):
-            yield [b.sext(_read(b, codes, (2 * pair + i) * 2 * LANES, pair_bytes), _PAIRS) for i in (0, 1)]
-        return
-    singles = [b.zext(_read(b, zeros, i * LANES, ir.VectorType(I8, LANES)), INTS) for i in (0, 1)]
-    offsets = [b.bitcast(b.or_(each, b.shl(each, INTS(16))), _PAIRS) for each in singles]
+def _integer_rows(b: Any, element: str, codes: Any) -> Iterator[list[Any]]:
+    """For each pair of inputs, a panel's two vectors of codes, with the pair side by side in each lane.
+
+    Nibbles stay where they are in their byte, so the first vector has a sixteenth of its worth.
+    """
+    pair_bytes, extend = ir.VectorType(I8, 2 * LANES), b.sext if element == "int8" else b.zext
     for pair in range(GROUP // 2):
-        if element == "uint8":
-            worths = [b.zext(_read(b, codes, (2 * pair + i) * 2 * LANES, pair_bytes), _PAIRS) for i in (0, 1)]
+        if element == "uint4":
+            nibbles = b.lshr(_read(b, codes, pair // 2 * 4 * LANES, _PAIRS), _PAIRS(pair % 2 * 8))
+            yield [b.and_(nibbles, _PAIRS(mask)) for mask in (0x0F, 0xF0)]
         else:
-            nibbles = _read(b, codes, pair // 2 * 4 * LANES, _PAIRS)
-            moved = (
-                [b.lshr(nibbles, _PAIRS(4)), b.lshr(nibbles, _PAIRS(8))]
-                if pair % 2
-                else [b.shl(nibbles, _PAIRS(4)), nibbles]
-            )
-            worths = [b.and_(each, _PAIRS(0xF0)) for each in moved]
-        yield [b.sub(worth, offset) for worth, offset in zip(worths, offsets, strict=True)]
+            yield [extend(_read(b, codes, (2 * pair + i) * 2 * LANES, pair_bytes), _PAIRS) for i in (0, 1)]
 
 
 def _keep_order(b: Any, sums: Any) -> Any:
@@ -103,17 +100,37 @@ def store_inputs(_: Any, codes: Any, record: Any, index: Any, vector: Any) -> Lo
 
 
 @primitive
+def store_total(_: Any, codes: Any, record: Any) -> Lowering:
+    """Add up a record's inputs, if its codes have zeros."""
+
+    def emit(b: Any, _: Any, p: Any) -> None:
+        if _has_zeros(codes):
+            inputs = b.sext(_read(b, p, 0, ir.VectorType(I16, GROUP)), ir.VectorType(I32, GROUP))
+            total = call_function(b, f"llvm.vector.reduce.add.v{GROUP}i32", I32, inputs)
+            b.store(b.bitcast(total, F32), b.gep(p, [I64(GROUP // 2)]))
+
+    return lower(types.void, (codes, record), emit)
+
+
+@primitive
 def add_group(_: Any, tile: Any, records: Any, codes: Any, zeros: Any, scales: Any) -> Lowering:
     """tile[i, j] + (record i's inputs . column j's weights) * (record i's scale * scales[j]), for one group."""
     stride = _record_floats(codes)
 
     def integer_sums(b: Any, inputs: Any, weights: Any, offsets: Any) -> list[Any]:
         sums = [INTS(None)] * (2 * tile.rows)
-        for pair, vectors in enumerate(_integer_rows(b, codes.element, weights, offsets)):
+        for pair, vectors in enumerate(_integer_rows(b, codes.element, weights)):
             for i in range(tile.rows):
                 factor = b.bitcast(broadcast(b, _read(b, inputs, i * stride + pair, I32)), _PAIRS)
                 for j, vector in enumerate(vectors):
                     sums[2 * i + j] = _keep_order(b, b.add(sums[2 * i + j], _multiply_pairs(b, factor, vector)))
+        if codes.element == "uint4":
+            sums[::2] = [b.shl(each, INTS(4)) for each in sums[::2]]
+        if _has_zeros(codes):
+            columns = [b.zext(_read(b, offsets, j * LANES, ir.VectorType(I8, LANES)), INTS) for j in (0, 1)]
+            rows = [broadcast(b, _read(b, inputs, i * stride + GROUP // 2, I32)) for i in range(tile.rows)]
+            excess = [b.mul(row, column) for row in rows for column in columns]
+            sums = [b.sub(*each) for each in zip(sums, excess, strict=True)]
         return [b.sitofp(each, FLOATS) for each in sums]
 
     def float_sums(b: Any, inputs: Any, weights: Any, _: Any) -> list[Any]:
