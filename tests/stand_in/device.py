@@ -10,7 +10,6 @@ DEVICE = torch.device("cuda", 0)
 _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "equal"}
 _DATA_DEPENDENT = {"nonzero", "unique", "unique_consecutive", "masked_select", "bincount", "repeat_interleave"}
 _FROM_HOST_DATA = {"tensor", "as_tensor", "new_tensor"}
-WAITS = _READS | _DATA_DEPENDENT | _FROM_HOST_DATA
 
 
 def _storage(tensor):
@@ -24,6 +23,11 @@ def on_device(tensor):
 
 def _is_device(value):
     return isinstance(value, torch.device) or (isinstance(value, str) and value.startswith(("cpu", "cuda")))
+
+
+def makes_the_host_wait(name, tensors):
+    is_masked = name in ("__getitem__", "__setitem__") and any(each.dtype is torch.bool for each in tensors[1:])
+    return is_masked or name in _READS | _DATA_DEPENDENT | _FROM_HOST_DATA
 
 
 class PretendDevice(TorchFunctionMode):
@@ -47,8 +51,7 @@ class PretendDevice(TorchFunctionMode):
         is_on_device = True in sides
         if kwargs.get("device") is not None:
             is_on_device, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
-        masked = name in ("__getitem__", "__setitem__") and any(each.dtype is torch.bool for each in tensors[1:])
-        if is_on_device and (len(sides) > 1 or masked or name in WAITS):
+        if is_on_device and (len(sides) > 1 or makes_the_host_wait(name, tensors)):
             self.waits.append(name)
         result = function(*args, **kwargs)
         if is_on_device and name != "copy_":

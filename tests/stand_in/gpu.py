@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tests.ptx.machine import Kernel, Order
-from tests.stand_in.device import WAITS, on_device
+from tests.stand_in.device import makes_the_host_wait, on_device
 from trunkline_kernels.gpu import Card, Driver, Memory
 
 SMALL_CARD = Card("Stand-in", 90, 2, 228 * 1024)
@@ -42,13 +42,14 @@ class _Capture(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, function.__name__
         call = partial(function, *args, **kwargs)
-        if name in WAITS:
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if makes_the_host_wait(name, tensors):
             raise RuntimeError(f"{name} waits for the GPU, which a capture forbids")
         if "out" in kwargs or name in _WRITES or (name.endswith("_") and not name.endswith("__")):
             self.nodes.append(call)
             return kwargs.get("out", args[0])
         result = call()
-        sources = [leaf.untyped_storage().data_ptr() for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        sources = [tensor.untyped_storage().data_ptr() for tensor in tensors]
         if isinstance(result, Tensor) and "empty" not in name and result.untyped_storage().data_ptr() not in sources:
             self.nodes.append(lambda: result.copy_(call()))
         return result

@@ -7,6 +7,9 @@ from tests.support import packers
 from tests.support.checkpoints import edit_config, edit_weights, make_checkpoint, reference_logprobs, reference_model
 from tests.support.engines import load, random_tokens, run, sequence
 from trunkline_worker.config import StartupError
+from trunkline_worker.models.checkpoint import Checkpoint, Part
+from trunkline_worker.models.published import parse_scheme
+from trunkline_worker.models.source import ModelSource
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "tie_word_embeddings": False}
 TOKENS = random_tokens(40)
@@ -15,6 +18,7 @@ FORMATS = {
     "gptq": (packers.gptq, {"bits": 4, "group_size": 32, "act_order": False}),
     "gptq act-order": (packers.gptq, {"bits": 4, "group_size": 16, "act_order": True}),
     "gptq 8-bit": (packers.gptq, {"bits": 8, "group_size": -1, "act_order": False}),
+    "gptq 8-bit act-order": (packers.gptq, {"bits": 8, "group_size": 32, "act_order": True}),
     "fp8 tensor": (packers.compressed, {"preset": "FP8"}),
     "fp8 channel": (packers.compressed, {"preset": "FP8_DYNAMIC"}),
     "fp8 block": (packers.compressed, {"preset": "FP8_BLOCK", "block_structure": [16, 64]}),
@@ -46,6 +50,33 @@ def test_a_published_format(tmp_path, name):
     model = load(tmp_path)
     assert error_of(model, expected) < 3e-3  # Inputs are rounded to 16 bits.
     assert model.weight_bytes < 0.7 * 4 * (2 * 320 * 128 + 2 * 128 * (384 + 3 * 192))
+
+
+def read_down(folder, outputs, inputs):
+    source = ModelSource(str(folder))
+    scheme = parse_scheme(source.config)
+    checkpoint, name = Checkpoint(source.weight_files(), scheme.skips, False), "layers.0.mlp.down_proj"
+    return scheme.read(checkpoint, name, outputs, inputs), scheme.group_order(checkpoint, name, inputs.total)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_part_of_a_layer_in_any_order(tmp_path, name):
+    packed_checkpoint(tmp_path, name)
+    whole, order = read_down(tmp_path, Part.whole(128), Part.whole(192))
+    assert (order is not None) == ("act-order" in name)
+    shuffle = torch.Generator().manual_seed(0)
+    rows, columns = (Part(total, 13, 90, torch.randperm(total, generator=shuffle)) for total in (128, 192))
+    for outputs, inputs in ((rows, columns._replace(order=None)), (rows._replace(order=None), columns)):
+        assert read_down(tmp_path, outputs, inputs)[0].widen().equal(whole.widen()[outputs.indices][:, inputs.indices])
+
+
+def test_compressed_tensors_act_order(tmp_path):
+    packed_checkpoint(tmp_path, "int4 packed")
+    groups = torch.randperm(192, generator=torch.Generator().manual_seed(0)) // 64
+    edit_weights(tmp_path, lambda tensors: tensors.update({"model.layers.0.mlp.down_proj.weight_g_idx": groups.int()}))
+    whole, order = read_down(tmp_path, Part.whole(128), Part.whole(192))
+    assert whole.groups.equal(groups)
+    assert read_down(tmp_path, Part.whole(128), Part(192, 64, 128, order))[0].groups.tolist() == [1] * 64
 
 
 def test_block_scales_under_the_fp8_methods_names(tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import random
 import socket
+import weakref
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from trunkline_worker.models.published import Scheme, parse_scheme
 from trunkline_worker.models.shard import Shard, tensor_sizes
 from trunkline_worker.models.source import ModelSource
 from trunkline_worker.parallel.group import _Reader
+from trunkline_worker.parallel.kernels import ShardedKernels
 from trunkline_worker.parallel.neighbours import Neighbour
 from trunkline_worker.startup import load_model
 
@@ -143,6 +145,13 @@ def test_a_degree_that_does_not_fit_is_refused_with_those_that_do():
         Shard(2).check(shape)
     with pytest.raises(StartupError, match="allows 1 to 30"):
         Shard(1, 31).check(shape)
+
+
+def test_a_buffer_that_a_graph_may_hold_outlives_a_larger_step():
+    kernels, like = ShardedKernels(None, None), torch.empty(0)
+    first = weakref.ref(kernels._buffer("inputs", like, 2, 8)._base)
+    assert kernels._buffer("inputs", like, 64, 8)._base is not first()
+    assert first() is not None
 
 
 def test_neighbours_may_both_send_more_than_a_socket_holds_before_either_reads():

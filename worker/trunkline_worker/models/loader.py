@@ -16,9 +16,8 @@ from trunkline_worker.models.precision import Precision
 from trunkline_worker.models.shard import PartOfOutputs, PartOfSum, PartOfTable, Shard
 
 _HEAD = "lm_head"
-_MOST_PADDING = (
-    2  # Times a matrix's size. Up to there, padding is only a few percent of a layer, and saves an exchange.
-)
+# Times a matrix's size. Up to there, padding costs about 8% of a layer, and saves an exchange.
+_MOST_PADDING = 2
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ class Loader:
         )
 
     def _splits_too_finely(self, name: str, inputs: Part) -> bool:
-        """Each piece of a group is padded to a GROUP."""
+        """Whether padding each rank's piece of a group to a GROUP would pass _MOST_PADDING."""
         scheme = self.precision.published
         if scheme is None or inputs.order is not None or self._group_order(name, inputs) is None:
             return False

@@ -53,6 +53,10 @@ class ShardedKernels:
     def _join(self, own: Tensor, out: Tensor) -> None:
         """Each rank's columns, side by side."""
         (count, total), size = out.shape, self._group.shard.tensor_size
+        if total % size == 0:
+            self._group.join(own, parts := self._buffer("parts", out, size, *own.shape))
+            out.view(count, size, -1).copy_(parts.transpose(0, 1))
+            return
         padded = torch.nn.functional.pad(own, (0, -(-total // size) - own.shape[1]))
         self._group.join(padded, parts := self._buffer("parts", out, size, count, padded.shape[1]))
         for rank, values in enumerate(parts):
