@@ -67,7 +67,8 @@ def compare(
         kept = None
         for name, config in {"full precision": full, **variants}.items():
             progress(f"Scoring {len(tokens)} tokens with {name}")
-            model = load_model(replace(config, kv_cache_tokens=_WINDOW, max_num_seqs=1))
+            window = min(_WINDOW, Blueprint(config, DRIVER).shape.max_positions)
+            model = load_model(replace(config, kv_cache_tokens=window, max_model_len=window, max_num_seqs=1))
             if is_full := kept is None:
                 _reserve(file.fileno(), 2 * len(tokens) * model.vocab_size)
                 kept = torch.from_numpy(np.memmap(file, np.float16, "w+", shape=(len(tokens), model.vocab_size)))
