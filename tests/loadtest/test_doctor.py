@@ -71,9 +71,12 @@ async def test_too_little_traffic(server):
     assert names(await diagnose(server.http_address)) == ["too little traffic"]
 
 
-async def test_batch_cap(server):
-    async with AsyncClient(server.address) as client:
-        assert names(await diagnose(server.http_address, *(ask(client, 1, 4, 40) for _ in range(16)))) == ["batch cap"]
+async def test_batch_cap():
+    # Four slots already take over half of some CPUs' arithmetic, and then the cap is rightly not blamed.
+    with serving(SMOLLM, "--max-num-seqs", 1, "--kv-cache-tokens", 1024, "--threads", 1) as server:
+        async with AsyncClient(server.address) as client:
+            diagnosis = await diagnose(server.http_address, *(ask(client, 1, 2, 24) for _ in range(8)))
+    assert names(diagnosis) == ["batch cap"]
 
 
 async def test_kv_pressure(server):
