@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -98,14 +99,12 @@ class Checkpoint:
 
     def fingerprint(self) -> bytes:
         """Of each tensor's first values, which every rank can afford to read."""
-        beginnings = {}
-        for path in {path for path, _ in self._places.values()}:
-            with _open(path) as file:
-                for name, key in ((name, key) for name, (place, key) in self._places.items() if place == path):
-                    beginnings[name] = (
-                        file.get_tensor(key).flatten()[:_FIRST_VALUES].view(torch.uint8).numpy().tobytes()
-                    )
-        return hashlib.sha256(b"".join(value for _, value in sorted(beginnings.items()))).digest()
+        digest = hashlib.sha256()
+        with ExitStack() as stack:
+            files = {path: stack.enter_context(_open(path)) for path in {path for path, _ in self._places.values()}}
+            for _, (path, key) in sorted(self._places.items()):
+                digest.update(files[path].get_tensor(key).flatten()[:_FIRST_VALUES].view(torch.uint8).numpy().tobytes())
+        return digest.digest()
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         if name not in self._shapes:

@@ -108,9 +108,9 @@ class Loader:
     def _splits_too_finely(self, name: str, inputs: Part) -> bool:
         """Whether padding each rank's piece of a group to a GROUP would pass _MOST_PADDING."""
         scheme = self.precision.published
-        if scheme is None or inputs.order is not None or self._group_order(name, inputs) is None:
+        if scheme is None or GROUP * self.shard.tensor_size <= _MOST_PADDING * scheme.group_size:
             return False
-        return GROUP * self.shard.tensor_size > _MOST_PADDING * scheme.group_size
+        return inputs.order is None and self._group_order(name, inputs) is not None
 
     def _weight(self, name: str, outputs: Part, inputs: Part, transposed: bool = False) -> Tensor | Quantized:
         scheme = self.precision.published
