@@ -68,6 +68,7 @@ class Sampling(TypedDict, total=False):
     truncate_prompt_tokens: int | None
     truncation_side: Literal["left", "right"] | None
     prompt_ranks: bool | None
+    thinking_token_budget: int | None
 
 
 class Options(Sampling, total=False):

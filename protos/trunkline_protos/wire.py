@@ -2,7 +2,7 @@
 
 PROTOCOL_VERSION = 1
 # The sampling parameters that a worker of an earlier release would ignore. See `LanguageModel.added_parameters`.
-ADDED_PARAMETERS = ("allowed_token_ids", "bad_words", "prompt_ranks")
+ADDED_PARAMETERS = ("allowed_token_ids", "bad_words", "prompt_ranks", "thinking_token_budget")
 MAX_REQUEST_BYTES = 32 << 20  # The default of --max-message-mib.
 HEARTBEAT_SECONDS = 1.0
 # A request that generates this many tokens for each choice after a failover did not cause the crashes before it.

@@ -390,21 +390,79 @@ class Grammar(google.protobuf.message.Message):
 
     DEFINITION_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: builtins.int
     definition: builtins.str
-    """In llguidance's JSON form. The router has checked it."""
+    """In llguidance's JSON form. The router has checked it. Empty if there is only a thinking budget."""
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The tokens that may end a complete answer."""
 
+    @property
+    def thinking_budget(self) -> global___ThinkingBudget: ...
     def __init__(
         self,
         *,
         definition: builtins.str = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        thinking_budget: global___ThinkingBudget | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["definition", b"definition", "eos_token_ids", b"eos_token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["thinking_budget", b"thinking_budget"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "eos_token_ids", b"eos_token_ids", "thinking_budget", b"thinking_budget"]) -> None: ...
 
 global___Grammar = Grammar
+
+@typing.final
+class ThinkingBudget(google.protobuf.message.Message):
+    """The request's thinking_token_budget, with the model's reasoning format."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Closing(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TOKEN_IDS_FIELD_NUMBER: builtins.int
+        @property
+        def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+
+    CLOSE_AT_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    IS_OPEN_FIELD_NUMBER: builtins.int
+    MAY_REOPEN_FIELD_NUMBER: builtins.int
+    CLOSINGS_FIELD_NUMBER: builtins.int
+    close_at: builtins.int
+    """The length of the output at which reasoning is closed."""
+    start: builtins.str
+    """The markers around the reasoning."""
+    end: builtins.str
+    is_open: builtins.bool
+    """The prompt ends inside the reasoning."""
+    may_reopen: builtins.bool
+    """Reasoning may start anywhere in the output, and not only at its beginning."""
+    @property
+    def closings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ThinkingBudget.Closing]:
+        """The model must write one of these. Each begins with the end marker."""
+
+    def __init__(
+        self,
+        *,
+        close_at: builtins.int = ...,
+        start: builtins.str = ...,
+        end: builtins.str = ...,
+        is_open: builtins.bool = ...,
+        may_reopen: builtins.bool = ...,
+        closings: collections.abc.Iterable[global___ThinkingBudget.Closing] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["close_at", b"close_at", "closings", b"closings", "end", b"end", "is_open", b"is_open", "may_reopen", b"may_reopen", "start", b"start"]) -> None: ...
+
+global___ThinkingBudget = ThinkingBudget
 
 @typing.final
 class ChoiceState(google.protobuf.message.Message):
