@@ -21,6 +21,7 @@ from trunkline_worker.startup.engine import load_model, serve_rank
 
 class Parity:
     failed = is_busy = False
+    masks_from = 0
 
     def mask(self, token_ids):
         return bytes([0b01010101 if token_ids[-1] % 2 else 0b10101010]) * 41

@@ -29,6 +29,7 @@ class NoRepeats:
     """A grammar whose mask depends on the last token, so that a stale mask changes the output."""
 
     failed = is_busy = False
+    masks_from = 0
 
     def __init__(self, late_every=0):
         self.late_every, self.num_calls = late_every, 0

@@ -28,6 +28,7 @@ class SometimesLate:
     """A grammar that allows everything. Every third mask is late, so that its position must run again."""
 
     failed = is_busy = False
+    masks_from = 0
 
     def close(self):
         pass

@@ -8,6 +8,10 @@ class Grammar(Protocol):
     """The structured-output state of one sequence. The sequence owns it, so it survives preemption."""
 
     @property
+    def masks_from(self) -> int:
+        """It allows every token at the positions before this one, so a step need not wait for their masks."""
+
+    @property
     def failed(self) -> bool: ...
 
     @property

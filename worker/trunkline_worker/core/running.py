@@ -95,7 +95,7 @@ class PlanBuilder:
             end = self._cache.end_of_prefill(running.table, start, end, self._waiting())
         pages, window = running.table.take_update()
         samples = end == running.num_tokens and end < sequence.max_length
-        needs_mask = samples and sequence.grammar is not None
+        needs_mask = samples and sequence.needs_mask(end)
         num_scored = 0 if sequence.prompt_logprobs is None else max(0, min(end, sequence.num_prompt_tokens - 1) - start)
         # The first stage of a pipeline does not see what the last stage samples, so the scheduler passes it on.
         running.awaits_result = samples and self._is_pipeline
@@ -151,6 +151,7 @@ class PlanBuilder:
                     num_drafts=len(drafts),
                 )
                 self.chunks[index] = running, extended
+                self._has_grammar |= running.sequence.needs_mask(extended.end)
 
     def build(self) -> StepPlan:
         return StepPlan(tuple(self._new_sequences), tuple(chunk for _, chunk in self.chunks), self._has_grammar)

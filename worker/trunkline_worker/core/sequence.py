@@ -77,6 +77,9 @@ class Sequence:
         """
         return 0 if self.prompt_logprobs is not None else (len(self.token_ids) - 1) // page_size
 
+    def needs_mask(self, position: int) -> bool:
+        return self.grammar is not None and position >= self.grammar.masks_from
+
     def accept(self, result: ChunkResult) -> SequenceOutput:
         """Append a chunk's sampled tokens, up to the first stop token or the length limit."""
         count = 0
