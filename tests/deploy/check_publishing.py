@@ -116,6 +116,7 @@ def test_a_gateway_is_told_to_verify_routers_that_use_tls():
 
 
 STRIP_PREFIX = {"type": "URLRewrite", "urlRewrite": {"path": {"type": "ReplacePrefixMatch", "replacePrefixMatch": "/"}}}
+TO_METRICS = {"type": "URLRewrite", "urlRewrite": {"path": {"type": "ReplaceFullPath", "replaceFullPath": "/metrics"}}}
 UNDER_LLM = [{"path": {"value": "/llm"}}]
 
 
@@ -127,6 +128,11 @@ UNDER_LLM = [{"path": {"value": "/llm"}}]
         ({"grpcIngress": ingress(hosts=[{"host": "https://llm.test"}])}, "/grpcIngress/hosts/0/host"),
         ({"ingress": ingress({"path": "/"})}, "set ingress.exposeMetrics"),
         ({"ingress": ingress({"path": "/*", "pathType": "ImplementationSpecific"})}, "set ingress.exposeMetrics"),
+        ({"ingress": ingress({"path": "/metrics/"})}, "set ingress.exposeMetrics"),
+        ({"ingress": ingress({"path": "/metrics", "pathType": "Exact"})}, "set ingress.exposeMetrics"),
+        ({"ingress": ingress({"path": "/(v1|metrics)", "pathType": "ImplementationSpecific"})}, "exposeMetrics"),
+        ({"httpRoute": route(rules=[{"matches": [{"path": {"value": "/metrics"}}]}])}, "set httpRoute.exposeMetrics"),
+        ({"httpRoute": route(rules=[{"matches": UNDER_LLM, "filters": [TO_METRICS]}])}, "httpRoute.exposeMetrics"),
         ({"grpcRoute": {"enabled": True}}, "needs grpcRoute.parentRefs"),
         ({"httpRoute": route(rules=[{"matches": [{"method": "GET"}]}])}, "set httpRoute.exposeMetrics"),
         ({"httpRoute": route(rules=[{"matches": UNDER_LLM, "filters": [STRIP_PREFIX]}])}, "httpRoute.exposeMetrics"),

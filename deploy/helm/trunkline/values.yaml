@@ -41,7 +41,7 @@ ingress:
   hosts: []
   # A list of {hosts, secretName}.
   tls: []
-  # Allows a path that matches everything, such as "/". Anyone can then read /metrics.
+  # Allows a path that matches /metrics, such as "/". Anyone can then read the metrics.
   exposeMetrics: false
 
 # Publishes the gRPC port with an Ingress, through a Service of its own. A host's default path is "/".
@@ -66,7 +66,7 @@ httpRoute:
   # Rules without their backendRefs. Default: one rule. A rule without `matches` gets the APIs, and not /metrics or the
   # probes. A rule without `timeouts` has no time limit, and one with `timeouts: {}` has the gateway's default.
   rules: []
-  # Allows a match of every path, or a rewrite to "/". Anyone can then read /metrics.
+  # Allows a match or a rewrite that reaches /metrics, such as "/". Anyone can then read the metrics.
   exposeMetrics: false
 
 # Publishes the gRPC port with a GRPCRoute. It needs other hostnames or another listener than httpRoute.

@@ -5,10 +5,19 @@
 /v1 /v2 /tokenize /detokenize /version
 {{- end }}
 
-{{/* Fails if a path prefix or pattern matches every path. Takes the value's name, its settings and the path. */}}
-{{- define "trunkline.refuseCatchAll" -}}
+{{/*
+Fails if a path publishes /metrics. Takes the value's name, its settings, the path and its type. Controllers read any
+type but Exact as a prefix, a glob or a regex, so it is tried as each.
+*/}}
+{{- define "trunkline.refuseMetrics" -}}
 {{- $key := index . 0 -}}
-{{- if and (regexMatch "^[/^$.*+?()]*$" (index . 2)) (not (index . 1).exposeMetrics) -}}
-{{- fail (printf "%s: the path %q also publishes /metrics and the probes, which need no API key. Name no path to publish only the APIs, or set %s.exposeMetrics" $key (index . 2) $key) -}}
+{{- $path := index . 2 -}}
+{{- $matches := eq $path "/metrics" -}}
+{{- if ne (index . 3) "Exact" -}}
+{{- $stem := regexReplaceAll "[/^$.*+?()]*$" $path "" -}}
+{{- $matches = or (hasPrefix $stem "/metrics") (regexMatch (printf "(?i)^(?:%s)" $path) "/metrics") -}}
+{{- end -}}
+{{- if and $matches (not (index . 1).exposeMetrics) -}}
+{{- fail (printf "%s: the path %q publishes /metrics, which needs no API key. Name no path to publish only the APIs, or set %s.exposeMetrics" $key $path $key) -}}
 {{- end -}}
 {{- end }}

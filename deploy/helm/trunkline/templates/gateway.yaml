@@ -37,10 +37,11 @@ spec:
       {{- if not (hasKey . "timeouts") }}{{ $_ := set $rule "timeouts" (dict "request" "0s") }}
       {{- else if not .timeouts }}{{ $_ := unset $rule "timeouts" }}{{ end }}
       {{- range $rule.matches }}
-        {{- if ne (dig "path" "type" "" .) "Exact" }}{{ include "trunkline.refuseCatchAll" (list $key $route (dig "path" "value" "/" .)) }}{{ end }}
+        {{- include "trunkline.refuseMetrics" (list $key $route (dig "path" "value" "/" .) (dig "path" "type" "" .)) }}
       {{- end }}
       {{- range .filters }}
-        {{- include "trunkline.refuseCatchAll" (list $key $route (dig "urlRewrite" "path" "replacePrefixMatch" "none" .)) }}
+        {{- include "trunkline.refuseMetrics" (list $key $route (dig "urlRewrite" "path" "replacePrefixMatch" "none" .) "") }}
+        {{- include "trunkline.refuseMetrics" (list $key $route (dig "urlRewrite" "path" "replaceFullPath" "" .) "Exact") }}
       {{- end }}
     {{- end }}
     - {{ toYaml $rule | indent 6 | trim }}

@@ -40,7 +40,7 @@ spec:
         paths:
           {{- range .paths | default $defaultPaths }}
           {{- $type := .pathType | default "Prefix" }}
-          {{- if and (eq $port "http") (ne $type "Exact") }}{{ include "trunkline.refuseCatchAll" (list $key $ingress .path) }}{{ end }}
+          {{- if eq $port "http" }}{{ include "trunkline.refuseMetrics" (list $key $ingress .path $type) }}{{ end }}
           - path: {{ quote .path }}
             pathType: {{ $type }}
             backend:
