@@ -20,6 +20,7 @@ from trunkline_router.config import ANY_TENANT, Account
 logger = logging.getLogger(__name__)
 
 MAX_NAME_CHARS = 128
+KEY_HEADER = "x-api-key"  # Where Anthropic's clients send the key.
 
 _NAME = rf"[\w.@-]{{1,{MAX_NAME_CHARS}}}"
 _ENTRY = re.compile(

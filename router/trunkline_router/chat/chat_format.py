@@ -16,6 +16,7 @@ class TemplateTraits:
     renders_calls: bool = False  # If not, the router writes earlier calls into their messages' text.
     renders_results: bool = False  # If not, the router writes tools' results as user messages.
     renders_developer: bool = False  # If not, developer messages become system messages.
+    wants_reply_to_results: bool = False  # It rejects a user's message right after a tool's result.
     wants_json_text: bool = False  # It takes arguments as a string, and not as an object.
     wants_null_content: bool = False  # It renders calls only if their message's content is null.
 

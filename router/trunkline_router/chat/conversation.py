@@ -1,5 +1,6 @@
 """Renders messages and tools with a model's chat template."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -21,6 +22,14 @@ from trunkline_router.text.tokenizer import Tokenizer
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_CHAT_PARTS = 25_000  # Content parts and tool calls, in all messages together.
+
+TOOL_INPUT = "input"  # The one argument of a tool that takes text.
+INPUT_SCHEMA = {
+    "type": "object",
+    "properties": {TOOL_INPUT: {"type": "string", "description": "The tool's whole input, as free text."}},
+    "required": [TOOL_INPUT],
+    "additionalProperties": False,
+}
 
 _Json = dict[str, Any]
 _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
@@ -92,7 +101,12 @@ def _escape(messages: list[_Json], tools: list[_Json], escaper: Escaper, is_cont
 
 def parameters_of(index: int, tool: Tool) -> _Json:
     """Return the JSON Schema of a tool's arguments."""
-    return parse_object(f"tools[{index}].parameters_json", tool.parameters_json or _NO_ARGUMENTS)
+    field, default = f"tools[{index}].parameters_json", _NO_ARGUMENTS
+    if tool.HasField("input_format"):
+        if tool.parameters_json:
+            raise invalid(field, "cannot be combined with input_format")
+        default = json.dumps(INPUT_SCHEMA)
+    return parse_object(field, tool.parameters_json or default)
 
 
 def check_num_parts(count: int) -> None:

@@ -86,7 +86,7 @@ HERMES = ToolFormat(
     begin="<tool_call>\n",
     body=JsonCall(),
     tail="\n</tool_call>",
-    between="\n<tool_call>\n",
+    between="\n?<tool_call>\n",
     may_be_bare=True,
 )
 PROMPTED = replace(HERMES, name="prompted")  # For a template that knows nothing of tools.
@@ -184,6 +184,7 @@ HARMONY = ToolFormat(
 CHANNELS = ReasoningFormat(name="openai_gptoss", start="<|channel|>analysis<|message|>", end="<|end|>")
 NEXT_MESSAGE = "<|start|>assistant"
 FINAL_HEADER, PREAMBLE_HEADER = "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"
+CALL_CHANNEL = "<|channel|>commentary"  # How the header of a call, or of its preamble, starts.
 
 THINK_TAGS = ReasoningFormat(name="deepseek_r1", start="<think>", end="</think>")
 GEMMA_THOUGHT = ReasoningFormat(name="gemma4", start="<|channel>thought", end="<channel|>")

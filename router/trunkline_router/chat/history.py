@@ -15,6 +15,7 @@ from trunkline_router.chat.tool_text import write_calls
 from trunkline_router.text.cancellation import stop_if_cancelled
 
 _Json = dict[str, Any]
+_ACKNOWLEDGMENT = "OK."  # Some templates reject an empty message.
 
 
 def adapt_history(messages: list[_Json], chat_format: ChatFormat) -> list[_Json]:
@@ -33,6 +34,8 @@ def adapt_history(messages: list[_Json], chat_format: ChatFormat) -> list[_Json]
             message["role"] = "system"
         if "tool_calls" in message:
             _adapt_calls(message, chat_format)
+    if chat_format.traits.wants_reply_to_results:
+        messages = list(_with_replies(messages))
     return messages if chat_format.traits.renders_results else list(_results_as_text(messages))
 
 
@@ -109,6 +112,19 @@ def _harmony_messages(messages: list[_Json]) -> Iterator[_Json]:
             waiting = []
             yield from (message for answers in results.values() for message in answers)
     yield from waiting
+
+
+def _with_replies(messages: list[_Json]) -> Iterator[_Json]:
+    """End the assistant's turn before a user's message that interrupts its tool calls.
+
+    Adding the message to the tool's result would make the user's words look like the tool's.
+    """
+    is_calling = False
+    for message in messages:
+        if is_calling and message["role"] == "user":
+            yield {"role": "assistant", "content": _ACKNOWLEDGMENT}
+        is_calling = message["role"] == "tool" or "tool_calls" in message
+        yield message
 
 
 def _results_as_text(messages: list[_Json]) -> Iterator[_Json]:

@@ -73,6 +73,7 @@ def detect_chat_format(
         traits=replace(
             traits,
             renders_results=_renders_results(tokenizer.tool_template, traits),
+            wants_reply_to_results=_wants_reply_to_results(tokenizer.tool_template, traits),
             renders_developer=_renders_developer(tokenizer.tool_template),
         ),
         marker_tokens=markers,
@@ -143,6 +144,14 @@ def _renders_results(template: ChatTemplate | None, traits: TemplateTraits) -> b
     # A template that writes calls is trusted, because it may check results in ways that a probe cannot foresee.
     messages = [_ASKED, {"role": "assistant", "content": "A call"}, {"role": "tool", "content": _PROBE_TEXT}]
     return traits.renders_calls or _PROBE_TEXT in _render(template, messages, add_generation_prompt=True)
+
+
+def _wants_reply_to_results(template: ChatTemplate | None, traits: TemplateTraits) -> bool:
+    if template is None or not traits.renders_calls:
+        return False
+    called = [_ASKED, _called(traits, _IDS[0]), {"role": "tool", "content": _PROBE_TEXT, "tool_call_id": _IDS[0]}]
+    interrupted, replied = [*called, _ASKED], [*called, {"role": "assistant", "content": _PROBE_TEXT}, _ASKED]
+    return not _render(template, interrupted, True) and bool(_render(template, replied, True))
 
 
 def _renders_developer(template: ChatTemplate | None) -> bool:

@@ -48,7 +48,8 @@ class ParsePlan:
     tool_names: frozenset[str] = frozenset()  # The tools that may be called.
     parallel: bool = True
     requires_call: bool = False
-    enforces_calls: bool = False  # Calls are held to their schemas by a grammar.
+    enforces_calls: bool = False  # Calls are held to the format's syntax by a grammar.
+    enforces_schemas: bool = False  # And to their schemas. An input format is enforced without this.
     has_grammar: bool = False
     # The JSON types of each tool's arguments, for a format that does not show them.
     argument_types: Mapping[str, Mapping[str, frozenset[str]]] = field(default_factory=dict)
@@ -83,10 +84,11 @@ def plan_parsing(
     tools, reasoning = chat_format.tool_format, chat_format.reasoning_format
     if names and tools is UNSUPPORTED:
         raise invalid("tools", NO_TOOL_FORMAT)
-    thinking = _thinking(request, prompt, tokenizer, reasoning) if reasoning else Thinking.NEVER
+    thinking = find_thinking(request, prompt, tokenizer, reasoning) if reasoning else Thinking.NEVER
     if not names and thinking is Thinking.NEVER and reasoning is not CHANNELS:
         return plain
-    enforces_calls = bool(names) and (required or names != offered or any(tool.strict for tool in request.tools))
+    enforces_schemas = bool(names) and (required or names != offered or any(tool.strict for tool in request.tools))
+    enforces_calls = enforces_schemas or (bool(names) and any(tool.HasField("input_format") for tool in request.tools))
     has_grammar = enforces_calls or request.HasField("output_format")
     if tools.opener_is_optional and request.HasField("output_format") and not required:
         # Otherwise a call could not be told apart from JSON in the requested output format.
@@ -102,6 +104,7 @@ def plan_parsing(
         parallel=(choice.parallel or not choice.HasField("parallel")) and tools != HARMONY,
         requires_call=required,
         enforces_calls=enforces_calls,
+        enforces_schemas=enforces_schemas,
         has_grammar=has_grammar,
         argument_types={
             tool.name: ValueTypes(parameters_of(index, tool)).of_arguments()
@@ -117,7 +120,7 @@ def plan_parsing(
     )
 
 
-def _thinking(
+def find_thinking(
     request: GenerateRequest, prompt: Sequence[int], tokenizer: Tokenizer, markers: ReasoningFormat
 ) -> Thinking:
     tail = tokenizer.decode(prompt[-_PROMPT_TAIL_TOKENS:], skip_special=False).rstrip()

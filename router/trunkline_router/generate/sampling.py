@@ -73,6 +73,13 @@ PARAMETERS = (
         router_only=True,
     ),
     Parameter(name="truncation_side", kind=Kind.STRING, http_name="truncation_side", router_only=True),
+    Parameter(
+        name="thinking_token_budget",
+        kind=Kind.INT32,
+        http_name="thinking_token_budget",
+        range=(-1, 2**31 - 1),
+        router_only=True,
+    ),
     Parameter(name="ignore_eos", kind=Kind.BOOL, http_name="ignore_eos", default=False, router_only=True),
     Parameter(
         name="skip_special_tokens", kind=Kind.BOOL, http_name="skip_special_tokens", default=True, router_only=True

@@ -14,6 +14,7 @@ from trunkline_router.generate.bad_words import tokenize_bad_words
 from trunkline_router.generate.prompt import prompt_field, tokenize
 from trunkline_router.generate.reply_memory import LOGPROB_BYTES, TOKEN_BYTES, ReplyMemory, prompt_logprobs_bytes
 from trunkline_router.generate.sampling import check_sampling, check_vocabulary, clear_router_only
+from trunkline_router.generate.thinking_budget import plan_thinking_budget
 from trunkline_router.generate.threads import TokenizerThreads
 from trunkline_router.generate.truncation import check_truncation, truncate
 from trunkline_router.grammar.builder import build_grammar
@@ -74,16 +75,19 @@ async def validate(
     parse_plan = await threads.run_if_long(
         tenant, tools_size, plan_parsing, request, prompt, model.tokenizer, model.chat_format
     )
-    grammar = None
+    definition = ""
     if request.HasField("output_format") or (parse_plan and parse_plan.enforces_calls):
         source = await threads.run(tenant, size, build_grammar, request, parse_plan)
         _check_ending(source.field, params, model)
         with threads.charged(tenant, size + source.num_bytes):
             definition = await checker.check(source, tenant)
-        grammar = Grammar(definition=definition, eos_token_ids=sorted(model.eos_token_ids))
+    grammar, budget = None, plan_thinking_budget(request, prompt, params.max_tokens, parse_plan, model)
+    if definition or budget:
+        grammar = Grammar(definition=definition, eos_token_ids=sorted(model.eos_token_ids), thinking_budget=budget)
 
     n, detokenizer_options = params.n, _detokenizer_options(params, parse_plan, model)
-    added_parameters = frozenset(name for name in ADDED_PARAMETERS if getattr(params, name))
+    in_effect = {name: getattr(params, name) for name in ADDED_PARAMETERS} | {"thinking_token_budget": budget}
+    added_parameters = frozenset(name for name, value in in_effect.items() if value)
     _prepare_for_worker(params, model)
     return ValidatedRequest(
         model=model,

@@ -126,6 +126,8 @@ class _Tagged(_Compiler):
         shows_type, close = "$is_string" in tags.open, tags.pad + tags.close
         types = () if shows_type else self._types.get(key, _LOOKALIKES) if key else _LOOKALIKES
         lookalikes = [each for kind, each in _LOOKALIKES.items() if kind in types]
+        if schema is True and not shows_type:  # Any text is some value.
+            schema, lookalikes = {"type": "string"}, []
         values: dict[bool, list[str]] = {True: [], False: []}
         for each in variants(schema, self._root):
             if each["type"] == "string":

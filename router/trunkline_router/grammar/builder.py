@@ -28,7 +28,7 @@ class GrammarPart:
 
     field: str  # The request field to name in the error if it does not compile.
     name: str
-    kind: str  # json_schema, arguments for a tool's schema, regex, or grammar for Lark and GBNF.
+    kind: str  # json_schema, regex, grammar for Lark and GBNF, or for a tool: arguments or input.
     source: Any
 
 
@@ -70,7 +70,8 @@ def build_grammar(request: GenerateRequest, plan: ParsePlan | None) -> GrammarSo
     """Combine the request's output format, tool schemas and reasoning into one grammar."""
     field = "output_format" if request.HasField("output_format") else "tools"
     tools = {index: tool for index, tool in enumerate(request.tools) if plan and tool.name in plan.tool_names}
-    size = request.output_format.ByteSize() + sum(len(tool.parameters_json) for tool in tools.values() if tool.strict)
+    size = request.output_format.ByteSize() + sum(tool.input_format.ByteSize() for tool in tools.values())
+    size += sum(len(tool.parameters_json) for tool in tools.values() if tool.strict)
     if size > MAX_GRAMMAR_BYTES:
         raise invalid(field, f"the output format and tool schemas have {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
     parts = [_format_part(request.output_format)] if request.HasField("output_format") else []
@@ -80,20 +81,39 @@ def build_grammar(request: GenerateRequest, plan: ParsePlan | None) -> GrammarSo
     if plan is None:
         return GrammarSource.from_parts(parts)
 
-    fallback = list(parts)
+    fallback, holds_schemas = list(parts), plan.enforces_schemas or request.HasField("output_format")
     for index, tool in tools.items():
-        fits = tool.strict or size + len(tool.parameters_json) <= MAX_GRAMMAR_BYTES
+        if tool.HasField("input_format"):
+            parts.append(part := _input_part(index, tool.input_format, plan))
+            fallback.append(part)
+            continue
+        # With no schema, its arguments may be any object.
+        fits = tool.strict or (holds_schemas and size + len(tool.parameters_json) <= MAX_GRAMMAR_BYTES)
         size += len(tool.parameters_json) if fits and not tool.strict else 0
         parts.append(part := _tool_part(index, tool, parameters_of(index, tool) if fits else {}, plan))
         fallback.append(part if tool.strict else replace(part, source=part.source | {"schema": {}}))
-    return GrammarSource.from_parts(parts, None if all(tool.strict for tool in tools.values()) else fallback)
+    return GrammarSource.from_parts(parts, None if fallback == parts else fallback)
 
 
 def _tool_part(index: int, tool: Tool, schema: dict[str, Any], plan: ParsePlan) -> GrammarPart:
-    source: dict[str, Any] = {"schema": schema, "strict": tool.strict}
-    if isinstance(body := plan.tool_format.body, TaggedArguments | BareKeyArguments):
-        source |= {"syntax": asdict(body), "tokens": dict(plan.marker_tokens)}
+    source = {"schema": schema, "strict": tool.strict} | _syntax(plan)
     return GrammarPart(field=f"tools[{index}].parameters_json", name=f"tool{index}", kind="arguments", source=source)
+
+
+def _input_part(index: int, given: OutputFormat, plan: ParsePlan) -> GrammarPart:
+    field, kind = f"tools[{index}].input_format", given.WhichOneof("kind")
+    reject_unknown_fields(field, given)
+    if kind not in ("regex", "grammar"):
+        raise invalid(field, "expected a regex or a grammar")
+    source = {"kind": kind, "text": getattr(given, kind)} | _syntax(plan)
+    return GrammarPart(field=field, name=f"tool{index}", kind="input", source=source)
+
+
+def _syntax(plan: ParsePlan) -> dict[str, Any]:
+    """Describe how the model writes arguments, unless it writes them as JSON."""
+    if isinstance(body := plan.tool_format.body, TaggedArguments | BareKeyArguments):
+        return {"syntax": asdict(body), "tokens": dict(plan.marker_tokens)}
+    return {}
 
 
 def _schema_part(field: str, name: str, schema: Any) -> GrammarPart:

@@ -12,6 +12,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from trunkline_router.grammar.arguments import arguments_grammar
 from trunkline_router.grammar.schemas import enforceable, with_options
+from trunkline_router.grammar.tool_input import input_grammar
 
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 512 << 10  # Much smaller than a worker thread's stack, so a grammar that passes here is safe there.
@@ -53,6 +54,9 @@ def _arguments(name: str, source: dict[str, Any], schema: dict[str, Any], lenien
 
 def _compile(name: str, kind: str, source: Any) -> _Grammar:
     """Return a part's grammar. A tool that is not strict gets as much of its schema as can be enforced."""
+    if kind == "input":
+        text = _compile(name, source["kind"], source["text"])["lark_grammar"]  # Errors quote the client's own lines.
+        return _compile(name, "grammar", input_grammar(text, source.get("syntax"), source.get("tokens", {})))
     if kind != "arguments":
         _validate([grammar := _translate(name, kind, source)])
         return grammar

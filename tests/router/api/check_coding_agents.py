@@ -17,7 +17,9 @@ from trunkline_router.api.auth import parse_keys
 PROGRAMS = ROOT / ".venv/coding-agents"
 PAGE = (ROOT / "docs/agents.md").read_text()
 KEY, TURNS, CONTEXT = "alice-key-0123456789", 10, 131_072
-COMMAND = "echo tool-$((6 * 7))"
+COMMAND, ANSWER = "echo tool-$((6 * 7))", "The answer is ready."
+
+pytestmark = pytest.mark.usefixtures("fast_workers")
 
 
 def settings(language, address):
@@ -40,33 +42,41 @@ def claude(home, address, turn):
     )
 
 
-@pytest.mark.usefixtures("fast_workers")
+async def start(cluster, monkeypatch, model, **options):
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this with `make coding-agents-check`"
+    # Reading 50,000 tokens back through the page table at every step would take minutes.
+    monkeypatch.setattr(FakeRunner, "_context", lambda runner, row, end: runner._tokens[row][:end])
+    await model.start(cluster, max_model_len=CONTEXT, num_pages=16_384, router={"accounts": parse_keys(KEY)}, **options)
+
+
+async def ask(cluster, client, home, turn=0, arguments=(), **environment):
+    """Run one turn in the folder `project`, which must end with the model's answer."""
+    (folder := home / "project").mkdir(exist_ok=True)
+    command, variables = client(home, cluster.router.endpoint.http_address, turn)
+    result = await asyncio.to_thread(
+        subprocess.run,
+        [*command, *arguments, f"Run the command, for time number {turn}."],
+        env={"HOME": str(home), "PATH": "/usr/bin:/bin", **variables, **environment},
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (result.returncode, result.stdout.strip()) == (0, ANSWER), result.stderr
+
+
 @pytest.mark.parametrize(
     ("client", "tool_call"),
     [(codex, call("exec_command", {"cmd": COMMAND})), (claude, call("Bash", {"command": COMMAND}))],
     ids=["codex", "claude"],
 )
 async def test_ten_turns_come_from_the_cache(cluster, caplog, monkeypatch, tmp_path, client, tool_call):
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this with `make coding-agents-check`"
-    # Reading 50,000 tokens back through the page table at every step would take minutes.
-    monkeypatch.setattr(FakeRunner, "_context", lambda runner, row, end: runner._tokens[row][:end])
     caplog.set_level(logging.INFO, "trunkline_router.requests")
-    model = AgentModel(f"<think>I need the shell.</think>{tool_call}", "<think>It ran.</think>The answer is ready.")
-    await model.start(cluster, max_model_len=CONTEXT, num_pages=16_384, router={"accounts": parse_keys(KEY)})
-    (folder := tmp_path / "project").mkdir()
+    model = AgentModel(f"<think>I need the shell.</think>{tool_call}", f"<think>It ran.</think>{ANSWER}")
+    await start(cluster, monkeypatch, model)
     for turn in range(TURNS):
-        command, variables = client(tmp_path, cluster.router.endpoint.http_address, turn)
-        result = await asyncio.to_thread(
-            subprocess.run,
-            [*command, f"Run the command, for time number {turn}."],
-            env={"HOME": str(tmp_path), "PATH": "/usr/bin:/bin", **variables},
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert (result.returncode, result.stdout.strip()) == (0, "The answer is ready."), result.stderr
+        await ask(cluster, client, tmp_path, turn)
         assert model.prompts[-1].count("tool-42") == turn + 1, model.prompts[-1][-2000:]
 
     requests = [record.fields for record in caplog.records if record.name == "trunkline_router.requests"]
@@ -77,3 +87,26 @@ async def test_ten_turns_come_from_the_cache(cluster, caplog, monkeypatch, tmp_p
     first, last = requests[0]["prompt_tokens"], requests[-1]["prompt_tokens"]
     print(f"\n{client.__name__}: {cached} of {computed} tokens cached; prompts grew from {first} to {last} tokens")
     assert cached >= 0.9 * computed
+
+
+async def test_codex_applies_a_patch_that_its_grammar_corrected(cluster, monkeypatch, tmp_path):
+    """Codex offers apply_patch only to a model whose name it knows. The model writes # where + must be."""
+    patch = '*** Begin Patch\n*** Add File: a.txt\n#say "hi"\n*** End Patch'
+    await start(cluster, monkeypatch, AgentModel(call("apply_patch", {"input": patch}), ANSWER), name="gpt-5.5")
+    arguments = "--model=gpt-5.5", "--config=model_verbosity=medium", "--sandbox=workspace-write"
+    await ask(cluster, codex, tmp_path, arguments=arguments)
+    assert (tmp_path / "project/a.txt").read_text() == 'say "hi"\n'
+
+
+async def test_claudes_thinking_budget_ends_the_reasoning(cluster, monkeypatch, tmp_path):
+    """Claude Code sends a budget only to some models. This one never closes its reasoning by itself."""
+    await start(cluster, monkeypatch, AgentModel(f"<think>{'x' * 1025}{ANSWER}"), name="claude-sonnet-4-5")
+    await ask(cluster, claude, tmp_path, ANTHROPIC_MODEL="claude-sonnet-4-5", MAX_THINKING_TOKENS="1024")
+
+
+async def test_claude_goes_on_after_it_reads_a_pdf(cluster, monkeypatch, tmp_path):
+    (path := tmp_path / "project/a.pdf").parent.mkdir()
+    path.write_bytes(b"%PDF-1.4\n%%EOF\n")
+    await start(cluster, monkeypatch, model := AgentModel(call("Read", {"file_path": str(path)}), ANSWER))
+    await ask(cluster, claude, tmp_path)
+    assert "a file, which this model cannot see" in model.prompts[-1], model.prompts[-1][-2000:]

@@ -173,6 +173,18 @@ async def test_a_call_whose_input_is_not_json_is_returned_as_text(cluster):
     assert (message.stop_reason, [block.text for block in message.content]) == ("end_turn", ['look({"city": Oslo})'])
 
 
+async def test_a_file_that_a_tool_read_is_noted_but_the_users_own_is_refused(cluster):
+    model, sdk = await AgentModel().start(cluster), anthropic_sdk(cluster)
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERg=="}}
+    text = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Snow"}, "title": "Oslo"}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [pdf, text]}
+    await sdk.messages.create(model="fake", max_tokens=1, messages=[{"role": "user", "content": [result, pdf]}])
+    note = "[The tool returned a file, which this model cannot see.]"
+    assert model.prompts == [f"<s>tool\n{note}\nOslo\nSnow</s><s>user\n{note}</s><s>assistant\n"]
+    with pytest.raises(anthropic.BadRequestError, match=r"content\[1\].type: .*document.* is not supported"):
+        await sdk.messages.create(model="fake", max_tokens=1, messages=[{"role": "user", "content": [text, pdf]}])
+
+
 async def test_the_key_is_sent_in_either_header(cluster):
     key = "alice-key-0123456789"
     await AgentModel("Yes").start(cluster, router={"accounts": parse_keys(f"{key} alice")})
@@ -183,6 +195,8 @@ async def test_the_key_is_sent_in_either_header(cluster):
     ):
         message = await create(anthropic_sdk(cluster, **credentials), False)
         assert (message.content[0].text, len(message._request_id)) == ("Yes", 24)
+        models = anthropic_sdk(cluster, **credentials).models
+        assert [each async for each in models.list()] == [await models.retrieve("fake")]
     with pytest.raises(anthropic.AuthenticationError) as caught:
         await create(anthropic_sdk(cluster, api_key="wrong"), False)
     assert caught.value.body["error"] == {"type": "authentication_error", "message": "the API key is not valid"}

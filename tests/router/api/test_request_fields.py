@@ -13,7 +13,7 @@ from tests.support.cluster import collect, joined, until
 from tests.support.fakes import scripted
 from tests.support.vocabularies import BOS, EOS
 from trunkline import TrunklineError
-from trunkline_router.api.openai.other_fields import NO_EFFECT, REFUSALS
+from trunkline_router.api.other_fields import NO_EFFECT, REFUSALS
 from trunkline_router.generate.reply_memory import LOGPROB_BYTES
 from trunkline_worker.core.bad_words import BadWords
 from trunkline_worker.service import messages
@@ -122,6 +122,17 @@ async def test_reasoning_may_be_a_switch_or_an_effort(cluster):
     for reasoning in (True, False, "high", {"effort": "default"}):
         await served(cluster, CHAT, ASK | {"reasoning": reasoning})
     assert "include_reasoning" in (await refusal(cluster, CHAT, ASK | {"reasoning": {"exclude": True}}))[1]
+    assert "thinking_token_budget" in (await refusal(cluster, CHAT, ASK | {"reasoning": {"max_tokens": 9}}))[1]
+    for effort in ("", "default"):
+        assert (await refusal(cluster, CHAT, ASK | {"reasoning_effort": effort}))[0] == "reasoning_effort"
+
+
+async def test_an_image_becomes_a_note_only_in_a_tools_result(cluster):
+    model, content = await ChatModel("hermes").start(cluster), [{"type": "image_url", "image_url": {"url": "data:,"}}]
+    await served(cluster, CHAT, ASK | {"messages": [{"role": "tool", "content": content}]})
+    assert "tool:[The tool returned an image, which this model cannot see.]" in model.prompt
+    body = {"messages": [{"role": "user", "content": content}]}
+    assert (await refusal(cluster, CHAT, body))[0] == "messages[0].content[0].type"
 
 
 async def test_too_many_repeated_logprobs_are_refused_before_the_model_runs(cluster):
@@ -131,7 +142,7 @@ async def test_too_many_repeated_logprobs_are_refused_before_the_model_runs(clus
     assert cluster.worker.runner.num_steps == 0
 
 
-@pytest.mark.parametrize("fields", [{"guided_regex": "a"}, {"include_reasoning": False}])
+@pytest.mark.parametrize("fields", [{"guided_regex": "a"}, {"include_reasoning": False}, {"stop_regex": "a"}])
 async def test_messages_refuses_chat_fields_that_would_change_the_answer(cluster, fields):
     await cluster.start()
     status, reply = await cluster.post("/v1/messages", ASK | fields)

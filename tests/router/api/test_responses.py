@@ -14,6 +14,7 @@ from tests.support.agent_model import AgentModel, call
 pytestmark = pytest.mark.usefixtures("fast_workers")
 
 TOOL = {"type": "function", "name": "look", "parameters": CITY}
+MEDIA = [{"type": "input_image"}, {"type": "input_file", "file_data": "JVBERg=="}]
 
 
 async def respond(sdk, stream, **options):
@@ -90,7 +91,7 @@ async def test_every_kind_of_tool_is_called_and_sent_back(cluster, caplog, strea
         {
             "type": "custom",
             "name": "apply_patch",
-            "format": {"type": "grammar", "syntax": "regex", "definition": "x+y"},
+            "format": {"type": "grammar", "syntax": "regex", "definition": r"(?s)a.*\+b|x+y"},
         },
         {"type": "namespace", "name": "maps", "description": "All maps.", "tools": [TOOL]},
         {"type": "tool_search", "execution": "client"},
@@ -105,14 +106,26 @@ async def test_every_kind_of_tool_is_called_and_sent_back(cluster, caplog, strea
     found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [{"type": "function", "name": "rain"}]}
     results = [
         {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "done"},
-        {"type": "function_call_output", "call_id": nested.call_id, "output": [{"type": "input_image"}]},
+        {"type": "function_call_output", "call_id": nested.call_id, "output": MEDIA},
         *(found, found),
     ]
     second = await respond(sdk, stream, input=[{"role": "user", "content": "Go"}, *first.output, *results], tools=tools)
     assert [item.name for item in second.output] == ["rain"]
     assert says in model.prompts[1]
-    assert "an image, which this model cannot see" in model.prompts[1]
+    assert "an image, which this model cannot see.]\n[The tool returned a file, which" in model.prompts[1]
     assert caplog.text.count("hosted tool web_search") == 1
+
+
+async def test_a_custom_tools_input_follows_its_grammar(cluster):
+    await AgentModel(call("dial", {"input": "12x"})).start(cluster)
+    sdk, grammar = openai_sdk(cluster), {"type": "grammar", "syntax": "lark", "definition": "start: /[0-9]{2}[y-z]/"}
+    tools = [{"type": "web_search"}, {"type": "custom", "name": "dial", "format": grammar}]
+    response = await respond(sdk, True, input="Go", tools=tools, max_output_tokens=99.0)
+    assert [item.input for item in response.output] == ["12y"]
+    grammar["definition"] = "start: missing"
+    with pytest.raises(openai.BadRequestError, match="missing") as caught:
+        await respond(sdk, False, input="Go", tools=tools)
+    assert caught.value.param == "tools[1].format"
 
 
 async def test_a_developer_message_stays_where_it_is(cluster):

@@ -29,6 +29,16 @@ def result(call_id):
     return {"role": "tool", "tool_call_id": call_id, "content": f"is {call_id}"}
 
 
+def test_a_user_may_interrupt_tool_calls_where_roles_must_alternate():
+    alternation = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('alternate') if (m.role == 'user') != (loop.index is odd) or not m.content }}{% endfor %}"
+    )
+    request = chat_request(LOOK, [ASK, called("a"), result("a"), {"role": "user", "content": "Stop"}])
+    assert "tool:is aassistant:OK.user:Stop" in Bench("mistral", alternation + TEMPLATES["mistral"]).prompt(request)
+    assert "tool:is auser:Stop" in bench("mistral").prompt(request)
+
+
 @pytest.mark.parametrize(
     ("template", "name"),
     [

@@ -29,6 +29,8 @@ CONVERTED = {
 }
 # These change the prompt, which tests/router/api/test_request_fields.py checks.
 TRUNCATION = {"truncate_prompt_tokens": 1, "truncation_side": "left"}
+# The worker gets this with the grammar, which test_thinking_budget.py checks.
+BUDGET = {"thinking_token_budget": 1}
 LAST_FIELD_OF_THE_FIRST_RELEASE = 19
 
 # A value other than the default for each parameter that must arrive in the runner's Sampling.
@@ -76,12 +78,12 @@ def test_the_proto_the_table_the_client_and_the_worker_have_the_same_parameters(
     in_worker = {field.name for field in dataclasses.fields(step.Sampling)} - DERIVED | STOP_CONDITIONS
     assert in_worker == {row.name for row in PARAMETERS if not row.router_only} - set(CONVERTED)
     added = {field.name for field in SamplingParams.DESCRIPTOR.fields if field.number > LAST_FIELD_OF_THE_FIRST_RELEASE}
-    assert set(ADDED_PARAMETERS) == added & (in_worker | set(CONVERTED))
+    assert set(ADDED_PARAMETERS) == added & (in_worker | set(CONVERTED) | set(BUDGET))
 
 
 def test_the_cases_in_this_file_give_every_parameter_a_value_other_than_its_default():
     given = FORWARDED | {name: options[name] for name, (options, _) in OBEYED.items()}
-    given |= TRUNCATION | {name: value for name, (value, _, _) in CONVERTED.items()}
+    given |= TRUNCATION | BUDGET | {name: value for name, (value, _, _) in CONVERTED.items()}
     assert set(given) == set(ROWS)
     defaults = check_sampling(SamplingParams(), vocabularies.VOCAB_SIZE)
     assert [name for name, value in given.items() if value == getattr(defaults, name)] == []

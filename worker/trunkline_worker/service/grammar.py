@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.service.matchers import RequestGrammar, SequenceGrammar
+from trunkline_worker.service.thinking import ThinkingLimit
 from trunkline_worker.startup.loaded import LoadedModel
 
 _CACHED_GRAMMARS = 32
@@ -46,6 +47,8 @@ class GrammarCompiler:
         If the caller is cancelled, a compilation that has not begun is dropped.
         """
         definition, eos_token_ids = grammar.definition, tuple(grammar.eos_token_ids)
+        budget = grammar.thinking_budget if grammar.HasField("thinking_budget") else None
+        mask_bytes = -(-model.vocab_size // 8)
         tenant, is_wanted = sequences[0].tenant, True
 
         def compile_and_attach() -> None:
@@ -54,10 +57,13 @@ class GrammarCompiler:
                     vocabulary = self._vocabulary(
                         model.tokenizer_files["tokenizer.json"], model.vocab_size, eos_token_ids
                     )
-                request = RequestGrammar(self._matcher(vocabulary, definition), tenant, len(sequences))
+                request = None
+                if definition or budget is None:
+                    request = RequestGrammar(self._matcher(vocabulary, definition), tenant, len(sequences))
                 for sequence in sequences:
                     if is_wanted:
-                        sequence.grammar = SequenceGrammar(request, sequence, mask_bytes=-(-model.vocab_size // 8))
+                        limit = ThinkingLimit(budget, vocabulary, sequence.num_prompt_tokens) if budget else None
+                        sequence.grammar = SequenceGrammar(request, sequence, mask_bytes, limit) if request else limit
             except GrammarError:
                 raise
             except BaseException as error:  # A Rust panic does not derive from Exception.

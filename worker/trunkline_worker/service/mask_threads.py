@@ -17,6 +17,7 @@ from typing import cast
 
 from trunkline_worker.core.masks import MaskRequest
 from trunkline_worker.service.matchers import RequestGrammar, SequenceGrammar
+from trunkline_worker.service.thinking import ThinkingLimit
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,11 @@ class MaskThreads:
         self._lock = threading.Lock()
 
     def compute(self, requests: list[MaskRequest]) -> list[list[bytes] | None]:
+        """A thinking budget's masks are always quick, so they are computed here."""
+        others = iter(self._compute_on_threads([each for each in requests if not _is_budget(each)]))
+        return [each.compute() if _is_budget(each) else next(others) for each in requests]
+
+    def _compute_on_threads(self, requests: list[MaskRequest]) -> list[list[bytes] | None]:
         jobs, quick = [_Job(cast(SequenceGrammar, each.grammar), each) for each in requests], []
         for job in jobs:
             grammar = job.grammar
@@ -130,3 +136,7 @@ class MaskThreads:
                 self._slow_at[request.tenant] = self._clock()
                 self._slow_at.move_to_end(request.tenant)
         grammar.is_busy = False
+
+
+def _is_budget(request: MaskRequest) -> bool:
+    return isinstance(request.grammar, ThinkingLimit)

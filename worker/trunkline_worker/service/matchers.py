@@ -6,6 +6,7 @@ import time
 from llguidance import LLMatcher
 
 from trunkline_worker.core.sequence import Sequence
+from trunkline_worker.service.thinking import ThinkingLimit
 
 # A typical mask takes 0.1 ms. A request has one bucket of CPU time for all its choices, which refills with every
 # mask, and its grammar fails if that runs out.
@@ -56,8 +57,13 @@ class RequestGrammar:
 class SequenceGrammar:
     """Implements the core's `Grammar` protocol for one sequence."""
 
-    def __init__(self, request: RequestGrammar, sequence: Sequence, mask_bytes: int) -> None:
+    masks_from = 0
+
+    def __init__(
+        self, request: RequestGrammar, sequence: Sequence, mask_bytes: int, thinking: ThinkingLimit | None = None
+    ) -> None:
         self.request = request
+        self._thinking = thinking
         self.is_busy = False
         self.is_closed = False
         self._num_prompt_tokens = sequence.num_prompt_tokens
@@ -91,7 +97,7 @@ class SequenceGrammar:
                 break
             masks.append(mask)
         self.request.charge_extra(time.thread_time() - began)
-        return masks
+        return self._thinking.restrict_after(drafts, masks) if self._thinking else masks
 
     def close(self) -> None:
         self.is_closed = True
@@ -109,7 +115,7 @@ class SequenceGrammar:
         self.request.charge_mask(seconds)
         # After an error, a matcher allows the EOS token, which would make a broken output look complete.
         self.request.failed |= self._matcher.is_error()
-        return mask
+        return self._thinking.restrict(token_ids, mask) if self._thinking else mask
 
     def _restart(self, token_ids: list[int]) -> None:
         self._matcher = self.request.matcher.deep_copy()

@@ -36,7 +36,7 @@ _FAILURES = {
     ),
     FinishReason.NO_ALLOWED_TOKEN: errors.invalid(
         "sampling.allowed_token_ids",
-        "no token is left to sample, because the grammar or min_tokens rules out all of these",
+        "no token is left to sample, because the grammar, the thinking budget or min_tokens rules out all of these",
     ),
     FinishReason.ONLY_BAD_WORDS: errors.invalid(
         "sampling.bad_words", "no token is left to sample, because each one that is allowed would complete a bad word"

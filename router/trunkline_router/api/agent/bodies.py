@@ -29,11 +29,16 @@ class Typed(msgspec.Struct, tag_field="type"):
 
 def load(body: JsonFields, kind: type[_Body]) -> _Body:
     """Return the body as `kind`, or raise INVALID_ARGUMENT for the field at fault. Null counts as absent."""
-    given = {name: value for name in kind.__struct_fields__ if (value := body.raw(name)) is not None}
+    given = {name: _as_integer(value) for name in kind.__struct_fields__ if (value := body.raw(name)) is not None}
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         raise invalid(*_explain(str(error))) from None
+
+
+def _as_integer(value: Any) -> Any:
+    """JSON has one number type, so some clients write 16.0 for an integer. A float field takes an integer too."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 def _explain(message: str) -> tuple[str, str]:

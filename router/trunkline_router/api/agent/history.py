@@ -7,13 +7,10 @@ import json
 from dataclasses import dataclass, field
 
 from trunkline_protos.v1 import inference_pb2 as pb
-from trunkline_router.api.agent.bodies import Effort, Json, check_count
+from trunkline_router.api.agent.bodies import Json, check_count
 from trunkline_router.chat.conversation import MAX_TOOLS, check_length
 from trunkline_router.generate.prompt import max_prompt_bytes
 from trunkline_router.text.cancellation import stop_if_cancelled
-
-# The model asked for the image, and a 400 would fail every later turn of the chat too.
-IMAGE_IN_RESULT = "[The tool returned an image, which this model cannot see.]"
 
 
 @dataclass
@@ -73,6 +70,14 @@ class History:
         return self._turns[-1]
 
 
+def left_out(what: str) -> str:
+    """Return the note that stands for media in a tool's result, from which the model can tell the user what it lacks.
+
+    The client keeps the result in its chat, so a 400 would fail every later turn too.
+    """
+    return f"[The tool returned {what}, which this model cannot see.]"
+
+
 def add_tool(request: pb.GenerateRequest, name: str, description: str, schema: Json | None, strict: bool) -> None:
     stop_if_cancelled()
     check_count("tools", len(request.tools) + 1, "tools", MAX_TOOLS)
@@ -80,10 +85,15 @@ def add_tool(request: pb.GenerateRequest, name: str, description: str, schema: J
     request.tools.add(name=name, description=description, parameters_json=parameters, strict=strict)
 
 
-def set_variables(request: pb.GenerateRequest, given: Json, effort: Effort | None, thinks: bool | None) -> None:
-    """Pass the reasoning settings to the chat template. The client's own variables, `given`, override them."""
+def reasoning_variables(effort: str | None, thinks: bool | None) -> Json:
+    """Return the chat template's variables for the reasoning settings. As in vLLM, an effort sets both."""
     if thinks is None and effort is not None:
         thinks = effort != "none"
     settings = {"reasoning_effort": effort, "enable_thinking": thinks}
-    if variables := {name: value for name, value in settings.items() if value is not None} | given:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def set_variables(request: pb.GenerateRequest, given: Json, effort: str | None, thinks: bool | None) -> None:
+    """Pass the reasoning settings to the chat template. The client's own variables, `given`, override them."""
+    if variables := reasoning_variables(effort, thinks) | given:
         request.template.variables_json = json.dumps(variables)

@@ -20,6 +20,17 @@ class ImageBlock(Typed, tag="image"):
     pass
 
 
+class DocumentSource(Struct):
+    type: str
+    data: str = ""
+
+
+class DocumentBlock(Typed, tag="document"):
+    source: DocumentSource
+    title: str | None = None
+    context: str | None = None
+
+
 class ToolReferenceBlock(Typed, tag="tool_reference"):
     tool_name: Name
 
@@ -41,7 +52,7 @@ class ToolUseBlock(Typed, tag="tool_use"):
 
 class ToolResultBlock(Typed, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock | ImageBlock | ToolReferenceBlock] | None = None
+    content: str | list[TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock] | None = None
     is_error: bool | None = None
 
 
@@ -58,7 +69,7 @@ class ToolRemovalBlock(Typed, tag="tool_removal"):
 
 
 class UserMessage(Struct, tag_field="role", tag="user"):
-    content: str | list[TextBlock | ToolResultBlock]
+    content: str | list[TextBlock | ImageBlock | DocumentBlock | ToolResultBlock]
 
 
 class AssistantMessage(Struct, tag_field="role", tag="assistant"):
@@ -93,6 +104,7 @@ class ToolSelection(Struct):
 class ThinkingConfig(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
     display: str | None = None
+    budget_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
 
 
 class SchemaFormat(Typed, tag="json_schema"):

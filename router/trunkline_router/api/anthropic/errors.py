@@ -16,6 +16,7 @@ _TYPES = {
 }
 _FIELDS = (
     (r"^sampling\.stop$", "stop_sequences"),
+    (r"^sampling\.thinking_token_budget$", "thinking.budget_tokens"),
     (r"^sampling\.", ""),
     (r"^output_format(\.json_schema)?$", "output_config.format"),
     (r"^template\.variables_json$", "chat_template_kwargs"),

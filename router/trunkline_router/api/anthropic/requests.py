@@ -9,13 +9,15 @@ from typing import TypeVar
 from trunkline_protos.errors import invalid
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent import hidden_reasoning
-from trunkline_router.api.agent.bodies import array, check_count, load, objects, refusing_surrogates
-from trunkline_router.api.agent.history import IMAGE_IN_RESULT, History, add_tool, set_variables
+from trunkline_router.api.agent.bodies import Typed, array, check_count, load, objects, refusing_surrogates
+from trunkline_router.api.agent.history import History, add_tool, left_out, set_variables
 from trunkline_router.api.agent.serving import Call
 from trunkline_router.api.anthropic import bodies
 from trunkline_router.api.json_body import JsonFields, schema_text
+from trunkline_router.api.other_fields import check_other_fields
 from trunkline_router.chat.conversation import MAX_CHAT_PARTS, MAX_MESSAGES, MAX_TOOLS
 from trunkline_router.generate.sampling import PARAMETERS
+from trunkline_router.generate.thinking_budget import can_bind
 from trunkline_router.text.cancellation import stop_if_cancelled
 
 _Body = TypeVar("_Body", bound=bodies.CountTokensRequest)
@@ -25,17 +27,16 @@ _Message = bodies.UserMessage | bodies.AssistantMessage | bodies.SystemMessage
 _BILLING_HEADER = "x-anthropic-billing-header"
 _NO_EFFECT = ("metadata", "cache_control", "context_management", "service_tier", "speed", "inference_geo")
 # Gateways pass on the fields of chat completions. These would change the answer, so only their defaults are accepted.
+# `check_other_fields` refuses those that chat completions refuse too.
 _CHAT_ONLY: dict[str, tuple[object, ...]] = {
     **{
         row.http_name: (row.default,)
         for row in PARAMETERS
         if row.http_name and row.http_name not in bodies.MessagesRequest.__struct_fields__
     },
-    **dict.fromkeys(("response_format", "structured_outputs", "reasoning_effort", "enable_thinking"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "prompt_logprobs"), ()),
-    "use_beam_search": (False,),
-    "include_reasoning": (True,),
+    **dict.fromkeys(("response_format", "structured_outputs", "json_schema", "regex", "ebnf"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("reasoning", "reasoning_effort", "enable_thinking"), ()),
 }
 _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "any": pb.TOOL_MODE_REQUIRED}
 
@@ -48,11 +49,15 @@ class MessagesCall(Call):
 @refusing_surrogates()
 def read_messages(fields: JsonFields, context: int) -> MessagesCall:
     """Read the body of /v1/messages. No model has a longer context than `context`."""
+    check_other_fields(fields)
     fields.reject_unsupported(_CHAT_ONLY)
     body = _load(fields, bodies.MessagesRequest)
     sampling = pb.SamplingParams(
         temperature=body.temperature, top_p=body.top_p, top_k=body.top_k, seed=body.seed, stop=body.stop_sequences
     )
+    # Validation would compare the budget only with the context, because this `max_tokens` is applied after it.
+    if body.thinking and (budget := body.thinking.budget_tokens) is not None and can_bind(budget, body.max_tokens):
+        sampling.thinking_token_budget = budget
     request = pb.GenerateRequest(
         sampling=sampling, cache_salt=body.cache_salt, priority=body.priority, pool=fields.pool()
     )
@@ -124,12 +129,15 @@ def _add_message(history: History, path: str, message: _Message, removed_tools: 
     if isinstance(message.content, str):
         history.add_text(role, message.content)
         return
+    _check_media(path, message.content)
     for _, run in groupby(message.content, type):
         blocks = list(run)
         if texts := [block.text for block in blocks if isinstance(block, bodies.TextBlock)]:
             history.add_text(role, "\n".join(texts))
         for block in blocks:
             match block:
+                case bodies.ImageBlock() | bodies.DocumentBlock():
+                    history.add_text(role, _text_of(block))
                 case bodies.ThinkingBlock():
                     history.add_reasoning(block.thinking or hidden_reasoning.unpack(path, block.signature))
                 case bodies.ToolUseBlock():
@@ -143,13 +151,31 @@ def _add_message(history: History, path: str, message: _Message, removed_tools: 
                     removed_tools.add(block.tool.name)
 
 
-def _result_text(result: bodies.ToolResultBlock) -> str:
-    def text_of(block: bodies.TextBlock | bodies.ImageBlock | bodies.ToolReferenceBlock) -> str:
-        if isinstance(block, bodies.TextBlock):
-            return block.text
-        return IMAGE_IN_RESULT if isinstance(block, bodies.ImageBlock) else _available(block.tool_name)
+def _check_media(path: str, blocks: Sequence[Typed]) -> None:
+    """Refuse the user's own media. Claude Code puts a file that a tool has read beside that tool's result."""
+    if not any(isinstance(block, bodies.ToolResultBlock) for block in blocks):
+        for index, block in enumerate(blocks):
+            is_file = isinstance(block, bodies.DocumentBlock) and block.source.type != "text"
+            if is_file or isinstance(block, bodies.ImageBlock):
+                kind = block.__struct_config__.tag
+                raise invalid(f"{path}.content[{index}].type", f"{kind!r} is not supported; send text")
 
-    text = "\n".join(map(text_of, result.content)) if isinstance(result.content, list) else result.content or ""
+
+def _text_of(block: bodies.TextBlock | bodies.ImageBlock | bodies.DocumentBlock | bodies.ToolReferenceBlock) -> str:
+    match block:
+        case bodies.TextBlock():
+            return block.text
+        case bodies.ImageBlock():
+            return left_out("an image")
+        case bodies.DocumentBlock():
+            text = block.source.data if block.source.type == "text" else left_out("a file")
+            return "\n".join(filter(None, [block.title, block.context, text]))
+        case bodies.ToolReferenceBlock():
+            return _available(block.tool_name)
+
+
+def _result_text(result: bodies.ToolResultBlock) -> str:
+    text = "\n".join(map(_text_of, result.content)) if isinstance(result.content, list) else result.content or ""
     return f"Error: {text}" if result.is_error else text
 
 

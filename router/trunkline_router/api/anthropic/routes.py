@@ -8,11 +8,11 @@ from trunkline_router.api.agent.serving import answer, count_tokens
 from trunkline_router.api.anthropic.errors import render_error
 from trunkline_router.api.anthropic.replies import MessageReply
 from trunkline_router.api.anthropic.requests import read_count_tokens, read_messages
+from trunkline_router.api.auth import KEY_HEADER
 from trunkline_router.api.http import HttpServer, Route
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
 
-KEY_HEADER = "x-api-key"
 ID_HEADER = "request-id"
 
 

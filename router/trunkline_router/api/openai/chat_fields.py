@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent.bodies import Effort
+from trunkline_router.api.agent.history import left_out, reasoning_variables
 from trunkline_router.api.json_body import JsonFields, convert
 from trunkline_router.chat.conversation import MAX_MESSAGES, MAX_TOOLS, check_length, check_num_parts
 from trunkline_router.generate.prompt import max_prompt_bytes
@@ -14,6 +15,7 @@ MAX_PARTS = 10_000
 _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 _MODES["any"] = pb.TOOL_MODE_REQUIRED  # Mistral's name for "required".
 _EFFORTS = get_args(Effort)
+_MEDIA = {"image_url": "an image", "input_audio": "audio", "file": "a file"}
 
 
 def read_conversation(body: JsonFields, request: pb.GenerateRequest | pb.TokenizeRequest, context: int) -> None:
@@ -61,8 +63,7 @@ def read_tool_choice(body: JsonFields, request: pb.GenerateRequest) -> None:
 
 
 def _reasoning_variables(body: JsonFields) -> dict[str, Any]:
-    """Return the template variables for `reasoning_effort` and `enable_thinking`. As in vLLM, an effort sets both."""
-    variables: dict[str, Any] = {}
+    """Return the template variables for `reasoning_effort`, `enable_thinking` and `reasoning`."""
     # SGLang's object. Some clients send only its switch or its effort.
     given = body.raw("reasoning")
     if isinstance(given, bool | str):
@@ -70,17 +71,20 @@ def _reasoning_variables(body: JsonFields) -> dict[str, Any]:
     else:
         nested = body.child("reasoning")
     nested.reject_unsupported({"exclude": (False,)}, "set include_reasoning to false")
-    for source, key in ((body, "reasoning_effort"), (nested, "reasoning_effort"), (nested, "effort")):
-        if (effort := source.get(key, str)) not in (None, "", "default"):
-            if effort not in _EFFORTS:
-                raise source.invalid(key, f"expected one of {', '.join(_EFFORTS)}")
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    for source, key in ((nested, "enable"), (nested, "enabled"), (body, "enable_thinking")):
-        if (enabled := source.get(key, bool)) is not None:
-            variables["enable_thinking"] = enabled
     advice = "reasoning is always returned in its own field, as it is generated"
     body.reject_unsupported({"separate_reasoning": (True,), "stream_reasoning": (True,)}, advice)  # SGLang's.
-    return variables
+    nested.reject_unsupported({"max_tokens": ()}, "use thinking_token_budget")
+    effort = thinks = None
+    for source, key in ((body, "reasoning_effort"), (nested, "reasoning_effort"), (nested, "effort")):
+        value = source.get(key, str)
+        if value in _EFFORTS:
+            effort = value
+        elif value is not None and not (source is nested and value in ("", "default")):
+            raise source.invalid(key, f"expected one of {', '.join(_EFFORTS)}")
+    for source, key in ((nested, "enable"), (nested, "enabled"), (body, "enable_thinking")):
+        if (enabled := source.get(key, bool)) is not None:
+            thinks = enabled
+    return reasoning_variables(effort, thinks)
 
 
 def _function(parent: JsonFields) -> JsonFields:
@@ -129,7 +133,11 @@ def _content(message: JsonFields) -> str:
         return convert(message.name("content"), "\n".join(content), str)
     texts = []
     for part in message.children("content", MAX_PARTS):
-        if (kind := part.require("type", str)) not in ("text", "input_text", "output_text", "refusal"):
+        if (kind := part.require("type", str)) in _MEDIA and message.raw("role") == "tool":
+            part.skip(kind)
+            texts.append(left_out(_MEDIA[kind]))
+            continue
+        if kind not in ("text", "input_text", "output_text", "refusal"):
             raise part.invalid("type", f"{kind[:40]!r} content is not supported; send text")
         part.skip("cache_control", "prompt_cache_breakpoint")
         texts.append(part.require("refusal" if kind == "refusal" else "text", str))

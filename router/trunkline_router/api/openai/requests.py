@@ -11,8 +11,8 @@ from trunkline_protos.errors import context_too_long, invalid
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.json_body import JsonFields, bounded, convert, schema_text
 from trunkline_router.api.openai.chat_fields import read_conversation, read_tool_choice
-from trunkline_router.api.openai.other_fields import MEDIA_OPTIONS, TEMPLATE_ADVICE, check_other_fields
 from trunkline_router.api.openai.sampling_fields import is_left_empty, read_sampling, read_token_ids
+from trunkline_router.api.other_fields import MEDIA_OPTIONS, TEMPLATE_ADVICE, check_other_fields
 from trunkline_router.generate.prompt import max_prompt_bytes
 from trunkline_router.generate.sampling import integer_range
 from trunkline_router.grammar.builder import check_num_choices

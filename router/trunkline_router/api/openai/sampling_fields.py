@@ -7,7 +7,7 @@ from trunkline_protos.v1.inference_pb2 import SamplingParams
 from trunkline_router.api.json_body import JsonFields, bounded, convert
 from trunkline_router.generate.sampling import PARAMETERS, Kind, Parameter, check_num_items
 
-_MAY_BE_EMPTY = "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "prompt_logprobs"
+_MAY_BE_EMPTY = "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "prompt_logprobs", "thinking_token_budget"
 
 
 def is_left_empty(key: str, value: Any) -> bool:

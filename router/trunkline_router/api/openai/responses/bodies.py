@@ -33,6 +33,14 @@ class InputImage(Typed, tag="input_image"):
     pass
 
 
+class InputFile(Typed, tag="input_file"):
+    pass
+
+
+class InputAudio(Typed, tag="input_audio"):
+    pass
+
+
 class FunctionTool(Typed, tag="function", omit_defaults=True):
     name: Name
     description: str | None = None
@@ -102,7 +110,7 @@ class FunctionCall(Typed, tag="function_call"):
 
 class FunctionCallOutput(Typed, tag="function_call_output"):
     call_id: str
-    output: str | list[InputText | OutputText | PlainText | InputImage]
+    output: str | list[InputText | OutputText | PlainText | InputImage | InputFile | InputAudio]
 
 
 class CustomCall(Typed, tag="custom_tool_call"):

@@ -10,6 +10,7 @@ _FIELDS = (
     (r"^sampling\.max_tokens$", "max_output_tokens"),
     (r"^output_format.*", "text.format"),
     (r"\.parameters_json$", ".parameters"),
+    (r"\.input_format$", ".format"),
 )
 
 

@@ -15,7 +15,8 @@ from trunkline_router.api.agent.reply import Block, Kind, Reply
 from trunkline_router.api.http_errors import HttpError
 from trunkline_router.api.openai.responses.errors import render_error
 from trunkline_router.api.openai.responses.requests import ResponsesCall
-from trunkline_router.api.openai.responses.tools import CUSTOM_INPUT, CallType
+from trunkline_router.api.openai.responses.tools import CallType
+from trunkline_router.chat.conversation import TOOL_INPUT
 from trunkline_router.generate.job import GenerateJob
 from trunkline_router.generate.reply_memory import TEXT_COPIES
 
@@ -187,5 +188,5 @@ def _part(block: Block, text: str) -> Json:
 
 def _custom_input(block: Block, arguments: Json) -> str:
     """Without its one string argument, the tool gets what the model did write, and can say what is wrong."""
-    text = arguments.get(CUSTOM_INPUT)
+    text = arguments.get(TOOL_INPUT)
     return text.encode(errors="replace").decode() if isinstance(text, str) else block.text

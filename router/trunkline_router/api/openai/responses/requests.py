@@ -9,13 +9,13 @@ import msgspec
 from trunkline_protos.errors import invalid
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent import hidden_reasoning
-from trunkline_router.api.agent.bodies import array, check_count, load, objects, refusing_surrogates
-from trunkline_router.api.agent.history import IMAGE_IN_RESULT, History, set_variables
+from trunkline_router.api.agent.bodies import Typed, array, check_count, load, objects, refusing_surrogates
+from trunkline_router.api.agent.history import History, left_out, set_variables
 from trunkline_router.api.agent.serving import Call
 from trunkline_router.api.json_body import JsonFields, schema_text
 from trunkline_router.api.openai.requests import read_shared
 from trunkline_router.api.openai.responses import bodies, tools
-from trunkline_router.chat.conversation import MAX_CHAT_PARTS, MAX_TOOLS
+from trunkline_router.chat.conversation import MAX_CHAT_PARTS, MAX_TOOLS, TOOL_INPUT
 from trunkline_router.text.cancellation import stop_if_cancelled
 
 STATELESS = "this needs stored state, and the server keeps none; send the whole chat in the input of POST /v1/responses"
@@ -23,6 +23,7 @@ STATELESS = "this needs stored state, and the server keeps none; send the whole 
 # A prompt that is too long is refused whatever `truncation` says, and `max_tool_calls` counts only hosted tools.
 _NO_EFFECT = ("store", "client_metadata", "stream_options", "truncation", "max_tool_calls")
 _PART_LISTS = ("content", "summary", "output", "tools")
+_MEDIA: dict[type, str] = {bodies.InputImage: "an image", bodies.InputFile: "a file", bodies.InputAudio: "audio"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +135,7 @@ def _add_item(history: History, toolbox: tools.Toolbox, path: str, item: bodies.
         case bodies.FunctionCall():
             history.add_call(item.call_id, tools.function_name(item.name, item.namespace), item.arguments)
         case bodies.CustomCall():
-            arguments = json.dumps({tools.CUSTOM_INPUT: item.input})
+            arguments = json.dumps({TOOL_INPUT: item.input})
             history.add_call(item.call_id, tools.function_name(item.name, item.namespace), arguments)
         case bodies.SearchCall():
             history.add_call(item.call_id or "", tools.SEARCH_NAME, json.dumps(item.arguments))
@@ -148,10 +149,10 @@ def _add_item(history: History, toolbox: tools.Toolbox, path: str, item: bodies.
             toolbox.add(f"{path}.tools", item.tools, may_repeat=True)
 
 
-def _part_text(part: bodies.InputText | bodies.Refusal | bodies.InputImage) -> str:
+def _part_text(part: Typed) -> str:
     if isinstance(part, bodies.InputText):
         return part.text
-    return part.refusal if isinstance(part, bodies.Refusal) else IMAGE_IN_RESULT
+    return part.refusal if isinstance(part, bodies.Refusal) else left_out(_MEDIA[type(part)])
 
 
 def _echo(body: bodies.ResponsesRequest) -> dict[str, msgspec.Raw]:

@@ -9,9 +9,9 @@ from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent.bodies import Json
 from trunkline_router.api.agent.history import add_tool
 from trunkline_router.api.openai.responses import bodies
+from trunkline_router.chat.conversation import INPUT_SCHEMA
 
 SEARCH_NAME = "tool_search"
-CUSTOM_INPUT = "input"  # The one argument of a custom tool's function.
 
 _HOSTED = (
     "web_search",
@@ -22,12 +22,6 @@ _HOSTED = (
     "programmatic_tool_calling",
     SEARCH_NAME,
 )
-_CUSTOM_SCHEMA = {
-    "type": "object",
-    "properties": {CUSTOM_INPUT: {"type": "string", "description": "The tool's whole input, as free text."}},
-    "required": [CUSTOM_INPUT],
-    "additionalProperties": False,
-}
 _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
@@ -81,7 +75,11 @@ class Toolbox:
         for place, target, description, schema, strict in self._functions(path, tools, None):
             names.append(name := function_name(target.name, target.namespace))
             if name not in self.targets:
-                add_tool(self._request, name, description, schema, strict)
+                if isinstance(schema, bodies.GrammarInput):
+                    add_tool(self._request, name, description, None, strict)
+                    self._request.tools[-1].input_format.CopyFrom(_input_format(schema))
+                else:
+                    add_tool(self._request, name, description, schema, strict)
                 self.targets[name] = target
                 self.paths.append(place)
             elif not may_repeat or self.targets[name] != target:
@@ -90,7 +88,7 @@ class Toolbox:
 
     def _functions(
         self, path: str, tools: Iterable[bodies.Tool], parent: bodies.NamespaceTool | None
-    ) -> Iterator[tuple[str, Target, str, Json | None, bool]]:
+    ) -> Iterator[tuple[str, Target, str, Json | bodies.GrammarInput | None, bool]]:
         namespace = parent.name if parent else None
         for index, tool in enumerate(tools):
             place = f"{path}[{index}]"
@@ -102,12 +100,18 @@ class Toolbox:
                     yield place, target, preface + (tool.description or ""), tool.parameters, bool(tool.strict)
                 case bodies.CustomTool():
                     target = Target(CallType.CUSTOM, tool.name, namespace)
-                    yield place, target, preface + _custom_description(tool), _CUSTOM_SCHEMA, False
+                    schema = tool.format if isinstance(tool.format, bodies.GrammarInput) else INPUT_SCHEMA
+                    yield place, target, preface + _custom_description(tool), schema, False
                 case bodies.SearchTool():
                     target = Target(CallType.SEARCH, SEARCH_NAME, None)
                     yield place, target, tool.description or "", tool.parameters, False
                 case bodies.NamespaceTool():
                     yield from self._functions(f"{place}.tools", tool.tools, tool)
+
+
+def _input_format(given: bodies.GrammarInput) -> pb.OutputFormat:
+    text = given.definition
+    return pb.OutputFormat(regex=text) if given.syntax == "regex" else pb.OutputFormat(grammar=text)
 
 
 def _custom_description(tool: bodies.CustomTool) -> str:

@@ -53,7 +53,6 @@ REFUSALS = (
     ),
     Refusal("structural_tag", "use strict tools, or structured_outputs.grammar", ()),
     Refusal("guided_whitespace_pattern", "use structured_outputs.grammar", ()),
-    Refusal("thinking_token_budget", "use reasoning_effort or max_tokens", (-1,)),
     Refusal("repetition_detection", "use repetition_penalty or max_tokens", ()),
     Refusal("stop_regex", "use stop", ()),
     Refusal("watermarking watermark", "output is never watermarked, so remove it", (False, {"enabled": False})),
@@ -79,7 +78,7 @@ REFUSALS = (
 )
 
 
-def check_other_fields(body: JsonFields, obeyed: Container[str]) -> None:
+def check_other_fields(body: JsonFields, obeyed: Container[str] = ()) -> None:
     """Accept or refuse each field of these tables, except those that the route reads itself."""
     body.skip(*NO_EFFECT)
     for refusal in REFUSALS:
