@@ -5,12 +5,14 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
 
 from trunkline_protos.errors import context_too_long
 from trunkline_protos.v1.inference_pb2 import GenerateResponse
+from trunkline_router.api.auth import KEY_HEADER
 from trunkline_router.api.http import HttpServer, Route
 from trunkline_router.api.json_body import JsonFields
 from trunkline_router.api.json_reply import json_pieces, write_pieces
@@ -43,8 +45,8 @@ class OpenAIRoutes:
         routes = [
             Route("POST", "/v1/chat/completions", partial(self._complete, read_chat)),
             Route("POST", "/v1/completions", partial(self._complete, read_completion)),
-            Route("GET", "/v1/models", self._list_models),
-            Route("GET", "/v1/models/{name:.+}", self._get_model),
+            Route("GET", "/v1/models", self._list_models, key_header=KEY_HEADER),
+            Route("GET", "/v1/models/{name:.+}", self._get_model, key_header=KEY_HEADER),
             Route("POST", "/tokenize", self._tokenize, runs_model=False),
             Route("POST", "/detokenize", self._detokenize, runs_model=False),
         ]
@@ -108,7 +110,7 @@ class OpenAIRoutes:
     async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
         models = sorted(self._dispatcher.registry.models.items())
         cards = [self._card(each, model) for name, model in models for each in (name, *model.aliases)]
-        return web.json_response({"object": "list", "data": cards})
+        return web.json_response({"object": "list", "data": cards, "has_more": False})
 
     async def _get_model(self, request: web.Request, caller: Caller) -> web.Response:
         registry, name = self._dispatcher.registry, request.match_info["name"]
@@ -117,6 +119,8 @@ class OpenAIRoutes:
 
     def _card(self, name: str, model: ServedModel) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "trunkline"}
+        created = datetime.fromtimestamp(self._started, UTC).isoformat()
+        card |= {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}  # Anthropic's.
         return card | {
             "root": model.name,
             "max_model_len": model.max_model_len,
