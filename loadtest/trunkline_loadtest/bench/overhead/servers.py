@@ -1,128 +1,98 @@
-"""The servers that `trunkline bench router` compares, each in its own process, and the fake worker for the router."""
+"""The servers of `trunkline bench router`, each in its own process: a fake worker, a router and a bare gRPC server."""
 
 import asyncio
 import contextlib
+import gc
 import multiprocessing
 import signal
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 import psutil
-import tokenizers
 import uvloop
 
-from trunkline_protos.hashes import files_digest
+from trunkline_loadtest.bench.overhead.fake_worker import MODEL, InstantWorker
+from trunkline_protos.heap import never_keep_large_blocks
 from trunkline_protos.transport.endpoint import ListenConfig
+from trunkline_protos.transport.limits import raise_file_limit
 from trunkline_protos.v1 import inference_pb2 as pb
-from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
-from trunkline_protos.wire import HEARTBEAT_SECONDS, PROTOCOL_VERSION
-from trunkline_router.config import RouterConfig
+from trunkline_protos.v1 import worker_pb2_grpc
+from trunkline_router.config import ANY_TENANT, RouterConfig
 from trunkline_router.server import Router
 
-_MODEL, _TOKEN = "instant", "Ġtoken"
 _START_SECONDS = 120
 
-
-class InstantWorker(worker_pb2_grpc.WorkerServiceServicer):
-    """A fake worker. Each `step` gives every request one token, so each token is one message to a client."""
-
-    def __init__(self) -> None:
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({_TOKEN: 0}, []))
-        tokenizer.decoder = tokenizers.decoders.ByteLevel()
-        self._files = {"tokenizer.json": tokenizer.to_str().encode()}
-        self._outbox: asyncio.Queue[worker_pb2.Step] = asyncio.Queue()
-        self._acknowledged = 0
-        self.remaining: dict[int, int] = {}  # The tokens left to generate, by request id.
-
-    def step(self) -> None:
-        step = worker_pb2.Step(acknowledged_request_id=self._acknowledged)
-        for request_id, count in self.remaining.items():
-            reason = pb.FINISH_REASON_LENGTH if count == 1 else None
-            step.outputs.add(request_id=request_id, token_ids=[0], finish_reason=reason)
-        self.remaining = {request_id: count - 1 for request_id, count in self.remaining.items() if count > 1}
-        self._outbox.put_nowait(step)
-
-    async def Connect(self, request_iterator: Any, context: Any) -> AsyncIterator[worker_pb2.WorkerMessage]:
-        model = worker_pb2.LanguageModel(name=_MODEL, max_model_len=1 << 20, vocab_size=1, page_size=16)
-        model.max_num_seqs, model.tokenizer_digest = 1 << 20, files_digest(self._files)
-        info = pb.WorkerInfo(kv_cache_tokens=1 << 30)
-        yield worker_pb2.WorkerMessage(
-            hello=worker_pb2.Hello(protocol_version=PROTOCOL_VERSION, language_model=model, info=info)
-        )
-        yield worker_pb2.WorkerMessage(snapshot=worker_pb2.Snapshot(last=True))
-        reader = asyncio.create_task(self._read(request_iterator))
-        try:
-            step = worker_pb2.Step()
-            while True:
-                yield worker_pb2.WorkerMessage(step=step)
-                step = worker_pb2.Step()
-                with contextlib.suppress(TimeoutError):
-                    step = await asyncio.wait_for(self._outbox.get(), HEARTBEAT_SECONDS)
-        finally:
-            reader.cancel()
-
-    async def FetchTokenizer(self, request: Any, context: Any) -> AsyncIterator[worker_pb2.FileChunk]:
-        for name, data in self._files.items():
-            yield worker_pb2.FileChunk(name=name, data=data)
-
-    async def Infer(self, request: Any, context: Any) -> NoReturn:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "the benchmark's worker supports only generation")
-        raise AssertionError
-
-    Statistics = ReadMetrics = Infer
-
-    async def _read(self, messages: AsyncIterator[worker_pb2.RouterMessage]) -> None:
-        async for message in messages:
-            for command in message.commands:
-                if command.HasField("submit"):
-                    self.remaining[command.request_id] = command.submit.sampling.max_tokens
-                    self._acknowledged = command.request_id
+_Main = Callable[..., Coroutine[Any, Any, None]]
 
 
-@contextlib.contextmanager
-def server_process(worker_address: str | None) -> Iterator[tuple[psutil.Process, Connection]]:
-    """Start a router for `worker_address`, or a bare gRPC server if it is None.
+@dataclass(frozen=True)
+class Server:
+    process: psutil.Process
+    pipe: Connection
+    grpc_address: str
+    http_address: str
 
-    Yields the process and a pipe, on which the server sends its address once it is ready.
-    """
+    def cpu_seconds(self) -> float:
+        """User and system time, over all threads."""
+        return sum(self.process.cpu_times()[:2])
+
+
+@contextlib.asynccontextmanager
+async def server_process(main: _Main, *arguments: str) -> AsyncIterator[Server]:
+    """Run one of the functions below in a new process, and wait until it is ready."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_main, args=(worker_address, theirs), daemon=True)
+    process = context.Process(target=_run, args=(main, theirs, *arguments), daemon=True)
     process.start()
     theirs.close()
     try:
-        yield psutil.Process(process.pid), ours
+        yield Server(psutil.Process(process.pid), ours, *await asyncio.to_thread(ours.recv))
     finally:
         process.kill()
         process.join()
 
 
-def _main(worker_address: str | None, parent: Connection) -> None:
+def _run(main: _Main, parent: Connection, *arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    uvloop.run(_run_router(worker_address, parent) if worker_address else _run_bare(parent))
+    raise_file_limit()
+    with contextlib.suppress(EOFError):  # The parent has exited.
+        uvloop.run(main(parent, *arguments))
 
 
-async def _serve(address: str, parent: Connection) -> None:
-    parent.send(address)
-    await asyncio.to_thread(parent.poll, None)  # Returns when the parent exits.
+async def run_worker(parent: Connection) -> None:
+    """Run each `Steps` that the parent sends. Several steps are answered with the time of the first."""
+    worker, server = InstantWorker(), grpc.aio.server()
+    worker_pb2_grpc.add_WorkerServiceServicer_to_server(worker, server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    parent.send((f"127.0.0.1:{port}", ""))
+    while True:
+        start = await worker.run(steps := await asyncio.to_thread(parent.recv))
+        if steps.count > 1:
+            parent.send(start)
 
 
-async def _run_router(worker_address: str, parent: Connection) -> None:
-    # The fake worker shares an event loop with all the clients, so its heartbeats can be late.
-    router = Router(RouterConfig(silence_seconds=60))
+async def run_router(parent: Connection, worker_address: str) -> None:
+    """The router is set up as `trunkline router` sets it up, with every metric on and a rate limit."""
+    never_keep_large_blocks()
+    gc.freeze()
+    # The fake worker shares the machine with all the clients, so its heartbeats can be late.
+    router = Router(RouterConfig(silence_seconds=60, vllm_metrics=True, tenant_tokens_per_minute={ANY_TENANT: 1e9}))
     async with router.running(ListenConfig(host="127.0.0.1", grpc_port=0, http_port=0)):
         router.add_worker(worker_address)
         async with asyncio.timeout(_START_SECONDS):
             while not router.dispatcher.registry.models:
                 await asyncio.sleep(0.01)
-        await _serve(router.endpoint.grpc_address, parent)
+        parent.send((router.endpoint.grpc_address, router.endpoint.http_address))
+        await asyncio.to_thread(parent.recv)
 
 
-async def _run_bare(parent: Connection) -> None:
+async def run_bare(parent: Connection) -> None:
     async def stream(request: pb.GenerateRequest, context: Any) -> None:
-        message = pb.GenerateResponse(model=_MODEL, choices=[pb.Choice(text=" token", token_ids=[0])])
+        message = pb.GenerateResponse(model=MODEL, choices=[pb.Choice(text=" token", token_ids=[0])])
         for _ in range(request.sampling.max_tokens):
             await context.write(message)
 
@@ -134,4 +104,5 @@ async def _run_bare(parent: Connection) -> None:
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, {"GenerateStream": handler})])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    await _serve(f"127.0.0.1:{port}", parent)
+    parent.send((f"127.0.0.1:{port}", ""))
+    await asyncio.to_thread(parent.recv)
