@@ -3,11 +3,13 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterable
+from json.encoder import encode_basestring
 from types import TracebackType
 from typing import Any, Self
 
 import msgspec
 from aiohttp import web
+from aiohttp.abc import AbstractStreamWriter
 
 from trunkline_router.api.http_errors import HttpError
 
@@ -24,6 +26,12 @@ compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encod
 def encode_events(events: Iterable[dict[str, Any]]) -> bytes:
     """Encode each JSON object as one `data:` event."""
     return _escaped("".join(f"data: {compact_json(event)}\n\n" for event in events))
+
+
+def encode_string(text: str) -> bytes:
+    """Encode a JSON string exactly as `encode_events` does."""
+    data = encode_basestring(text)
+    return data.encode() if data.isascii() else _escaped(data)
 
 
 def encode_named_events(events: Iterable[dict[str, Any]]) -> bytes:
@@ -50,6 +58,7 @@ class EventStream:
     def __init__(self, request: web.Request, encode_error: Callable[[HttpError], bytes]) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._request = request
+        self._writer: AbstractStreamWriter | None = None
         self._encode_error = encode_error
 
     async def __aenter__(self) -> Self:
@@ -66,8 +75,9 @@ class EventStream:
     async def send(self, data: bytes) -> None:
         """Send encoded events. If the client has disconnected, this cancels the handler."""
         try:
-            if not self.response.prepared:
+            if self._writer is None:
                 await self.response.prepare(self._request)
-            await self.response.write(data)
+                self._writer = self._request.writer
+            await self._writer.write(data)
         except ConnectionError:
             raise asyncio.CancelledError from None  # aiohttp would cancel it a moment later anyway.

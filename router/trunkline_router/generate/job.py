@@ -9,7 +9,7 @@ from trunkline_protos.hashes import page_hashes, root_hash
 from trunkline_protos.v1 import worker_pb2
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 from trunkline_router.config import RouterConfig
-from trunkline_router.generate.output import OutputBuilder
+from trunkline_router.generate.output import OutputBuilder, TextDelta
 from trunkline_router.generate.validation import ValidatedRequest
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
@@ -45,42 +45,43 @@ class GenerateJob:
         )
         self._balancer = model.balancer
         self._streaming = streaming
+        self._wants_prompt_logprobs = sampling.HasField("prompt_logprobs")
         self._log = log
         self._config = config
         self._connection: WorkerConnection | None = None
         self._is_prefilling = False
         self._stall_timer: asyncio.TimerHandle | None = None  # Set while paused.
         self._error: errors.TrunklineError | None = None
-        self._wake = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None  # Set while the handler waits for output.
 
     @property
     def is_finished(self) -> bool:
         """Whether the last response has been taken."""
-        return not (self.output_builder.open_choices or self.output_builder.has_unread_output)
+        return not (self.output_builder.open_choices or self.output_builder.unread_choices)
 
     async def next(self) -> GenerateResponse:
         """Wait for new output and return all of it. Without streaming, wait for the complete response.
 
         The last response is the one with `usage`. A stream gets the tokens generated before an error, then the error.
         """
-        builder = self.output_builder
-        while builder.open_choices and not (self._streaming and builder.has_unread_output):
-            if self._error is not None:
-                try:
-                    raise self._error
-                finally:
-                    self._error = None  # Its traceback refers to this job, and the cycle would keep the reply alive.
-            self._wake.clear()
-            await self._wake.wait()
-        response = builder.take()
-        if not builder.open_choices:
-            self._log.add_timings_and_routing(response)
-        elif self._stall_timer is not None:
-            self._stop_stall_timer()
-            self._send(resume=worker_pb2.Resume())
-        if response.prompt_logprobs:
-            await builder.add_prompt_texts(response)
+        while waiter := self._wait():
+            await waiter
+        response = self.output_builder.take()
+        if self._stall_timer is not None or not self.output_builder.open_choices or self._wants_prompt_logprobs:
+            await self._complete(response)
         return response
+
+    async def next_text(self) -> TextDelta | GenerateResponse:
+        """Like `next`, for a front that sends no token ids and can write plain text more cheaply than a response."""
+        while waiter := self._wait():
+            await waiter
+        taken = self.output_builder.take_text()
+        if isinstance(taken, GenerateResponse):
+            await self._complete(taken)
+        elif self._stall_timer is not None:
+            self._resume()
+        return taken
 
     def start(self, view: WorkerView, request_id: int) -> None:
         """Submit the unfinished choices to a worker, with their tokens so far, so that any worker can resume them."""
@@ -108,7 +109,7 @@ class GenerateJob:
 
     def fail(self, error: errors.TrunklineError) -> None:
         self._error = error
-        self._wake.set()
+        self._wake()
         self.close()
 
     def close(self) -> None:
@@ -119,26 +120,26 @@ class GenerateJob:
         self._balancer.finish(self.ticket)
 
     def on_output(self, connection: WorkerConnection, output: worker_pb2.Output) -> None:
-        builder = self.output_builder
+        builder, index = self.output_builder, output.choice
         if output.HasField("error"):
             self._on_error(connection, errors.from_proto(output.error))
-        elif output.choice in builder.open_choices:
+        elif (choice := builder.open_choices.get(index)) is not None:
             if self._is_prefilling:
                 self._is_prefilling = False
                 connection.view.prefilled(self.ticket)
             try:
-                count = builder.add(output)
+                count = builder.add(index, output)
             except errors.TrunklineError as error:  # The reply has no room for it.
                 self.fail(error.with_traceback(None))
                 return
-            self._log.on_tokens(output.choice, count)
+            self._log.on_tokens(index, count)
             if (vllm := self._log.vllm) is not None:
-                vllm.on_output(output.choice, count, output.cached_tokens, builder.finish_reason(output.choice))
+                vllm.on_output(index, count, output.cached_tokens, choice.finish_reason)
             self.ticket.generated_tokens = builder.num_tokens
-            if output.choice not in builder.open_choices:
+            if choice.finish_reason:
                 self._end_choice(output)
-            if self._streaming or not builder.open_choices:
-                self._wake.set()
+            if self._waiter is not None and (self._streaming or not builder.open_choices):
+                self._wake()
             if self._streaming and builder.num_unread_tokens > self._config.max_unread_tokens:
                 self._pause()
 
@@ -146,6 +147,33 @@ class GenerateJob:
         """Requeue the request, because its worker crashed, froze or drained."""
         self._log.on_requeued(loss)
         self._requeue(loss != DRAIN and self._stall_timer is None)  # A paused request cannot have caused the crash.
+
+    def _wait(self) -> asyncio.Future[None] | None:
+        """Return a future to wait for, or None if there is output to take."""
+        builder = self.output_builder
+        if not builder.open_choices or (self._streaming and builder.unread_choices):
+            return None
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None  # Its traceback refers to this job, and the cycle would keep the reply alive.
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.cancelled():
+            waiter.set_result(None)
+
+    async def _complete(self, response: GenerateResponse) -> None:
+        """Add what only some responses have, and resume the request if it was paused."""
+        if not self.output_builder.open_choices:
+            self._log.add_timings_and_routing(response)
+        elif self._stall_timer is not None:
+            self._resume()
+        if response.prompt_logprobs:
+            await self.output_builder.add_prompt_texts(response)
 
     def _on_error(self, connection: WorkerConnection, error: errors.TrunklineError) -> None:
         """Fail the request, unless the error has a retry delay, which means that another worker may take it."""
@@ -174,8 +202,12 @@ class GenerateJob:
         if self._connection is not None and self._stall_timer is None:
             seconds = self._config.stall_seconds
             error = errors.TrunklineError(grpc.StatusCode.ABORTED, f"the client read nothing for {seconds:g} s")
-            self._stall_timer = asyncio.get_running_loop().call_later(seconds, self.fail, error)
+            self._stall_timer = self._loop.call_later(seconds, self.fail, error)
             self._send(pause=worker_pb2.Pause())
+
+    def _resume(self) -> None:
+        self._stop_stall_timer()
+        self._send(resume=worker_pb2.Resume())
 
     def _stop_stall_timer(self) -> None:
         if self._stall_timer is not None:

@@ -1,7 +1,7 @@
 """Incremental detokenization of one choice, with stop strings."""
 
-import codecs
 from bisect import bisect_left
+from codecs import utf_8_decode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -36,16 +36,16 @@ class Detokenizer:
         self.stopped = False
         self._pieces = pieces
         self._stops = sorted(options.stops)
+        self._stop_initials = {stop[0] for stop in options.stops}
         self._options = options
         self._num_tokens = 0
         self._held = ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         tail = b""
         for token_id in reversed(prompt):
             if len(tail := pieces.visible(token_id) + tail) >= _MAX_INCOMPLETE_BYTES:
                 break
-        self._decoder.decode(tail)
-        self._is_inside_prompt_character = bool(self._decoder.getstate()[0])
+        self._incomplete = tail[utf_8_decode(tail, "replace")[1] :]  # The first bytes of a character.
+        self._is_inside_prompt_character = bool(self._incomplete)
         self._strip_space = pieces.strips_first_space and not tail
 
     def push(self, token_id: int) -> str:
@@ -54,13 +54,18 @@ class Detokenizer:
         piece = b"" if token_id in self._options.hidden else self._pieces.raw(token_id)
         if self._strip_space and piece:
             piece, self._strip_space = piece.removeprefix(b" "), False
-        return self._release(self._decoder.decode(piece))
+        data = self._incomplete + piece
+        text, num_decoded = utf_8_decode(data, "replace")
+        self._incomplete = data[num_decoded:]
+        if self._held or self._is_inside_prompt_character or (self._stops and not self._stop_initials.isdisjoint(text)):
+            return self._release(text)
+        return text
 
     def flush(self) -> str:
         """Return the text that is still held back, at the end of the choice."""
         if self.stopped:
             return ""
-        text = self._release(self._decoder.decode(b"", final=True))
+        text, self._incomplete = self._release(self._incomplete.decode(errors="replace")), b""
         text, self._held = text + self._held, ""
         return text
 

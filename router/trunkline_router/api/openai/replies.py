@@ -11,6 +11,8 @@ from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.json_reply import LargeItems
 from trunkline_router.api.openai.logprobs import LogprobWriter, logprob_of, prompt_entry
 from trunkline_router.api.openai.requests import CompletionRequest
+from trunkline_router.api.sse import encode_events, encode_string
+from trunkline_router.generate.output import TextDelta
 from trunkline_router.generate.validation import ValidatedRequest
 from trunkline_router.text.detokenizer import Detokenizer, DetokenizerOptions
 
@@ -79,7 +81,15 @@ class ReplyBuilder:
         self._items_per_token = 2 + sampling.logprobs if sampling.HasField("logprobs") else 1
         # A text completion repeats what it says of the prompt in each choice.
         self._repeated_tokens = self._prompt_tokens * (1 if call.is_chat else requests[0].n)
+        self._event_start = encode_events([self._head]).removesuffix(b"}\n\n") + b',"choices":[{"index":'
+        usage = b',"usage":null' if call.include_usage else b""
+        self._event_end = b',"logprobs":null,"finish_reason":null}]%b}\n\n' % usage
         self._check_repeated_bytes()
+
+    @property
+    def takes_text_deltas(self) -> bool:
+        """Whether `text_event` can be used. It writes neither token ids nor usage."""
+        return not (self._call.return_token_ids or self._call.continuous_usage)
 
     def _check_repeated_bytes(self) -> None:
         call, first = self._call, self._requests[0]
@@ -123,6 +133,19 @@ class ReplyBuilder:
             if self._call.include_usage:
                 chunk["usage"] = self._usage() if self._call.continuous_usage else None
             yield chunk
+
+    def text_event(self, delta: TextDelta) -> bytes:
+        """Return the event that `chunks` would give for the only prompt. Only its text is encoded, which is quicker."""
+        self._completion_tokens += delta.num_tokens
+        text = encode_string(delta.text)
+        if not self._call.is_chat:
+            body = b'"text":' + text
+        elif delta.reasoning and self._call.include_reasoning:
+            content, reasoning = b'"content":%b,' % text if delta.text else b"", encode_string(delta.reasoning)
+            body = b'"delta":{%b"reasoning":%b,"reasoning_content":%b}' % (content, reasoning, reasoning)
+        else:
+            body = b'"delta":{"content":%b}' % text
+        return b"%b%d,%b%b" % (self._event_start, delta.index, body, self._event_end)
 
     def last_chunks(self) -> list[Json]:
         """Return the usage chunk that ends a stream, if the client asked for it."""

@@ -22,6 +22,7 @@ from trunkline_router.api.sse import EventStream, compact_json, encode_events
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.generate.job import GenerateJob
+from trunkline_router.generate.output import TextDelta
 from trunkline_router.generate.reply_memory import ReplyMemory
 from trunkline_router.generate.sampling import check_vocabulary
 from trunkline_router.workers.models import ServedModel
@@ -61,7 +62,7 @@ class OpenAIRoutes:
     async def _reply_at_once(
         self, request: web.Request, call: CompletionRequest, caller: Caller, memory: ReplyMemory
     ) -> web.StreamResponse:
-        async with self._generate(call, caller, memory) as (reply, responses):
+        async with self._generate(call, caller, memory) as (reply, jobs), contextlib.aclosing(_merge(jobs)) as responses:
             finished = {index: response async for index, response in responses}
         is_large = reply.is_large(finished.values())
         body = reply.whole([finished[index] for index in sorted(finished)], is_large)
@@ -74,19 +75,24 @@ class OpenAIRoutes:
         self, request: web.Request, call: CompletionRequest, caller: Caller, memory: ReplyMemory
     ) -> web.StreamResponse:
         stream = EventStream(request, lambda error: encode_events([render_error(error)]))
-        async with stream, self._generate(call, caller, memory) as (reply, responses):
-            async for index, response in responses:
-                if reply.is_large([response]):
-                    await write_pieces(stream.send, _event_pieces(reply.chunks(index, response, is_large=True)))
-                else:
-                    await stream.send(encode_events(reply.chunks(index, response, is_large=False)))
+        async with stream, self._generate(call, caller, memory) as (reply, jobs):
+            if len(jobs) == 1 and reply.takes_text_deltas:
+                while not jobs[0].is_finished:
+                    if isinstance(taken := await jobs[0].next_text(), TextDelta):
+                        await stream.send(reply.text_event(taken))
+                    else:
+                        await _send_chunks(stream, reply, 0, taken)
+            else:
+                async with contextlib.aclosing(_merge(jobs)) as responses:
+                    async for index, response in responses:
+                        await _send_chunks(stream, reply, index, response)
             await stream.send(encode_events(reply.last_chunks()) + _DONE_EVENT)
         return stream.response
 
     @contextlib.asynccontextmanager
     async def _generate(
         self, call: CompletionRequest, caller: Caller, memory: ReplyMemory
-    ) -> AsyncIterator[tuple[ReplyBuilder, _Responses]]:
+    ) -> AsyncIterator[tuple[ReplyBuilder, list[GenerateJob]]]:
         """Run a job for each of the call's prompts. If one is rejected or fails, all of them are cancelled."""
         # Token ids are counted before any is admitted. Text and truncated prompts are counted as they become known.
         if not call.requests[0].sampling.truncate_prompt_tokens:
@@ -102,8 +108,7 @@ class OpenAIRoutes:
                 prompt_tokens += len(jobs[-1].request.prompt)
                 check_repeated_logprobs(call, prompt_tokens)
                 caller = replace(caller, earlier_charge=caller.earlier_charge + jobs[-1].ticket.charge)
-            reply = ReplyBuilder(call, [job.request for job in jobs])
-            yield reply, await stack.enter_async_context(contextlib.aclosing(_merge(jobs)))
+            yield ReplyBuilder(call, [job.request for job in jobs]), jobs
 
     async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
         models = sorted(self._dispatcher.registry.models.items())
@@ -179,6 +184,13 @@ async def _merge(jobs: Sequence[GenerateJob]) -> _Responses:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def _send_chunks(stream: EventStream, reply: ReplyBuilder, index: int, response: GenerateResponse) -> None:
+    if reply.is_large([response]):
+        await write_pieces(stream.send, _event_pieces(reply.chunks(index, response, is_large=True)))
+    else:
+        await stream.send(encode_events(reply.chunks(index, response, is_large=False)))
 
 
 def _event_pieces(events: Iterable[Json]) -> Iterator[str]:
