@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import AsyncIterator, Coroutine
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from opentelemetry.trace import Tracer
 from prometheus_client import CollectorRegistry
 
 from trunkline_protos.errors import TrunklineError
+from trunkline_protos.heap import never_keep_large_blocks
 from trunkline_protos.transport.endpoint import Endpoint, ListenConfig
 from trunkline_protos.wire import REQUEST_ID_KEY
 from trunkline_router.api.about.ports import ports_header
@@ -33,6 +35,15 @@ from trunkline_router.dispatch import Dispatcher
 from trunkline_router.telemetry.metrics import RouterMetrics
 
 _GRPC_WINDOW_BYTES = 1 << 20
+
+
+def tune_memory() -> None:
+    """Set up the allocator and the garbage collector of a process that will run a router."""
+    never_keep_large_blocks()
+    gc.freeze()  # Parsing large JSON sets off full collections, which need not walk the imported modules.
+    # Each step makes a dozen short-lived objects for each stream, and by default 700 start a collection. The lower
+    # thresholds of the older generations keep full collections about as frequent as before.
+    gc.set_threshold(20_000, 1, 1)
 
 
 class Router:

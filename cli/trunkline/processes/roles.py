@@ -13,7 +13,6 @@ from prometheus_client import CollectorRegistry
 from trunkline.processes import ranks
 from trunkline.processes.config import ProcessConfig
 from trunkline.processes.lifecycle import ServerContext, until_first
-from trunkline_protos.heap import never_keep_large_blocks
 from trunkline_protos.transport.endpoint import Endpoint, ListenConfig
 from trunkline_protos.wire import is_loopback
 from trunkline_router.config import RouterConfig
@@ -64,10 +63,9 @@ async def drain_on_sigterm(role: "Router | Worker", terminating: asyncio.Event, 
 
 def new_router(config: RouterConfig, context: ServerContext) -> "Router":
     """Builds the router of this process, and sets up the process's memory for large requests."""
-    from trunkline_router.server import Router
+    from trunkline_router.server import Router, tune_memory
 
-    never_keep_large_blocks()
-    gc.freeze()  # Parsing large JSON sets off full collections, which need not walk the imported modules.
+    tune_memory()
     return Router(config, context.tracer)
 
 

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import msgspec
 from aiohttp import web
-from aiohttp.abc import AbstractStreamWriter
 
 from trunkline_router.api.http_errors import HttpError
 
@@ -58,7 +57,8 @@ class EventStream:
     def __init__(self, request: web.Request, encode_error: Callable[[HttpError], bytes]) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._request = request
-        self._writer: AbstractStreamWriter | None = None
+        self._protocol = request.protocol
+        self._transport: asyncio.Transport | None = None  # Set once the headers of a chunked response are sent.
         self._encode_error = encode_error
 
     async def __aenter__(self) -> Self:
@@ -75,9 +75,21 @@ class EventStream:
     async def send(self, data: bytes) -> None:
         """Send encoded events. If the client has disconnected, this cancels the handler."""
         try:
-            if self._writer is None:
+            if not self.response.prepared:
                 await self.response.prepare(self._request)
-                self._writer = self._request.writer
-            await self._writer.write(data)
+                if self.response.headers.get("Transfer-Encoding") == "chunked":  # HTTP/1.0 has no chunks.
+                    self._transport = self._request.transport
+            await self.response.write(data)
+            if self._protocol.writing_paused:  # aiohttp would wait only after 64 KiB that it wrote itself.
+                await self._request.writer.drain()
         except ConnectionError:
             raise asyncio.CancelledError from None  # aiohttp would cancel it a moment later anyway.
+
+    def is_writable(self) -> bool:
+        """Whether `send_now` may be called: the stream has begun, and its client is there and keeps up."""
+        return not (self._transport is None or self._protocol.writing_paused or self._transport.is_closing())
+
+    def send_now(self, data: bytes) -> None:
+        """Send encoded events, of which there must be at least one, as a chunk."""
+        assert self._transport is not None
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))

@@ -1,6 +1,7 @@
 """One generation request, from the router's queue to its last token, including failover between workers."""
 
 import asyncio
+from typing import Protocol
 
 import grpc
 
@@ -17,6 +18,14 @@ from trunkline_router.telemetry.request_log import RequestLog
 from trunkline_router.workers.connection import DRAIN, WorkerConnection
 
 
+class TextSink(Protocol):
+    """A stream that can be written to without waiting, which saves waking its handler for every token."""
+
+    def is_writable(self) -> bool: ...
+
+    def write(self, taken: TextDelta | GenerateResponse) -> None: ...
+
+
 class GenerateJob:
     """Connects a worker's outputs to the client's handler.
 
@@ -28,6 +37,7 @@ class GenerateJob:
         sampling, model = request.sampling, request.model
         self.request = request
         self.output_builder = OutputBuilder(request)
+        self.sink: TextSink | None = None  # While `next` waits, it gets what `OutputBuilder.take_text` returns.
         # Prompt logprobs need the whole prompt computed. Otherwise only its last token must be.
         reusable = [] if sampling.HasField("prompt_logprobs") else request.prompt[:-1]
         self.ticket = Ticket(
@@ -45,7 +55,6 @@ class GenerateJob:
         )
         self._balancer = model.balancer
         self._streaming = streaming
-        self._wants_prompt_logprobs = sampling.HasField("prompt_logprobs")
         self._log = log
         self._config = config
         self._connection: WorkerConnection | None = None
@@ -54,6 +63,7 @@ class GenerateJob:
         self._error: errors.TrunklineError | None = None
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None  # Set while the handler waits for output.
+        self._is_push_due = False
 
     @property
     def is_finished(self) -> bool:
@@ -65,23 +75,24 @@ class GenerateJob:
 
         The last response is the one with `usage`. A stream gets the tokens generated before an error, then the error.
         """
-        while waiter := self._wait():
-            await waiter
-        response = self.output_builder.take()
-        if self._stall_timer is not None or not self.output_builder.open_choices or self._wants_prompt_logprobs:
-            await self._complete(response)
-        return response
-
-    async def next_text(self) -> TextDelta | GenerateResponse:
-        """Like `next`, for a front that sends no token ids and can write plain text more cheaply than a response."""
-        while waiter := self._wait():
-            await waiter
-        taken = self.output_builder.take_text()
-        if isinstance(taken, GenerateResponse):
-            await self._complete(taken)
+        builder = self.output_builder
+        while builder.open_choices and not (self._streaming and builder.unread_choices):
+            if self._error is not None:
+                try:
+                    raise self._error
+                finally:
+                    self._error = None  # Its traceback refers to this job, and the cycle would keep the reply alive.
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        response = builder.take()
+        if not builder.open_choices:
+            self._log.add_timings_and_routing(response)
         elif self._stall_timer is not None:
-            self._resume()
-        return taken
+            self._stop_stall_timer()
+            self._send(resume=worker_pb2.Resume())
+        if builder.has_prompt_logprobs and response.prompt_logprobs:
+            await builder.add_prompt_texts(response)
+        return response
 
     def start(self, view: WorkerView, request_id: int) -> None:
         """Submit the unfinished choices to a worker, with their tokens so far, so that any worker can resume them."""
@@ -138,7 +149,11 @@ class GenerateJob:
             self.ticket.generated_tokens = builder.num_tokens
             if choice.finish_reason:
                 self._end_choice(output)
-            if self._waiter is not None and (self._streaming or not builder.open_choices):
+            if self.sink is not None:
+                if not self._is_push_due:  # The rest of the worker's message may have more for this request.
+                    self._is_push_due = True
+                    self._loop.call_soon(self._push, self.sink)
+            elif self._streaming or not builder.open_choices:
                 self._wake()
             if self._streaming and builder.num_unread_tokens > self._config.max_unread_tokens:
                 self._pause()
@@ -148,32 +163,19 @@ class GenerateJob:
         self._log.on_requeued(loss)
         self._requeue(loss != DRAIN and self._stall_timer is None)  # A paused request cannot have caused the crash.
 
-    def _wait(self) -> asyncio.Future[None] | None:
-        """Return a future to wait for, or None if there is output to take."""
-        builder = self.output_builder
-        if not builder.open_choices or (self._streaming and builder.unread_choices):
-            return None
-        if self._error is not None:
-            try:
-                raise self._error
-            finally:
-                self._error = None  # Its traceback refers to this job, and the cycle would keep the reply alive.
-        self._waiter = self._loop.create_future()
-        return self._waiter
+    def _push(self, sink: TextSink) -> None:
+        """Write the unread output straight to the sink if the handler is only waiting, and else leave it to `next`."""
+        self._is_push_due = False
+        is_idle = self._waiter is not None and not self._waiter.done() and self._stall_timer is None
+        if is_idle and sink.is_writable() and (taken := self.output_builder.take_text()):
+            sink.write(taken)
+        else:
+            self._wake()
 
     def _wake(self) -> None:
         waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.cancelled():
             waiter.set_result(None)
-
-    async def _complete(self, response: GenerateResponse) -> None:
-        """Add what only some responses have, and resume the request if it was paused."""
-        if not self.output_builder.open_choices:
-            self._log.add_timings_and_routing(response)
-        elif self._stall_timer is not None:
-            self._resume()
-        if response.prompt_logprobs:
-            await self.output_builder.add_prompt_texts(response)
 
     def _on_error(self, connection: WorkerConnection, error: errors.TrunklineError) -> None:
         """Fail the request, unless the error has a retry delay, which means that another worker may take it."""
@@ -204,10 +206,6 @@ class GenerateJob:
             error = errors.TrunklineError(grpc.StatusCode.ABORTED, f"the client read nothing for {seconds:g} s")
             self._stall_timer = self._loop.call_later(seconds, self.fail, error)
             self._send(pause=worker_pb2.Pause())
-
-    def _resume(self) -> None:
-        self._stop_stall_timer()
-        self._send(resume=worker_pb2.Resume())
 
     def _stop_stall_timer(self) -> None:
         if self._stall_timer is not None:

@@ -131,13 +131,16 @@ class OutputBuilder:
             response.usage.completion_tokens = self.num_tokens
         return response
 
-    def take_text(self) -> TextDelta | GenerateResponse:
-        """Like `take`, but it builds no message where a `TextDelta` says as much."""
+    def take_text(self) -> TextDelta | GenerateResponse | None:
+        """Like `take`, but it builds no message where a `TextDelta` says as much.
+
+        It takes nothing, and returns None, if the output has logprobs, begins or ends a choice, or is of several.
+        """
         if self._wants_logprobs or len(self.unread_choices) != 1:
-            return self.take()
+            return None
         ((index, state),) = self.unread_choices.items()
-        if state.finish_reason or not state.num_taken:  # Fronts add more to a choice's first and last messages.
-            return self.take()
+        if state.finish_reason or not state.num_taken:
+            return None
         reasoning = ""
         if state.parser is not None:
             state.parser.move_deltas_to(parsed := Choice())

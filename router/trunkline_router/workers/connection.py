@@ -1,7 +1,7 @@
 """The router's end of its stream to one worker. All generation requests to that worker share the stream."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -178,7 +178,7 @@ class WorkerConnection:
         if view.index.num_reported != step.load.cached_pages and self._snapshot is None:
             self._snapshot, self._unsent.resend_snapshot = [], True
             self._has_unsent.set()
-        for output in step.outputs:
+        for output in _merged(step.outputs) if len(step.outputs) > len(self.receivers) else step.outputs:
             if receiver := self.receivers.get(output.request_id):
                 receiver.on_output(self, output)
         return True
@@ -200,6 +200,20 @@ class WorkerConnection:
             self._silent_seconds += 1
         self._loss = FREEZE
         raise WorkerConnectionError(f"it has sent no heartbeat for {limit} s")
+
+
+def _merged(outputs: Iterable[worker_pb2.Output]) -> list[worker_pb2.Output]:
+    """Merge each choice's outputs in steps that the worker joined, so that a router that is behind has less to do."""
+    merged = []
+    firsts: dict[tuple[int, int], worker_pb2.Output] = {}
+    for output in outputs:
+        if output.finish_reason or output.HasField("error"):
+            merged.append(output)
+        elif (first := firsts.setdefault((output.request_id, output.choice), output)) is output:
+            merged.append(output)
+        else:
+            first.MergeFrom(output)
+    return merged
 
 
 def load_from_proto(load: worker_pb2.Load) -> Load:

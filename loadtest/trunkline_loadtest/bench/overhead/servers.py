@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import multiprocessing
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -15,13 +14,12 @@ import psutil
 import uvloop
 
 from trunkline_loadtest.bench.overhead.fake_worker import MODEL, InstantWorker
-from trunkline_protos.heap import never_keep_large_blocks
 from trunkline_protos.transport.endpoint import ListenConfig
 from trunkline_protos.transport.limits import raise_file_limit
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.v1 import worker_pb2_grpc
 from trunkline_router.config import ANY_TENANT, RouterConfig
-from trunkline_router.server import Router
+from trunkline_router.server import Router, tune_memory
 
 _START_SECONDS = 120
 
@@ -77,8 +75,7 @@ async def run_worker(parent: Connection) -> None:
 
 async def run_router(parent: Connection, worker_address: str) -> None:
     """The router is set up as `trunkline router` sets it up, with every metric on and a rate limit."""
-    never_keep_large_blocks()
-    gc.freeze()
+    tune_memory()
     # The fake worker shares the machine with all the clients, so its heartbeats can be late.
     router = Router(RouterConfig(silence_seconds=60, vllm_metrics=True, tenant_tokens_per_minute={ANY_TENANT: 1e9}))
     async with router.running(ListenConfig(host="127.0.0.1", grpc_port=0, http_port=0)):

@@ -34,6 +34,21 @@ _LISTED_TOKEN_BYTES = 40  # A Python integer and its place in a list.
 _Responses = AsyncGenerator[tuple[int, GenerateResponse]]  # Each response comes with the index of its prompt.
 
 
+class _EventSink:
+    """Writes the chunks of a request that has one prompt."""
+
+    def __init__(self, stream: EventStream, reply: ReplyBuilder) -> None:
+        self.is_writable = stream.is_writable
+        self._stream = stream
+        self._reply = reply
+
+    def write(self, taken: TextDelta | GenerateResponse) -> None:
+        if isinstance(taken, TextDelta):
+            self._stream.send_now(self._reply.text_event(taken))
+        else:
+            self._stream.send_now(encode_events(self._reply.chunks(0, taken, is_large=False)))
+
+
 class OpenAIRoutes:
     """Registers the routes and handles their requests."""
 
@@ -62,7 +77,7 @@ class OpenAIRoutes:
     async def _reply_at_once(
         self, request: web.Request, call: CompletionRequest, caller: Caller, memory: ReplyMemory
     ) -> web.StreamResponse:
-        async with self._generate(call, caller, memory) as (reply, jobs), contextlib.aclosing(_merge(jobs)) as responses:
+        async with self._generate(call, caller, memory) as (reply, responses):
             finished = {index: response async for index, response in responses}
         is_large = reply.is_large(finished.values())
         body = reply.whole([finished[index] for index in sorted(finished)], is_large)
@@ -75,24 +90,19 @@ class OpenAIRoutes:
         self, request: web.Request, call: CompletionRequest, caller: Caller, memory: ReplyMemory
     ) -> web.StreamResponse:
         stream = EventStream(request, lambda error: encode_events([render_error(error)]))
-        async with stream, self._generate(call, caller, memory) as (reply, jobs):
-            if len(jobs) == 1 and reply.takes_text_deltas:
-                while not jobs[0].is_finished:
-                    if isinstance(taken := await jobs[0].next_text(), TextDelta):
-                        await stream.send(reply.text_event(taken))
-                    else:
-                        await _send_chunks(stream, reply, 0, taken)
-            else:
-                async with contextlib.aclosing(_merge(jobs)) as responses:
-                    async for index, response in responses:
-                        await _send_chunks(stream, reply, index, response)
+        async with stream, self._generate(call, caller, memory, stream) as (reply, responses):
+            async for index, response in responses:
+                if reply.is_large([response]):
+                    await write_pieces(stream.send, _event_pieces(reply.chunks(index, response, is_large=True)))
+                else:
+                    await stream.send(encode_events(reply.chunks(index, response, is_large=False)))
             await stream.send(encode_events(reply.last_chunks()) + _DONE_EVENT)
         return stream.response
 
     @contextlib.asynccontextmanager
     async def _generate(
-        self, call: CompletionRequest, caller: Caller, memory: ReplyMemory
-    ) -> AsyncIterator[tuple[ReplyBuilder, list[GenerateJob]]]:
+        self, call: CompletionRequest, caller: Caller, memory: ReplyMemory, stream: EventStream | None = None
+    ) -> AsyncIterator[tuple[ReplyBuilder, _Responses]]:
         """Run a job for each of the call's prompts. If one is rejected or fails, all of them are cancelled."""
         # Token ids are counted before any is admitted. Text and truncated prompts are counted as they become known.
         if not call.requests[0].sampling.truncate_prompt_tokens:
@@ -108,7 +118,10 @@ class OpenAIRoutes:
                 prompt_tokens += len(jobs[-1].request.prompt)
                 check_repeated_logprobs(call, prompt_tokens)
                 caller = replace(caller, earlier_charge=caller.earlier_charge + jobs[-1].ticket.charge)
-            yield ReplyBuilder(call, [job.request for job in jobs]), jobs
+            reply = ReplyBuilder(call, [job.request for job in jobs])
+            if stream is not None and len(jobs) == 1 and reply.takes_text_deltas:
+                jobs[0].sink = _EventSink(stream, reply)
+            yield reply, await stack.enter_async_context(contextlib.aclosing(_merge(jobs)))
 
     async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
         models = sorted(self._dispatcher.registry.models.items())
@@ -184,13 +197,6 @@ async def _merge(jobs: Sequence[GenerateJob]) -> _Responses:
     finally:
         for task in tasks:
             task.cancel()
-
-
-async def _send_chunks(stream: EventStream, reply: ReplyBuilder, index: int, response: GenerateResponse) -> None:
-    if reply.is_large([response]):
-        await write_pieces(stream.send, _event_pieces(reply.chunks(index, response, is_large=True)))
-    else:
-        await stream.send(encode_events(reply.chunks(index, response, is_large=False)))
 
 
 def _event_pieces(events: Iterable[Json]) -> Iterator[str]:
