@@ -52,14 +52,14 @@ def admit(
 
         # The queue may grow to twice its limit for a request whose tenant is within its fair share, counting only what
         # is ahead of it. One tenant's flood then keeps out neither other tenants nor its own higher priorities.
-        limit, total = config.max_queued_tokens, queue.tokens + ticket.charge
+        limit, total = config.max_queued_tokens, queue.tokens + queue.tokens_elsewhere + ticket.charge
         is_within_share = tokens_ahead + ticket.charge <= limit * queue.fair_share(ticket.tenant)
         if total > (2 * limit if is_within_share else limit):
             if ticket.earlier_charge and ticket.earlier_charge + ticket.charge > limit:
                 raise invalid(
                     "prompt", f"these prompts can never fit the queue (--max-queued-tokens {limit}); send fewer"
                 )
-            problem = f"the queue holds {queue.tokens:.0f} tokens, and this request needs {ticket.charge:.0f} more"
+            problem = f"the queue holds {total - ticket.charge:.0f} tokens, and this request needs {ticket.charge:.0f} more"
             raise RefusalError("queue_full", f"{problem} (--max-queued-tokens {limit})", wait * (total - limit) / total)
         is_too_long = not ticket.is_batch and not ticket.earlier_charge and queue and wait > config.max_queue_seconds
         if is_too_long and (tokens_ahead or not any(view.will_owe_share(ticket) for view in views)):

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
@@ -13,6 +13,8 @@ from trunkline_router.scheduling.ticket import Ticket
 _MAX_OVERTAKES = 8
 _HEADROOM = 0.3  # As a fraction of the running load that belongs to other tenants.
 _USAGE_WINDOW = 200  # The number of started requests over which a tenant's recent usage decays.
+
+Backlog = dict[str, dict[int, tuple[int, float, float]]]  # Each tenant's `_Tenant.backlog`.
 
 _by_arrival = attrgetter("order")
 _by_priority = attrgetter("priority", "order")
@@ -45,6 +47,7 @@ class FairQueue:
 
     def __init__(self, weights: Mapping[str, float]) -> None:
         self.tokens = 0.0
+        self.elsewhere: Sequence[Backlog] = ()  # What waits in the server's other router processes.
         self._weights = weights
         self._tenants: dict[str, _Tenant] = {}
         self._total_weight = 0.0
@@ -70,10 +73,19 @@ class FairQueue:
         """The number of tenants that have a request waiting."""
         return len(self._backlogged)
 
+    @property
+    def backlog(self) -> Backlog:
+        return {name: dict(tenant.backlog) for name, tenant in self._tenants.items() if tenant.backlog}
+
+    @property
+    def tokens_elsewhere(self) -> float:
+        return sum(row[1] for backlog in self.elsewhere for rows in backlog.values() for row in rows.values())
+
     def ahead_of(self, ticket: Ticket) -> tuple[float, float]:
         """Return the tokens and service seconds of the same tenant's requests that would start before this one."""
         tenant = self._tenants.get(ticket.tenant)
-        rows = [row for priority, row in tenant.backlog.items() if priority <= ticket.priority] if tenant else []
+        backlogs = [tenant.backlog if tenant else {}, *(each.get(ticket.tenant, {}) for each in self.elsewhere)]
+        rows = [row for backlog in backlogs for priority, row in backlog.items() if priority <= ticket.priority]
         return sum(row[1] for row in rows), sum(row[2] for row in rows)
 
     def fair_share(self, name: str) -> float:
