@@ -91,7 +91,7 @@ _NO_EFFECT = (
         numa-bind-nodes=* numa-bind-cpus=* disable-custom-all-reduce enable-shm-tensor-arena ray-workers-use-nsight
         data-parallel-backend= data-parallel-rpc-port= data-parallel-supervisor-port= dp-sync-interval=
         disable-nccl-for-dp-synchronization dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
-        dp-supervisor-probe-failure-threshold= enable-fault-tolerance fault-tolerance-config= api-server-count=
+        dp-supervisor-probe-failure-threshold= enable-fault-tolerance fault-tolerance-config=
         renderer-num-workers= disable-frontend-multiprocessing fail-on-environ-validation""",
     ),
     _no_effect(

@@ -51,7 +51,7 @@ OTHER_NAMES = {
     "speculative-model": "speculative-config.model",
     "num-speculative-tokens": "speculative-config.num_speculative_tokens",
 }
-_TRANSLATED = ("model", "data-parallel-size", "speculative-config", "structured-outputs-config")
+_TRANSLATED = ("model", "data-parallel-size", "speculative-config", "structured-outputs-config", "api-server-count")
 _DRAFT_HEADS = (
     "(?i)eagle|medusa|mtp|speculator|dflash|-assistant"  # In the names of drafters that are not whole models.
 )
@@ -91,6 +91,8 @@ class Translator:
                 return self._speculative(given)
             case "structured-outputs-config":
                 return self._structured_outputs(given)
+            case "api-server-count":
+                return self._note(given, "it is for `trunkline serve` and `trunkline router`")
             case "tokenizer" if list(given.values) == self.models:
                 return self._note(given, "it is the model's own")
             case "tokenizer-revision" if list(given.values) == [self._value("revision", "main")]:
