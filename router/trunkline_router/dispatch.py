@@ -55,6 +55,7 @@ class Dispatcher:
         self.config = config
         self._tracer = tracer
         self._limiter = RateLimiter(config.tenant_tokens_per_minute, time.monotonic)
+        self._on_charge: Callable[[str, float], None] | None = None
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -83,6 +84,11 @@ class Dispatcher:
                     yield job
             finally:
                 log.cached_tokens = job.output_builder.num_cached
+
+    def share_rate_limits(self, limiter: RateLimiter, on_charge: Callable[[str, float], None]) -> None:
+        """Use a limiter that also gets other processes' charges, and report this one's to `on_charge`."""
+        if self.config.tenant_tokens_per_minute:
+            self._limiter, self._on_charge = limiter, on_charge
 
     def reply_memory(self, caller: Caller) -> contextlib.AbstractContextManager[ReplyMemory]:
         """Return the account of one reply's memory, which is released at the end of a `with` block."""
@@ -194,7 +200,7 @@ class Dispatcher:
             self._limiter.check(ticket.tenant)
         model.balancer.submit(ticket, job)
         charge = ticket.charge
-        self._limiter.charge(ticket.tenant, charge)
+        self._charge(ticket.tenant, charge)
         self.jobs.add(job)
         log.on_queued()
         try:
@@ -204,7 +210,12 @@ class Dispatcher:
             job.close()
             model.balancer.dispatch()
             used = ticket.prompt_tokens + ticket.generated_tokens if ticket.request_id else 0
-            self._limiter.charge(ticket.tenant, used - charge)
+            self._charge(ticket.tenant, used - charge)
+
+    def _charge(self, tenant: str, tokens: float) -> None:
+        self._limiter.charge(tenant, tokens)
+        if self._on_charge is not None:
+            self._on_charge(tenant, tokens)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 from collections.abc import AsyncIterator, Coroutine
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,9 @@ from trunkline_router.api.worker_metrics import WorkerMetricsRoutes
 from trunkline_router.config import RouterConfig
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.telemetry.metrics import RouterMetrics
+from trunkline_router.text.tokenizer import TokenizerError
+from trunkline_router.workers.models import ServedLanguageModel
+from trunkline_router.workers.names import NameConflictError
 
 _GRPC_WINDOW_BYTES = 1 << 20
 
@@ -46,18 +50,30 @@ def tune_memory() -> None:
     gc.set_threshold(20_000, 1, 1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RouterStatus:
+    is_listening: bool = False
+    num_workers: int = 0
+    models: list[str] = field(default_factory=list)
+    has_chat_template: dict[str, bool] = field(default_factory=dict)  # For each language model.
+    problem: str = ""  # Why a worker cannot be used, if trying again will not help.
+
+
 class Router:
     """Wires the fronts, the dispatcher and the metrics to a gRPC port and an HTTP port."""
 
-    def __init__(self, config: RouterConfig, tracer: Tracer | None = None) -> None:
+    def __init__(self, config: RouterConfig, tracer: Tracer | None = None, *, shares_ports: bool = False) -> None:
+        """With `shares_ports`, it is one of several processes that listen on a `SharedPorts`."""
+        self._are_siblings_ready = True
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self.dispatcher = Dispatcher(config, tracer, self._changed.set)
-        metrics = CollectorRegistry()
+        self.metrics = metrics = CollectorRegistry()
         metrics.register(RouterMetrics(self.dispatcher.registry, self.dispatcher.totals))
         if self.dispatcher.vllm_metrics is not None:
             metrics.register(self.dispatcher.vllm_metrics)
         options = (
+            ("grpc.so_reuseport", int(shares_ports)),
             ("grpc.max_receive_message_length", config.max_message_bytes),
             # This makes clients reconnect, which spreads them over new routers. Calls in flight are not cut.
             ("grpc.max_connection_age_ms", round(config.max_connection_age_seconds * 1000)),
@@ -93,11 +109,31 @@ class Router:
         AboutRoutes(self._http, self.endpoint, openai_errors.render_error)
         Cors(self.endpoint.app, dispatcher.config.cors, (REQUEST_ID_KEY, ID_HEADER, "retry-after", "retry-after-ms"))
 
+    @property
+    def status(self) -> RouterStatus:
+        registry = self.dispatcher.registry
+        lasting = (each for each in registry.problems.values() if isinstance(each, TokenizerError | NameConflictError))
+        return RouterStatus(
+            is_listening=bool(self.endpoint.http_address),
+            num_workers=len(registry.connections),
+            models=sorted(registry.models),
+            has_chat_template={
+                name: bool(model.tokenizer.template)
+                for name, model in registry.models.items()
+                if isinstance(model, ServedLanguageModel)
+            },
+            problem=str(next(lasting, "")),
+        )
+
     @contextlib.asynccontextmanager
-    async def running(self, listen: ListenConfig) -> AsyncIterator[None]:
-        """Serve for as long as the block lasts. Requests still in flight at its end fail with UNAVAILABLE."""
+    async def running(self, listen: ListenConfig | None) -> AsyncIterator[None]:
+        """Serve for as long as the block lasts. Requests still in flight at its end fail with UNAVAILABLE.
+
+        Without `listen`, the router can connect to workers, and takes clients only after a call of that name.
+        """
         try:
-            await self.endpoint.start(listen)
+            if listen is not None:
+                await self.listen(listen)
             self._spawn(self._update_readiness())
             self._spawn(self.dispatcher.registry.tick())
             if self.dispatcher.vllm_metrics is not None and self.dispatcher.config.owns_workers:
@@ -113,6 +149,14 @@ class Router:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.endpoint.stop()
             await self.dispatcher.grammars.close()
+
+    async def listen(self, config: ListenConfig) -> None:
+        await self.endpoint.start(config, is_ready=self._is_ready)
+
+    def set_siblings_ready(self, are_ready: bool) -> None:
+        """Health checks pass only while the other processes behind the same ports can serve too."""
+        self._are_siblings_ready = are_ready
+        self._changed.set()
 
     def add_worker(self, address: str) -> asyncio.Task[None]:
         """Connect to a worker, or to every worker behind a dns:/// name. Cancel the returned task to stop."""
@@ -132,8 +176,12 @@ class Router:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    @property
+    def _is_ready(self) -> bool:
+        return self.dispatcher.is_ready and self._are_siblings_ready
+
     async def _update_readiness(self) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            await self.endpoint.set_ready(self.dispatcher.is_ready)
+            await self.endpoint.set_ready(self._is_ready)

@@ -3,7 +3,7 @@
 import json
 
 from tests.support.processes import trunkline
-from trunkline_loadtest.bench.overhead.streams import StreamLoad, measure_streams
+from trunkline_loadtest.bench.overhead.streams import StreamLoad, measure_fronts, measure_streams
 from trunkline_loadtest.simulator.scenarios import SCENARIOS
 
 
@@ -23,3 +23,11 @@ def test_the_command_accepts_every_scenario():
 async def test_a_router_process_holds_two_thousand_streams():
     figures = await measure_streams(StreamLoad(4, 8, 1), StreamLoad(2000, 2, 2), print)
     assert all(min(figure.values) > 0 and not figure.simulated for figure in figures)
+
+
+async def test_every_front_gets_the_right_text_and_an_idle_router_joins_no_tokens():
+    figures = await measure_fronts(StreamLoad(4, 100, 1), (None, 40_000), print)
+    assert len(figures) == 15
+    assert all(min(figure.values) > 0 for figure in figures)
+    unpaced = [each.values for each in figures if each.name == "tokens a message" and "one step" in each.scenario]
+    assert unpaced == [[1.0]] * 3

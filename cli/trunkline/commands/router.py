@@ -6,9 +6,12 @@ from trunkline.options import security
 from trunkline.options.from_config import add_config_flags, config_from_args
 from trunkline.options.values import worker_address
 from trunkline.processes.config import ProcessConfig
+from trunkline_protos.flags.values import integer
 from trunkline_protos.transport.channels import Credentials
 from trunkline_router.config import DNS_SCHEME, AdmissionConfig, CorsConfig, RouterConfig
 from trunkline_worker.config import StartupError
+
+MAX_ROUTER_PROCESSES = 64
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +36,22 @@ def run(args: argparse.Namespace) -> None:
 
     async def serve(context: ServerContext) -> None:
         process = process_config(args)
-        await run_router(router_config(args, security.worker_credentials(args)), process, args.worker, context)
+        config = router_config(args, security.worker_credentials(args))
+        await run_router(config, process, args.api_server_count, args.worker, context)
 
     run_server("router", args.log_format, serve)
 
 
 def add_routing_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("routing and admission", "With several routers, each applies these on its own.")
+    group.add_argument(
+        "--api-server-count",
+        type=integer(1, MAX_ROUTER_PROCESSES),
+        default=1,
+        metavar="N",
+        help="the number of router processes behind the ports, each of which uses up to one core; they share rate "
+        "and queue limits (default: %(default)s)",
+    )
     add_config_flags(group, RouterConfig)
     add_config_flags(group, AdmissionConfig)
     cors = parser.add_argument_group("CORS", "Off by default. A LIST is JSON, or values with commas between them.")

@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
             router_config=router.router_config(args),
             worker_config=worker.worker_config(args, DEFAULT_MODEL),
             workers_per_model=args.workers,
+            num_routers=args.api_server_count,
             context=context,
         )
 

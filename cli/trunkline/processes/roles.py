@@ -19,6 +19,8 @@ from trunkline_router.config import RouterConfig
 from trunkline_worker.config import RANK_BEAT_SECONDS, EngineConfig, ServiceConfig, StartupError, WorkerConfig
 
 if TYPE_CHECKING:
+    from trunkline.processes.routers.group import RouterGroup
+    from trunkline_protos.transport.shared_ports import SharedPorts
     from trunkline_router.server import Router
     from trunkline_worker.server import Worker
     from trunkline_worker.startup.loaded import Models
@@ -49,28 +51,35 @@ def listen_config(process: ProcessConfig) -> ListenConfig:
     )
 
 
-def log_addresses(endpoint: Endpoint, host: str, is_authenticated: bool) -> None:
+def log_addresses(endpoint: "Endpoint | SharedPorts", host: str, is_authenticated: bool) -> None:
     logger.info("Listening: gRPC on %s, HTTP on %s", endpoint.grpc_address, endpoint.http_address)
     if not is_authenticated and not is_loopback(host):
         logger.warning("Anyone who can reach %s can use the model: see the security flags in --help", host)
 
 
-async def drain_on_sigterm(role: "Router | Worker", terminating: asyncio.Event, seconds: float) -> None:
+async def drain_on_sigterm(role: "Router | RouterGroup | Worker", terminating: asyncio.Event, seconds: float) -> None:
     await terminating.wait()
     logger.info("Draining for up to %g s", seconds)
     await role.drain(seconds)
 
 
-def new_router(config: RouterConfig, context: ServerContext) -> "Router":
-    """Builds the router of this process, and sets up the process's memory for large requests."""
+def new_router(
+    config: RouterConfig, process: ProcessConfig, num_processes: int, context: ServerContext
+) -> "Router | RouterGroup":
+    """Builds a router in this process, or a group of router processes."""
+    from trunkline.processes.routers.group import RouterGroup
     from trunkline_router.server import Router, tune_memory
 
+    if num_processes > 1:
+        return RouterGroup(config, process, num_processes)
     tune_memory()
     return Router(config, context.tracer)
 
 
-async def run_router(config: RouterConfig, process: ProcessConfig, workers: list[str], context: ServerContext) -> None:
-    router = new_router(config, context)
+async def run_router(
+    config: RouterConfig, process: ProcessConfig, num_processes: int, workers: list[str], context: ServerContext
+) -> None:
+    router = new_router(config, process, num_processes, context)
     async with router.running(listen_config(process)):
         log_addresses(router.endpoint, process.host, is_authenticated=bool(config.accounts))
         for address in dict.fromkeys(workers):

@@ -1,4 +1,7 @@
-"""Runs `trunkline serve`: the router in this process, and each worker in a child process that restarts if it dies."""
+"""Runs `trunkline serve`: the router, and each worker in a child process that restarts if it dies.
+
+A single router runs in this process. Several are child processes too.
+"""
 
 import asyncio
 import logging
@@ -12,13 +15,11 @@ from trunkline.processes.banner import Banner
 from trunkline.processes.config import ProcessConfig
 from trunkline.processes.lifecycle import AlreadyReportedError, ServerContext, until_first
 from trunkline.processes.roles import WorkerSpec, drain_on_sigterm, listen_config, log_addresses, new_router
+from trunkline.processes.routers.group import RouterGroup
 from trunkline.processes.subprocess import child_process, describe_exit
 from trunkline_protos.transport.channels import Credentials
 from trunkline_router.config import RouterConfig
 from trunkline_router.server import Router
-from trunkline_router.text.tokenizer import TokenizerError
-from trunkline_router.workers.models import ServedLanguageModel
-from trunkline_router.workers.names import NameConflictError
 from trunkline_worker import resources
 from trunkline_worker.config import ProcessSlot, ServiceConfig, StartupError, WorkerConfig
 
@@ -67,6 +68,7 @@ async def serve(
     router_config: RouterConfig,
     worker_config: WorkerConfig,
     workers_per_model: int,
+    num_routers: int,
     context: ServerContext,
     on_ready: Callable[[str], object],
 ) -> None:
@@ -76,7 +78,7 @@ async def serve(
     service = ServiceConfig(secret=secrets.token_hex(16))
     worker_process = replace(process, host="127.0.0.1", grpc_port=0, port=0, grpc_tls=None, http_tls=None)
     router_config = replace(router_config, worker_credentials=Credentials(service.secret), owns_workers=True)
-    router = new_router(router_config, context)
+    router = new_router(router_config, process, num_routers, context)
     needs_key = bool(router_config.accounts)
     supervisors: list[asyncio.Task[None]] = []
 
@@ -104,7 +106,7 @@ async def serve(
         await asyncio.gather(*supervisors, return_exceptions=True)
 
 
-async def _supervise_worker(router: Router, spec: WorkerSpec, terminating: asyncio.Event) -> None:
+async def _supervise_worker(router: Router | RouterGroup, spec: WorkerSpec, terminating: asyncio.Event) -> None:
     """Runs a worker, and restarts it whenever it exits. Only a failure of its first start stops the server."""
     has_served, delay = False, 0.0
     while not terminating.is_set():
@@ -128,24 +130,17 @@ async def _supervise_worker(router: Router, spec: WorkerSpec, terminating: async
     await asyncio.Event().wait()  # Returning would stop the server before it has drained.
 
 
-async def _wait_for_workers(router: Router, num_workers: int) -> None:
-    registry = router.dispatcher.registry
-    while len(registry.connections) < num_workers:
-        for problem in registry.problems.values():
-            if isinstance(problem, TokenizerError | NameConflictError):
-                raise StartupError(str(problem))
+async def _wait_for_workers(router: Router | RouterGroup, num_workers: int) -> None:
+    while (status := router.status).num_workers < num_workers:
+        if status.problem:
+            raise StartupError(status.problem)
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _show_banner(router: Router, process: ProcessConfig, needs_key: bool) -> None:
-    models = router.dispatcher.registry.models
+def _show_banner(router: Router | RouterGroup, process: ProcessConfig, needs_key: bool) -> None:
     banner = Banner(
-        models=sorted(models),
-        has_chat_template={
-            name: bool(model.tokenizer.template)
-            for name, model in models.items()
-            if isinstance(model, ServedLanguageModel)
-        },
+        models=router.status.models,
+        has_chat_template=router.status.has_chat_template,
         http_address=router.endpoint.http_address,
         grpc_address=router.endpoint.grpc_address,
         uses_tls=process.http_tls is not None,

@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,7 @@ class ListenConfig:
     http_port: int
     grpc_tls: Tls | None = None
     http_tls: Tls | None = None
+    http_listeners: Sequence[socket.socket] = ()  # Those of `SharedPorts`, which then holds the gRPC port too.
 
 
 class _MethodAwarePool:
@@ -88,6 +89,7 @@ class Endpoint:
         self.app = web.Application(client_max_size=limits.max_message_bytes)
         self._http_port = HttpPort(self.app, self.guard)
         self._grpc_port = GrpcPort(self.guard, self._http_port.files)
+        self.pause_accepting = self._http_port.pause
         self._watcher: asyncio.Task[None] | None = None
         limit_options = (
             ("grpc.max_allowed_incoming_connections", self.guard.max_connections[GRPC]),
@@ -96,7 +98,7 @@ class Endpoint:
         )
         self.server = grpc.aio.server(
             interceptors=[CallInterceptor(self._grpc_port, authenticate or require_secret(None))],
-            options=(*_SERVER_OPTIONS, *limit_options, *options),
+            options=tuple(dict((*_SERVER_OPTIONS, *limit_options, *options)).items()),
         )
         self.grpc_address = ""
         self.http_address = ""
@@ -116,8 +118,13 @@ class Endpoint:
         async def ready(request: web.Request) -> web.Response:
             return await live(request) if self._ready else web.Response(status=503, text="not ready\n")
 
+        async def read_metrics() -> bytes:
+            return generate_latest(registry)
+
+        self.read_metrics: Callable[[], Awaitable[bytes]] = read_metrics
+
         async def metrics(_: web.Request) -> web.Response:
-            return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+            return web.Response(body=await self.read_metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
         async def index(_: web.Request) -> web.Response:
             paths = sorted({resource.canonical for resource in self.app.router.resources()} - {"/"})
@@ -128,11 +135,11 @@ class Endpoint:
         self.app.router.add_get("/live", live)
         self.app.router.add_get("/metrics", metrics)
 
-    async def start(self, config: ListenConfig) -> None:
-        await self.set_ready(False)
+    async def start(self, config: ListenConfig, is_ready: bool = False) -> None:
+        await self.set_ready(is_ready)
         await self._runner.setup()
         # gRPC does not say why a bind failed, so try its port with an ordinary listener first.
-        for trial in _listen(config.host, config.grpc_port, "--grpc-port"):
+        for trial in () if config.http_listeners else listen(config.host, config.grpc_port, "--grpc-port"):
             trial.close()
         address, tls = join_address(config.host, config.grpc_port), config.grpc_tls
         port = (
@@ -144,7 +151,7 @@ class Endpoint:
         await self.server.start()
         self._watcher = asyncio.create_task(self._grpc_port.watch(port))
         context = config.http_tls.context() if config.http_tls else None
-        listeners = _listen(config.host, config.http_port, "--port")
+        listeners = list(config.http_listeners) or listen(config.host, config.http_port, "--port")
         assert self._runner.server is not None
         self._http_port.start(listeners, self._runner.server, context)
         self.http_address = join_address(config.host, listeners[0].getsockname()[1])
@@ -167,7 +174,7 @@ class Endpoint:
         await self._runner.cleanup()
 
 
-def _listen(host: str, port: int, flag: str) -> list[socket.socket]:
+def listen(host: str, port: int, flag: str) -> list[socket.socket]:
     try:
         return bind(host, port)
     except OSError as error:

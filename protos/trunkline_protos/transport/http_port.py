@@ -70,7 +70,7 @@ class HttpPort:
         self._connections: set[HttpConnection] = set()
         self._closing: set[HttpConnection] = set()
         self._listeners: list[socket.socket] = []
-        self._is_accepting = False
+        self._is_accepting = self._is_paused = False
         self._timer: asyncio.TimerHandle | None = None
         app.middlewares.append(_track_request)
 
@@ -90,6 +90,11 @@ class HttpPort:
             self._listeners.pop().close()
         for connection in self.awaiting_headers:
             connection.abort()
+
+    def pause(self, is_paused: bool) -> None:
+        """Leave new connections to the other processes that share the listeners."""
+        self._is_paused = is_paused
+        self._set_accepting(True)
 
     def forget(self, connection: "HttpConnection") -> None:
         if connection in self._connections:
@@ -122,6 +127,7 @@ class HttpPort:
         return connection if self.tick - since >= min_ticks else None
 
     def _set_accepting(self, is_accepting: bool) -> None:
+        is_accepting &= not self._is_paused
         if is_accepting != self._is_accepting:
             self._is_accepting = is_accepting
             for listener in self._listeners:

@@ -59,7 +59,9 @@ def admit(
                 raise invalid(
                     "prompt", f"these prompts can never fit the queue (--max-queued-tokens {limit}); send fewer"
                 )
-            problem = f"the queue holds {total - ticket.charge:.0f} tokens, and this request needs {ticket.charge:.0f} more"
+            problem = (
+                f"the queue holds {total - ticket.charge:.0f} tokens, and this request needs {ticket.charge:.0f} more"
+            )
             raise RefusalError("queue_full", f"{problem} (--max-queued-tokens {limit})", wait * (total - limit) / total)
         is_too_long = not ticket.is_batch and not ticket.earlier_charge and queue and wait > config.max_queue_seconds
         if is_too_long and (tokens_ahead or not any(view.will_owe_share(ticket) for view in views)):

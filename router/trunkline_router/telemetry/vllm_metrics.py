@@ -6,7 +6,7 @@ It counts only its own requests, so that a sum over routers counts each request 
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
@@ -23,7 +23,7 @@ from trunkline_router.workers.registry import WorkerRegistry
 _POLL_SECONDS = 2.0
 _WORKER_COUNTER_NAMES = tuple(f"trunkline_{name}" for name in WORKER_COUNTERS)
 
-_Counts = Counter[tuple[str, str]]  # By model and metric name.
+WorkerCounts = Counter[tuple[str, str]]  # By model and metric name.
 
 
 class VllmMetrics(Collector):
@@ -31,7 +31,8 @@ class VllmMetrics(Collector):
         self._registry = registry
         self._count_open_choices = count_open_choices
         self._totals: dict[str, VllmTotals] = {}
-        self._worker_counters = defaultdict[str, Counter[str]](Counter)  # By model. Only `poll_workers` fills it.
+        # By boot id, as a restarted worker counts from zero. Only `poll_workers` fills it.
+        self.worker_counts: dict[str, WorkerCounts] = {}
 
     def totals_of(self, model: ServedModel) -> VllmTotals:
         """The totals outlast the model's workers, and keep the buckets of its first context length."""
@@ -41,17 +42,12 @@ class VllmMetrics(Collector):
 
     async def poll_workers(self) -> None:
         """Add up the counters that only workers keep, until cancelled. It is for workers that have no other router."""
-        previous = defaultdict[str, _Counts](Counter)  # By boot id, as a restarted worker counts from zero.
         while True:
             calls = {connection.hello.boot_id: connection.read_metrics() for connection in self._registry.connections}
             replies = await asyncio.gather(*calls.values(), return_exceptions=True)
             for boot_id, reply in zip(calls, replies, strict=True):
-                if isinstance(reply, BaseException):  # The call to a lost worker fails, or is cancelled.
-                    continue
-                counts = _parse_worker_counters(reply.text)
-                for (model, name), count in counts.items():
-                    self._worker_counters[model][name] += count - previous[boot_id][model, name]
-                previous[boot_id] = counts
+                if not isinstance(reply, BaseException):  # The call to a lost worker fails, or is cancelled.
+                    self.worker_counts[boot_id] = _parse_worker_counters(reply.text)
             await asyncio.sleep(_POLL_SECONDS)
 
     def collect(self) -> Iterator[Metric]:
@@ -59,6 +55,7 @@ class VllmMetrics(Collector):
             if model.task == GENERATE:
                 self.totals_of(model)
         open_choices, rows = Counter(self._count_open_choices()), {}
+        worker_counters = counts_by_model(self.worker_counts.values())
         labels = ["model_name", "engine", "block_size", "num_gpu_blocks"]
         cache_info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache of all workers.", labels=labels)
         for name, totals in sorted(self._totals.items()):
@@ -66,8 +63,8 @@ class VllmMetrics(Collector):
             views = [view for model in revisions for view in model.connections]
             queued = sum(open_choices[t] for model in revisions for q in model.balancer.queues.values() for t in q)
             rows[name] = [*_load_rows(views, queued, open_choices), *_total_rows(totals)]
-            if name in self._worker_counters:
-                rows[name] += worker_counter_rows(self._worker_counters[name])
+            if name in worker_counters:
+                rows[name] += worker_counter_rows(worker_counters[name])
             if views:
                 num_pages = sum(view.capacity.num_pages for view in views)
                 cache_info.add_metric([name, ENGINE, str(views[0].capacity.page_size), str(num_pages)], 1)
@@ -76,8 +73,16 @@ class VllmMetrics(Collector):
             yield cache_info
 
 
-def _parse_worker_counters(text: str) -> _Counts:
-    counts: _Counts = Counter()
+def counts_by_model(workers: Iterable[WorkerCounts]) -> dict[str, Counter[str]]:
+    totals = defaultdict[str, Counter[str]](Counter)
+    for counts in workers:
+        for (model, name), count in counts.items():
+            totals[model][name] += count
+    return totals
+
+
+def _parse_worker_counters(text: str) -> WorkerCounts:
+    counts: WorkerCounts = Counter()
     wanted = "\n".join(line for line in text.split("\n") if line.startswith(_WORKER_COUNTER_NAMES))  # Parsing is slow.
     for family in text_string_to_metric_families(wanted):
         for sample in family.samples:

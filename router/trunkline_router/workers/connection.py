@@ -207,9 +207,9 @@ def _merged(outputs: Iterable[worker_pb2.Output]) -> list[worker_pb2.Output]:
     merged = []
     firsts: dict[tuple[int, int], worker_pb2.Output] = {}
     for output in outputs:
-        if output.finish_reason or output.HasField("error"):
-            merged.append(output)
-        elif (first := firsts.setdefault((output.request_id, output.choice), output)) is output:
+        is_last = output.finish_reason or output.HasField("error")
+        first = output if is_last else firsts.setdefault((output.request_id, output.choice), output)
+        if first is output:
             merged.append(output)
         else:
             first.MergeFrom(output)

@@ -1,0 +1,1 @@
+"""Several router processes behind one server's ports, for `--api-server-count`."""
