@@ -15,6 +15,7 @@ from tests.support.fakes import scripted
 from trunkline_router.api.openai.replies import ReplyBuilder
 
 TEXT = 'a"\\\n\x01é\u2028雨'
+VARYING = rb'"id":"[^"]*"|"(created|cached_tokens)":\d+'
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 CHAT = {"messages": [{"role": "user", "content": "x"}], "tools": TOOLS, "tool_choice": "auto"}
 
@@ -27,7 +28,7 @@ async def events_of_each_step(cluster, path, body):
     async with aiohttp.ClientSession() as session, session.post(url, json=body) as response:
         while (event := await response.content.readuntil(b"\n\n")) != b"data: [DONE]\n\n":
             assert len(event.decode().splitlines()) == 2
-            events.append(json.loads(re.sub(rb'"id":"[^"]*"|"created":\d+', b'"id":""', event.removeprefix(b"data: "))))
+            events.append(json.loads(re.sub(VARYING, b'"id":""', event.removeprefix(b"data: "))))
             if events[-1]["choices"] and not events[-1]["choices"][0]["finish_reason"]:
                 await until(lambda: not runner.gate.is_set())
                 runner.close_at += 1

@@ -1,5 +1,6 @@
 """The methods of trunkline.v1.InferenceService. inference.proto documents each one."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from trunkline_router.api import embeddings
 from trunkline_router.api.grpc.session import Session
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
+from trunkline_router.generate.job import GenerateJob
 from trunkline_router.workers.models import ServedLanguageModel
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
@@ -29,8 +31,8 @@ class InferenceService:
 
     async def GenerateStream(self, request: pb.GenerateRequest, caller: Caller, write: _Write) -> None:
         async with self._dispatcher.generate(request, caller, streaming=True) as job:
-            while not job.is_finished:
-                await write(await job.next())
+            # In this task, each token would pass twice through the ten coroutines that enclose the handler.
+            await asyncio.create_task(_write_all(job, write))
 
     async def Session(self, messages: AsyncIterator[bytes], caller: Caller, write: _Write) -> None:
         await Session(self._dispatcher, self._guard, caller, write).serve(messages)
@@ -61,3 +63,8 @@ class InferenceService:
                 )
                 entry.workers.add(address=connection.address).MergeFrom(info)
         return response
+
+
+async def _write_all(job: GenerateJob, write: _Write) -> None:
+    while not job.is_finished:
+        await write(await job.next())
