@@ -139,7 +139,7 @@ class GenerateJob:
                 self._is_prefilling = False
                 connection.view.prefilled(self.ticket)
             try:
-                count = builder.add(index, output)
+                count = builder.add(output)
             except errors.TrunklineError as error:  # The reply has no room for it.
                 self.fail(error.with_traceback(None))
                 return

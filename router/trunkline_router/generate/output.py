@@ -75,13 +75,13 @@ class OutputBuilder:
         self._unread_bytes = self._taken_bytes = 0
         self._response: GenerateResponse | None = None  # It holds the unread logprobs.
 
-    def add(self, index: int, output: worker_pb2.Output) -> int:
+    def add(self, output: worker_pb2.Output) -> int:
         """Add an output of an unfinished choice and return how many tokens were kept. Any after a stop are dropped.
 
         It raises, and adds nothing, if the reply has no room for the output.
         """
-        state, token_ids, finish_reason = self.open_choices[index], output.token_ids[:], output.finish_reason
-        size = 0
+        index, token_ids, finish_reason = output.choice, output.token_ids[:], output.finish_reason
+        state, size = self.open_choices[index], 0
         for token_id in token_ids:
             size += TOKEN_BYTES + TEXT_COPIES * len(self._pieces.raw(token_id))
         if self._wants_logprobs:

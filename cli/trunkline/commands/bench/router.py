@@ -19,5 +19,5 @@ def run(args: argparse.Namespace) -> None:
 
     figures = measure_routing_time()
     figures += uvloop.run(measure_streams(StreamLoad(128, 256, 3), StreamLoad(2000, 16, 8), progress))
-    figures += uvloop.run(measure_fronts(StreamLoad(512, 256, 2), (None, 40_000, 100_000), progress))
+    figures += uvloop.run(measure_fronts(StreamLoad(512, 256, 1), (None, 40_000, 100_000), progress))
     print_figures(figures, as_json=args.json)
