@@ -197,8 +197,8 @@ def test_serve_keeps_every_router_connected_to_a_restarted_worker(tmp_path):
         worker.kill()
         server.wait_for(r"(?s)restarting it(.*?router-\d INFO Worker \S+ serves){2}")
         assert client.generate("Hi", max_tokens=4, temperature=0).choices[0].token_ids == answer
-        metrics = asyncio.run(read_metrics(server.http_address))
-        assert (metrics["vllm:generation_tokens_total"], metrics["vllm:num_preemptions_total"]) == (2 * len(answer), 0)
+        asyncio.run(eventually(lambda: metric_is(server, "vllm:generation_tokens_total", 2 * len(answer))))
+        asyncio.run(eventually(lambda: metric_is(server, "vllm:num_preemptions_total", 0)))
         children = server.children()
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(120) == 0
