@@ -54,7 +54,7 @@ def _cpu_bound_router(load: float) -> Finding | None:
         bottleneck="CPU-bound router",
         model="",
         evidence=f"The router's event loop was running, or waiting for a core, {load:.0%} of the time.",
-        change="Add routers, and give each a whole core. Non-streaming requests also cost a router less.",
+        change="Add routers (--api-server-count), each with a whole core. Non-streaming requests also cost less.",
     )
 
 
