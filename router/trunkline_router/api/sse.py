@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterable
+from json.encoder import encode_basestring
 from types import TracebackType
 from typing import Any, Self
 
@@ -24,6 +25,12 @@ compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encod
 def encode_events(events: Iterable[dict[str, Any]]) -> bytes:
     """Encode each JSON object as one `data:` event."""
     return _escaped("".join(f"data: {compact_json(event)}\n\n" for event in events))
+
+
+def encode_string(text: str) -> bytes:
+    """Encode a JSON string exactly as `encode_events` does."""
+    data = encode_basestring(text)
+    return data.encode() if data.isascii() else _escaped(data)
 
 
 def encode_named_events(events: Iterable[dict[str, Any]]) -> bytes:
@@ -50,6 +57,8 @@ class EventStream:
     def __init__(self, request: web.Request, encode_error: Callable[[HttpError], bytes]) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._request = request
+        self._protocol = request.protocol
+        self._transport: asyncio.Transport | None = None  # Set once the headers of a chunked response are sent.
         self._encode_error = encode_error
 
     async def __aenter__(self) -> Self:
@@ -68,6 +77,19 @@ class EventStream:
         try:
             if not self.response.prepared:
                 await self.response.prepare(self._request)
+                if self.response.headers.get("Transfer-Encoding") == "chunked":  # HTTP/1.0 has no chunks.
+                    self._transport = self._request.transport
             await self.response.write(data)
+            if self._protocol.writing_paused:  # aiohttp would wait only after 64 KiB that it wrote itself.
+                await self._request.writer.drain()
         except ConnectionError:
             raise asyncio.CancelledError from None  # aiohttp would cancel it a moment later anyway.
+
+    def is_writable(self) -> bool:
+        """Whether `send_now` may be called: the stream has begun, and its client is there and keeps up."""
+        return not (self._transport is None or self._protocol.writing_paused or self._transport.is_closing())
+
+    def send_now(self, data: bytes) -> None:
+        """Send encoded events, of which there must be at least one, as a chunk."""
+        assert self._transport is not None
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))

@@ -1,6 +1,7 @@
 """One generation request, from the router's queue to its last token, including failover between workers."""
 
 import asyncio
+from typing import Protocol
 
 import grpc
 
@@ -9,12 +10,20 @@ from trunkline_protos.hashes import page_hashes, root_hash
 from trunkline_protos.v1 import worker_pb2
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 from trunkline_router.config import RouterConfig
-from trunkline_router.generate.output import OutputBuilder
+from trunkline_router.generate.output import OutputBuilder, TextDelta
 from trunkline_router.generate.validation import ValidatedRequest
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
 from trunkline_router.telemetry.request_log import RequestLog
 from trunkline_router.workers.connection import DRAIN, WorkerConnection
+
+
+class TextSink(Protocol):
+    """A stream that can be written to without waiting, which saves waking its handler for every token."""
+
+    def is_writable(self) -> bool: ...
+
+    def write(self, taken: TextDelta | GenerateResponse) -> None: ...
 
 
 class GenerateJob:
@@ -28,6 +37,7 @@ class GenerateJob:
         sampling, model = request.sampling, request.model
         self.request = request
         self.output_builder = OutputBuilder(request)
+        self.sink: TextSink | None = None  # While `next` waits, it gets what `OutputBuilder.take_text` returns.
         # Prompt logprobs need the whole prompt computed. Otherwise only its last token must be.
         reusable = [] if sampling.HasField("prompt_logprobs") else request.prompt[:-1]
         self.ticket = Ticket(
@@ -51,12 +61,14 @@ class GenerateJob:
         self._is_prefilling = False
         self._stall_timer: asyncio.TimerHandle | None = None  # Set while paused.
         self._error: errors.TrunklineError | None = None
-        self._wake = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None  # Set while the handler waits for output.
+        self._is_push_due = False
 
     @property
     def is_finished(self) -> bool:
         """Whether the last response has been taken."""
-        return not (self.output_builder.open_choices or self.output_builder.has_unread_output)
+        return not (self.output_builder.open_choices or self.output_builder.unread_choices)
 
     async def next(self) -> GenerateResponse:
         """Wait for new output and return all of it. Without streaming, wait for the complete response.
@@ -64,21 +76,21 @@ class GenerateJob:
         The last response is the one with `usage`. A stream gets the tokens generated before an error, then the error.
         """
         builder = self.output_builder
-        while builder.open_choices and not (self._streaming and builder.has_unread_output):
+        while builder.open_choices and not (self._streaming and builder.unread_choices):
             if self._error is not None:
                 try:
                     raise self._error
                 finally:
                     self._error = None  # Its traceback refers to this job, and the cycle would keep the reply alive.
-            self._wake.clear()
-            await self._wake.wait()
+            self._waiter = self._loop.create_future()
+            await self._waiter
         response = builder.take()
         if not builder.open_choices:
             self._log.add_timings_and_routing(response)
         elif self._stall_timer is not None:
             self._stop_stall_timer()
             self._send(resume=worker_pb2.Resume())
-        if response.prompt_logprobs:
+        if builder.has_prompt_logprobs and response.prompt_logprobs:
             await builder.add_prompt_texts(response)
         return response
 
@@ -108,7 +120,7 @@ class GenerateJob:
 
     def fail(self, error: errors.TrunklineError) -> None:
         self._error = error
-        self._wake.set()
+        self._wake()
         self.close()
 
     def close(self) -> None:
@@ -119,10 +131,10 @@ class GenerateJob:
         self._balancer.finish(self.ticket)
 
     def on_output(self, connection: WorkerConnection, output: worker_pb2.Output) -> None:
-        builder = self.output_builder
+        builder, index = self.output_builder, output.choice
         if output.HasField("error"):
             self._on_error(connection, errors.from_proto(output.error))
-        elif output.choice in builder.open_choices:
+        elif (choice := builder.open_choices.get(index)) is not None:
             if self._is_prefilling:
                 self._is_prefilling = False
                 connection.view.prefilled(self.ticket)
@@ -131,14 +143,18 @@ class GenerateJob:
             except errors.TrunklineError as error:  # The reply has no room for it.
                 self.fail(error.with_traceback(None))
                 return
-            self._log.on_tokens(output.choice, count)
+            self._log.on_tokens(index, count)
             if (vllm := self._log.vllm) is not None:
-                vllm.on_output(output.choice, count, output.cached_tokens, builder.finish_reason(output.choice))
+                vllm.on_output(index, count, output.cached_tokens, choice.finish_reason)
             self.ticket.generated_tokens = builder.num_tokens
-            if output.choice not in builder.open_choices:
+            if choice.finish_reason:
                 self._end_choice(output)
-            if self._streaming or not builder.open_choices:
-                self._wake.set()
+            if self.sink is not None:
+                if not self._is_push_due:  # The rest of the worker's message may have more for this request.
+                    self._is_push_due = True
+                    self._loop.call_soon(self._push, self.sink)
+            elif self._streaming or not builder.open_choices:
+                self._wake()
             if self._streaming and builder.num_unread_tokens > self._config.max_unread_tokens:
                 self._pause()
 
@@ -146,6 +162,20 @@ class GenerateJob:
         """Requeue the request, because its worker crashed, froze or drained."""
         self._log.on_requeued(loss)
         self._requeue(loss != DRAIN and self._stall_timer is None)  # A paused request cannot have caused the crash.
+
+    def _push(self, sink: TextSink) -> None:
+        """Write the unread output straight to the sink if the handler is only waiting, and else leave it to `next`."""
+        self._is_push_due = False
+        is_idle = self._waiter is not None and not self._waiter.done() and self._stall_timer is None
+        if is_idle and sink.is_writable() and (taken := self.output_builder.take_text()):
+            sink.write(taken)
+        else:
+            self._wake()
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.cancelled():
+            waiter.set_result(None)
 
     def _on_error(self, connection: WorkerConnection, error: errors.TrunklineError) -> None:
         """Fail the request, unless the error has a retry delay, which means that another worker may take it."""
@@ -174,7 +204,7 @@ class GenerateJob:
         if self._connection is not None and self._stall_timer is None:
             seconds = self._config.stall_seconds
             error = errors.TrunklineError(grpc.StatusCode.ABORTED, f"the client read nothing for {seconds:g} s")
-            self._stall_timer = asyncio.get_running_loop().call_later(seconds, self.fail, error)
+            self._stall_timer = self._loop.call_later(seconds, self.fail, error)
             self._send(pause=worker_pb2.Pause())
 
     def _stop_stall_timer(self) -> None:

@@ -24,6 +24,7 @@ from trunkline_router.api.sse import EventStream, compact_json, encode_events
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.generate.job import GenerateJob
+from trunkline_router.generate.output import TextDelta
 from trunkline_router.generate.reply_memory import ReplyMemory
 from trunkline_router.generate.sampling import check_vocabulary
 from trunkline_router.workers.models import ServedModel
@@ -33,6 +34,21 @@ _MAX_INLINE_TOKENS = 4096
 _LISTED_TOKEN_BYTES = 40  # A Python integer and its place in a list.
 
 _Responses = AsyncGenerator[tuple[int, GenerateResponse]]  # Each response comes with the index of its prompt.
+
+
+class _EventSink:
+    """Writes the chunks of a request that has one prompt."""
+
+    def __init__(self, stream: EventStream, reply: ReplyBuilder) -> None:
+        self.is_writable = stream.is_writable
+        self._stream = stream
+        self._reply = reply
+
+    def write(self, taken: TextDelta | GenerateResponse) -> None:
+        if isinstance(taken, TextDelta):
+            self._stream.send_now(self._reply.text_event(taken))
+        else:
+            self._stream.send_now(encode_events(self._reply.chunks(0, taken, is_large=False)))
 
 
 class OpenAIRoutes:
@@ -76,7 +92,7 @@ class OpenAIRoutes:
         self, request: web.Request, call: CompletionRequest, caller: Caller, memory: ReplyMemory
     ) -> web.StreamResponse:
         stream = EventStream(request, lambda error: encode_events([render_error(error)]))
-        async with stream, self._generate(call, caller, memory) as (reply, responses):
+        async with stream, self._generate(call, caller, memory, stream) as (reply, responses):
             async for index, response in responses:
                 if reply.is_large([response]):
                     await write_pieces(stream.send, _event_pieces(reply.chunks(index, response, is_large=True)))
@@ -87,7 +103,7 @@ class OpenAIRoutes:
 
     @contextlib.asynccontextmanager
     async def _generate(
-        self, call: CompletionRequest, caller: Caller, memory: ReplyMemory
+        self, call: CompletionRequest, caller: Caller, memory: ReplyMemory, stream: EventStream | None = None
     ) -> AsyncIterator[tuple[ReplyBuilder, _Responses]]:
         """Run a job for each of the call's prompts. If one is rejected or fails, all of them are cancelled."""
         # Token ids are counted before any is admitted. Text and truncated prompts are counted as they become known.
@@ -105,6 +121,8 @@ class OpenAIRoutes:
                 check_repeated_logprobs(call, prompt_tokens)
                 caller = replace(caller, earlier_charge=caller.earlier_charge + jobs[-1].ticket.charge)
             reply = ReplyBuilder(call, [job.request for job in jobs])
+            if stream is not None and len(jobs) == 1 and reply.takes_text_deltas:
+                jobs[0].sink = _EventSink(stream, reply)
             yield reply, await stack.enter_async_context(contextlib.aclosing(_merge(jobs)))
 
     async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
