@@ -119,11 +119,13 @@ def _with_replies(messages: list[_Json]) -> Iterator[_Json]:
 
     Adding the message to the tool's result would make the user's words look like the tool's.
     """
-    is_calling = False
+    is_calling = has_replied = False
     for message in messages:
-        if is_calling and message["role"] == "user":
+        if is_calling and not has_replied and message["role"] == "user":
             yield {"role": "assistant", "content": _ACKNOWLEDGMENT}
         is_calling = message["role"] == "tool" or "tool_calls" in message
+        if not is_calling:  # The template takes a message of text before the calls as the assistant's turn.
+            has_replied = message["role"] == "assistant"
         yield message
 
 

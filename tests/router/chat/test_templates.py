@@ -37,6 +37,9 @@ def test_a_user_may_interrupt_tool_calls_where_roles_must_alternate():
     request = chat_request(LOOK, [ASK, called("a"), result("a"), {"role": "user", "content": "Stop"}])
     assert "tool:is aassistant:OK.user:Stop" in Bench("mistral", alternation + TEMPLATES["mistral"]).prompt(request)
     assert "tool:is auser:Stop" in bench("mistral").prompt(request)
+    said = {"role": "assistant", "content": "Let me look."}
+    request = chat_request(LOOK, [ASK, said, called("a"), result("a"), {"role": "user", "content": "Stop"}])
+    assert "tool:is auser:Stop" in Bench("mistral", alternation + TEMPLATES["mistral"]).prompt(request)
 
 
 @pytest.mark.parametrize(
