@@ -9,6 +9,7 @@ import pytest
 from tests.router.api.agent_clients import CITY, LOOK, anthropic_sdk, events_of, weather_model
 from tests.support.agent_model import AgentModel, call
 from trunkline_router.api.auth import parse_keys
+from trunkline_router.chat.conversation import MAX_CHAT_PARTS
 
 pytestmark = pytest.mark.usefixtures("fast_workers")
 
@@ -183,6 +184,25 @@ async def test_a_file_that_a_tool_read_is_noted_but_the_users_own_is_refused(clu
     assert model.prompts == [f"<s>tool\n{note}\nOslo\nSnow</s><s>user\n{note}</s><s>assistant\n"]
     with pytest.raises(anthropic.BadRequestError, match=r"content\[1\].type: .*document.* is not supported"):
         await sdk.messages.create(model="fake", max_tokens=1, messages=[{"role": "user", "content": [text, pdf]}])
+
+
+async def test_a_document_of_text_blocks_is_read_but_not_cited(cluster):
+    model, sdk = await AgentModel().start(cluster), anthropic_sdk(cluster)
+    snow, image = {"type": "text", "text": "Snow"}, {"type": "image", "source": {"type": "url", "url": "data:,"}}
+
+    async def send(*parts, **fields):
+        document = {"type": "document", "source": {"type": "content", "content": parts}, **fields}
+        await sdk.messages.create(model="fake", max_tokens=1, messages=[{"role": "user", "content": [document]}])
+
+    await send(snow, snow, citations={"enabled": False})
+    assert model.prompts == ["<s>user\nSnow\nSnow</s><s>assistant\n"]
+    with pytest.raises(anthropic.BadRequestError, match=r"content\[0\].citations: not supported"):
+        await send(snow, citations={"enabled": True})
+    with pytest.raises(anthropic.BadRequestError, match="send text"):
+        await send(snow, image)
+    document = {"type": "document", "source": {"type": "content", "content": [0] * MAX_CHAT_PARTS}}
+    body = {"max_tokens": 1, "messages": [{"role": "user", "content": [document]}]}
+    assert "content blocks" in (await cluster.post("/v1/messages", body))[1]["error"]["message"]
 
 
 async def test_the_key_is_sent_in_either_header(cluster):

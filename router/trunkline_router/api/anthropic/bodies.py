@@ -23,12 +23,18 @@ class ImageBlock(Typed, tag="image"):
 class DocumentSource(Struct):
     type: str
     data: str = ""
+    content: str | list[TextBlock | ImageBlock] = ""
+
+
+class Citations(Struct):
+    enabled: bool = False
 
 
 class DocumentBlock(Typed, tag="document"):
     source: DocumentSource
     title: str | None = None
     context: str | None = None
+    citations: Citations | None = None
 
 
 class ToolReferenceBlock(Typed, tag="tool_reference"):

@@ -37,7 +37,9 @@ _CHAT_ONLY: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("response_format", "structured_outputs", "json_schema", "regex", "ebnf"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("reasoning", "reasoning_effort", "enable_thinking"), ()),
+    "thinking_token_budget": (-1,),
 }
+_TEXT_SOURCES = "text", "content"
 _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "any": pb.TOOL_MODE_REQUIRED}
 
 
@@ -50,6 +52,7 @@ class MessagesCall(Call):
 def read_messages(fields: JsonFields, context: int) -> MessagesCall:
     """Read the body of /v1/messages. No model has a longer context than `context`."""
     check_other_fields(fields)
+    fields.reject_unsupported({"thinking_token_budget": (-1,)}, "use thinking.budget_tokens")
     fields.reject_unsupported(_CHAT_ONLY)
     body = _load(fields, bodies.MessagesRequest)
     sampling = pb.SamplingParams(
@@ -94,7 +97,10 @@ def _load(fields: JsonFields, kind: type[_Body]) -> _Body:
     check_count("tools", len(tools), "tools", MAX_TOOLS)
     lists = [array(fields.raw("system")), *(array(message.get("content")) for message in objects(messages))]
     check_count("messages", count := sum(map(len, lists)), "content blocks", MAX_CHAT_PARTS)
-    count += sum(len(array(block.get("content"))) for blocks in lists for block in objects(blocks))
+    nested = [array(block.get("content")) for blocks in lists for block in objects(blocks)]
+    check_count("messages", count := count + sum(map(len, nested)), "content blocks", MAX_CHAT_PARTS)
+    sources = objects([block.get("source") for blocks in lists + nested for block in objects(blocks)])
+    count += sum(len(array(source.get("content"))) for source in sources)
     check_count("messages", count, "content blocks", MAX_CHAT_PARTS)
     return load(fields, kind)
 
@@ -153,12 +159,21 @@ def _add_message(history: History, path: str, message: _Message, removed_tools: 
 
 def _check_media(path: str, blocks: Sequence[Typed]) -> None:
     """Refuse the user's own media. Claude Code puts a file that a tool has read beside that tool's result."""
-    if not any(isinstance(block, bodies.ToolResultBlock) for block in blocks):
-        for index, block in enumerate(blocks):
-            is_file = isinstance(block, bodies.DocumentBlock) and block.source.type != "text"
-            if is_file or isinstance(block, bodies.ImageBlock):
-                kind = block.__struct_config__.tag
-                raise invalid(f"{path}.content[{index}].type", f"{kind!r} is not supported; send text")
+    if any(isinstance(block, bodies.ToolResultBlock) for block in blocks):
+        return
+    for index, block in enumerate(blocks):
+        if _is_media(block):
+            kind = block.__struct_config__.tag
+            raise invalid(f"{path}.content[{index}].type", f"{kind!r} is not supported; send text")
+        if isinstance(block, bodies.DocumentBlock) and block.citations and block.citations.enabled:
+            raise invalid(f"{path}.content[{index}].citations", "not supported; ask for quotes in the prompt")
+
+
+def _is_media(block: Typed) -> bool:
+    if not isinstance(block, bodies.DocumentBlock):
+        return isinstance(block, bodies.ImageBlock)
+    parts = block.source.content
+    return block.source.type not in _TEXT_SOURCES or (isinstance(parts, list) and any(map(_is_media, parts)))
 
 
 def _text_of(block: bodies.TextBlock | bodies.ImageBlock | bodies.DocumentBlock | bodies.ToolReferenceBlock) -> str:
@@ -168,7 +183,10 @@ def _text_of(block: bodies.TextBlock | bodies.ImageBlock | bodies.DocumentBlock 
         case bodies.ImageBlock():
             return left_out("an image")
         case bodies.DocumentBlock():
-            text = block.source.data if block.source.type == "text" else left_out("a file")
+            parts = block.source.data or block.source.content
+            text = parts if isinstance(parts, str) else "\n".join(map(_text_of, parts))
+            if block.source.type not in _TEXT_SOURCES:
+                text = left_out("a file")
             return "\n".join(filter(None, [block.title, block.context, text]))
         case bodies.ToolReferenceBlock():
             return _available(block.tool_name)
