@@ -10,6 +10,7 @@ from trunkline_protos.v1 import worker_pb2
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 from trunkline_router.config import RouterConfig
 from trunkline_router.generate.output import OutputBuilder
+from trunkline_router.generate.thinking_budget import was_reached
 from trunkline_router.generate.validation import ValidatedRequest
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
@@ -162,8 +163,12 @@ class GenerateJob:
         self._balancer.requeue(self.ticket, crashed)
 
     def _end_choice(self, output: worker_pb2.Output) -> None:
-        length = len(self.output_builder.token_ids[output.choice])
-        self._balancer.forecast.observe(self.ticket, length, stopped=output.finish_reason != FINISH_REASON_LENGTH)
+        token_ids, grammar = self.output_builder.token_ids[output.choice], self.request.grammar
+        stopped = output.finish_reason != FINISH_REASON_LENGTH
+        self._balancer.forecast.observe(self.ticket, len(token_ids), stopped=stopped)
+        budget = grammar.thinking_budget if grammar and grammar.HasField("thinking_budget") else None
+        if budget and was_reached(budget, token_ids, self.request.model.tokenizer.pieces):
+            self._log.on_thinking_budget_reached()
         if not output.finish_reason:  # The router ended it at a stop string or a tool call, so tell the worker.
             self._send(cancel=worker_pb2.Cancel(choice=output.choice))
         if not self.output_builder.open_choices:

@@ -81,7 +81,11 @@ async def validate(
         _check_ending(source.field, params, model)
         with threads.charged(tenant, size + source.num_bytes):
             definition = await checker.check(source, tenant)
-    grammar, budget = None, plan_thinking_budget(request, prompt, params.max_tokens, parse_plan, model)
+    grammar = budget = None
+    if params.HasField("thinking_token_budget"):
+        budget = await threads.run_if_long(
+            tenant, size, plan_thinking_budget, request, prompt, params.max_tokens, parse_plan, model
+        )
     if definition or budget:
         grammar = Grammar(definition=definition, eos_token_ids=sorted(model.eos_token_ids), thinking_budget=budget)
 

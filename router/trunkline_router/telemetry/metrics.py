@@ -54,6 +54,7 @@ class RouterMetrics(Collector):
         yield "router_generation_tokens_total", "Completion tokens, as reported in usage.", totals.generated_tokens
         yield "router_cached_tokens_total", "Prompt tokens served from the prefix cache.", totals.cached_tokens
         yield "router_predicted_cached_tokens_total", "Prompt tokens predicted to be cached.", totals.predicted_tokens
+        yield "thinking_budget_reached_total", "Choices that used all of their thinking budget.", totals.budgets_reached
 
         models = [model for model in self._registry.revisions if model.name == name]
         views = {connection.address: view for model in models for view, connection in model.connections.items()}

@@ -46,6 +46,7 @@ class ModelTotals:
         self.queue_seconds, self.first_token_seconds, self.total_seconds = (Histogram(_SECONDS) for _ in range(3))
         self.inter_token_seconds = Histogram(_TOKEN_SECONDS)
         self.prompt_tokens = self.generated_tokens = self.cached_tokens = self.predicted_tokens = 0
+        self.budgets_reached = 0
 
 
 class RequestLog:
@@ -125,6 +126,9 @@ class RequestLog:
         self._last_tokens[choice] = now
         self._generated_tokens += count
         totals.generated_tokens += count
+
+    def on_thinking_budget_reached(self) -> None:
+        self._totals.budgets_reached += 1
 
     def on_one_shot_result(self, prompt_tokens: int) -> None:
         """Note a one-shot model's reply, which counts as the request's first token."""

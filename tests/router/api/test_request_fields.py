@@ -122,7 +122,8 @@ async def test_reasoning_may_be_a_switch_or_an_effort(cluster):
     for reasoning in (True, False, "high", {"effort": "default"}):
         await served(cluster, CHAT, ASK | {"reasoning": reasoning})
     assert "include_reasoning" in (await refusal(cluster, CHAT, ASK | {"reasoning": {"exclude": True}}))[1]
-    assert "thinking_token_budget" in (await refusal(cluster, CHAT, ASK | {"reasoning": {"max_tokens": 9}}))[1]
+    for fields in ({"reasoning": {"max_tokens": "9"}}, {"reasoning": {"max_tokens": 9}, "thinking_token_budget": 8}):
+        assert (await refusal(cluster, CHAT, ASK | fields))[0] == "reasoning.max_tokens"
     for effort in ("", "default"):
         assert (await refusal(cluster, CHAT, ASK | {"reasoning_effort": effort}))[0] == "reasoning_effort"
 

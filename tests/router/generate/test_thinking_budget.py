@@ -7,7 +7,7 @@ import pytest
 from tests.router.api.agent_clients import anthropic_sdk, openai_sdk
 from tests.support import vocabularies
 from tests.support.chat_models import TEMPLATES, ChatModel, format_calls
-from tests.support.cluster import collect, joined, until
+from tests.support.cluster import collect, joined, read_metrics, until
 from trunkline import TrunklineError
 from trunkline_worker.service import messages
 
@@ -41,6 +41,10 @@ async def answer(cluster, budget, **options):
     return choice.reasoning, choice.text
 
 
+async def num_reached(cluster):
+    return (await read_metrics(cluster.router.endpoint.http_address))["trunkline_thinking_budget_reached_total"]
+
+
 def masked_steps(worker):
     return sum(plan.has_grammar for plan in worker.runner.plans)
 
@@ -58,6 +62,9 @@ def masked_steps(worker):
 )
 async def test_reasoning_is_cut_at_the_budget_and_the_answer_follows(cluster, options):
     await Thinker(**options).start(cluster)
+    for budget in (100, 5, 0):
+        await answer(cluster, budget)
+    assert await num_reached(cluster) == 2
     for budget in (0, 1, 5, 25, 26, 27, 28, 33, 100):
         assert await answer(cluster, budget) == (THOUGHT[:budget], "Yes"), budget
         assert await answer(cluster, budget, regex="Yet") == (THOUGHT[:budget], "Yet"), budget
@@ -83,6 +90,21 @@ async def test_an_answer_without_reasoning_is_left_alone(cluster):
     model = await Thinker(start="").start(cluster)
     model.thought = "Write <think> first, and then "
     assert await answer(cluster, 2) == ("", "Write <think> first, and then </think>Yes")
+    assert await num_reached(cluster) == 0
+
+
+async def test_reasoning_that_the_client_began_is_cut_too(cluster):
+    await Thinker(start="").start(cluster)
+    sdk, extra = openai_sdk(cluster), {"thinking_token_budget": 3}
+    cut, whole = "abc</think>Yes", f"{THOUGHT}</think>Yes"
+    prompts = {f"<think>{'Well, ' * 9}": cut, "<think>Well</think>So": whole, "Is <think> a tag?</s>": whole}
+    for prompt, expected in prompts.items():
+        reply = await sdk.completions.create(model="fake", prompt=prompt, max_tokens=50, extra_body=extra)
+        assert reply.choices[0].text == expected
+    begun, thinking = {"role": "assistant", "content": "<think>Well,"}, {"type": "enabled", "budget_tokens": 3}
+    create = anthropic_sdk(cluster).messages.create
+    message = await create(model="fake", messages=[*ASK, begun], max_tokens=50, thinking=thinking)
+    assert message.content[0].text == cut
 
 
 async def test_only_the_steps_that_close_the_reasoning_wait_for_a_mask(cluster):
@@ -115,8 +137,11 @@ async def test_every_api_obeys_it(cluster):
     thinking = {"type": "enabled", "budget_tokens": 3}
     message = await anthropic_sdk(cluster).messages.create(model="fake", messages=ASK, max_tokens=50, thinking=thinking)
     assert (message.content[0].thinking, message.content[1].text) == ("abc", "Yes")
-    response = await sdk.responses.create(model="fake", input="Go", extra_body=extra)
-    assert (response.output[0].content[0].text, response.output_text) == ("abc", "Yes")
+    for fields in (extra, {"reasoning": {"max_tokens": 3}}):
+        response = await sdk.responses.create(model="fake", input="Go", extra_body=fields)
+        assert (response.output[0].content[0].text, response.output_text) == ("abc", "Yes")
+        reply = await sdk.chat.completions.create(model="fake", messages=ASK, extra_body=fields)
+        assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == ("abc", "Yes")
     _, chat = await cluster.post("/v1/chat/completions", {"messages": ASK, "n": 2, "return_token_ids": True, **extra})
     assert [each["token_ids"][:-1] for each in chat["choices"]] == [model.encode("<think>abc</think>Yes")] * 2
     _, text = await cluster.post("/v1/completions", {"prompt": "Go", **extra})

@@ -73,7 +73,7 @@ def _reasoning_variables(body: JsonFields) -> dict[str, Any]:
     nested.reject_unsupported({"exclude": (False,)}, "set include_reasoning to false")
     advice = "reasoning is always returned in its own field, as it is generated"
     body.reject_unsupported({"separate_reasoning": (True,), "stream_reasoning": (True,)}, advice)  # SGLang's.
-    nested.reject_unsupported({"max_tokens": ()}, "use thinking_token_budget")
+    nested.skip("max_tokens")  # It is read with the sampling parameters.
     effort = thinks = None
     for source, key in ((body, "reasoning_effort"), (nested, "reasoning_effort"), (nested, "effort")):
         value = source.get(key, str)

@@ -5,7 +5,7 @@ from typing import Any
 
 from trunkline_protos.v1.inference_pb2 import SamplingParams
 from trunkline_router.api.json_body import JsonFields, bounded, convert
-from trunkline_router.generate.sampling import PARAMETERS, Kind, Parameter, check_num_items
+from trunkline_router.generate.sampling import PARAMETERS, Kind, Parameter, check_num_items, integer_range
 
 _MAY_BE_EMPTY = "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "prompt_logprobs", "thinking_token_budget"
 
@@ -22,6 +22,11 @@ def read_sampling(body: JsonFields) -> SamplingParams:
         for key in (row.http_name, row.http_alias):
             if key is not None and (value := body.raw(key)) is not None and not is_left_empty(key, value):
                 values[row.name] = _convert(body, key, value, row)
+    # OpenRouter's name for a thinking budget.
+    if isinstance(reasoning := body.raw("reasoning"), dict) and reasoning.get("max_tokens") is not None:
+        budget = bounded("reasoning.max_tokens", reasoning["max_tokens"], *integer_range("thinking_token_budget"))
+        if values.setdefault("thinking_token_budget", budget) != budget:
+            raise body.invalid("reasoning.max_tokens", "differs from thinking_token_budget; send only one")
     params = SamplingParams(**values)
     if body.flag("no_stop_trim"):  # SGLang's name.
         params.include_stop = True
