@@ -43,7 +43,10 @@ class UnsupportedCpuError(Exception):
 class CpuKernels:
     """Activations are float32. Products convert weights and KV to float32, unless `dots` has a better instruction."""
 
-    def __init__(self, num_threads: int, cache_dir: Path, dots: Dots | None = None) -> None:
+    def __init__(
+        self, num_threads: int, cache_dir: Path, dots: Dots | None = None, compiler: Compiler | None = None
+    ) -> None:
+        """Kernels with the same `dots` can share their matrices. With one `compiler` they share machine code too."""
         if INSTRUCTION_SET is None:
             raise UnsupportedCpuError("the Numba kernels need AVX2 with FMA and F16C, AVX-512 or NEON")
         self.dots = dots or Dots()
@@ -51,7 +54,7 @@ class CpuKernels:
         self.name = f"numba ({', '.join([INSTRUCTION_SET, *used])})"
         self.device = torch.device("cpu")
         self.activation_dtype = torch.float32
-        self._compiler = Compiler(cache_dir)
+        self._compiler = compiler or Compiler(cache_dir)
         self._thread_pool = ThreadPool(self._compiler, num_threads)
         self._num_threads = num_threads
         self._arena = Arena()

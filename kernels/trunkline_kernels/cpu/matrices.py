@@ -113,6 +113,13 @@ class Matrices:
         )
         return [*conversion, fused]
 
+    def finished_linear(self, x: Tensor, matrix: Matrix, finish: Callable[..., None], out: Tensor) -> list[KernelCall]:
+        """A product whose tasks the kernel `finish` runs, so that it can change each panel on its way to `out`."""
+        *conversion, product = self._product(x, matrix, None)
+        words, shape = torch.tensor(encode_call(product.address, product.arguments)), (len(x), matrix.num_outputs)
+        arguments = words, checked(out, *shape), *shape, product.scratch_floats // PANEL
+        return [*conversion, replace(product, address=self._address(finish), arguments=arguments, inner=product)]
+
     def plan(self, matrix: Matrix, must_copy: bool = False) -> ProductPlan:
         """With `must_copy`, there is a conversion even if it changes nothing."""
         if matrix.coding is not None:

@@ -159,14 +159,14 @@ class Batcher:
         """Runs on the event loop."""
         for batch in batches:
             rows = sum(item.rows for item in batch.items)
-            padded_length = max(item.length for item in batch.items)
+            padded_length = 0 if self.model.limits.is_packed else max(item.length for item in batch.items)
             if not isinstance(batch.result, Exception):
                 totals = self.totals
                 totals.batch_sizes.add(rows)
                 totals.batches_by_size[rows] += 1
                 totals.seconds_by_size[rows] = totals.seconds_by_size.get(rows, 0.0) + batch.seconds
-                totals.tokens += rows * padded_length
-                totals.padding_tokens += sum(padded_length - item.length for item in batch.items)
+                totals.tokens += sum(item.rows * max(padded_length, item.length) for item in batch.items)
+                totals.padding_tokens += sum(max(0, padded_length - item.length) for item in batch.items)
             for request in {self._requests[item] for item in batch.items if item in self._requests}:
                 request.run_seconds += batch.seconds
                 request.batch_rows = max(request.batch_rows, rows)
@@ -184,7 +184,7 @@ class Batcher:
                 request.done.set_exception(self._report_failure(batch.result))
                 continue
             request.outputs[item] = batch.result[index]
-            request.padding_tokens += padded_length - item.length
+            request.padding_tokens += max(0, padded_length - item.length)
             if len(request.outputs) == len(request.items):
                 request.done.set_result(None)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trunkline_kernels.encoder.operations import EncoderKernels
+from trunkline_worker.models.encoder.config import EncoderConfig
+from trunkline_worker.models.weights.precision import Precision
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceContext:
     device: torch.device
-    dtype: torch.dtype | None  # For Hugging Face models. None means float32 on a CPU, or the checkpoint's on a GPU.
+    dtype: torch.dtype | None  # For Hugging Face models. None leaves the choice to their loaders.
     threads: int
     cache_dir: Path
     uses_kernels: bool = False  # If set, the Numba kernels use the threads, and torch runs on one.
+    quantization: str = ""  # For the encoders that run on our kernels.
+    open_gpu_kernels: Callable[[EncoderConfig, Precision], EncoderKernels] | None = None
     _streams: threading.local = field(default_factory=threading.local)
 
     @property
@@ -30,6 +36,8 @@ class DeviceContext:
         """Set torch's thread count for the calling thread. A language model's kernels may have left it at one."""
         torch.get_num_threads()  # Triggers torch's lazy per-thread set-up, which would overwrite the count.
         torch.set_num_threads(1 if self.uses_kernels else self.threads)
+        if self.device.type == "cuda" and torch.cuda.is_available():
+            torch.cuda.set_device(self.device)  # Our kernels are launched on the thread's current GPU.
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[None]:

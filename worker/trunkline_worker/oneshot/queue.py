@@ -17,6 +17,7 @@ _MAX_GROUPS = 16
 class BatchLimits:
     max_rows: int
     max_tokens: float = math.inf  # Including padding.
+    is_packed: bool = False  # The model needs no padding, so items of any length go together.
     preferred_rows: tuple[int, ...] = ()
     delay_seconds: float = 0.0  # How long the oldest item may wait for its batch to fill.
 
@@ -27,7 +28,7 @@ class Item:
 
     payload: Any
     rows: int = 1
-    length: int = 1  # In tokens. A batch is padded to its longest item.
+    length: int = 1  # In tokens. Unless it is packed, a batch is padded to its longest item.
     group: Hashable = None  # Items can share a batch only if this is equal, such as for equal shapes.
     tenant: str = ""
     is_background: bool = False  # It is in the batch pool, so every tenant's interactive items go first.
@@ -39,7 +40,7 @@ _Items = OrderedDict[Item, None]  # An ordered set. Unlike a dict, it finds its 
 
 
 class BatchQueue:
-    """Tenants take turns to lead a batch, which is filled with items of a similar length from any tenant.
+    """Tenants take turns to lead a batch, which is filled from any tenant. A padded one takes similar lengths.
 
     A tenant's own items are ordered by priority, then by arrival.
     """
@@ -115,6 +116,8 @@ class BatchQueue:
         """Build a batch around `head`, adding the items closest in length first. Also returns whether it is full."""
         limits = self.limits
         others = [item for item in candidates if item.group == head.group and item is not head]
+        if limits.is_packed:
+            return self._pack(head, others)
         others.sort(key=lambda item: abs(math.log(item.length / head.length)))
         batch, rows, tokens, longest = [head], head.rows, head.rows * head.length, head.length
         for item in others:
@@ -127,3 +130,13 @@ class BatchQueue:
                 tokens += item.rows * item.length
                 longest = max(longest, item.length)
         return batch, rows >= limits.max_rows or (rows + 1) * longest > limits.max_tokens
+
+    def _pack(self, head: Item, others: list[Item]) -> tuple[list[Item], bool]:
+        """Add items in their turn, until one does not fit."""
+        batch, rows, tokens = [head], head.rows, head.rows * head.length
+        for item in others:
+            rows, tokens = rows + item.rows, tokens + item.rows * item.length
+            if rows > self.limits.max_rows or tokens > self.limits.max_tokens:
+                return batch, True
+            batch.append(item)
+        return batch, rows >= self.limits.max_rows or tokens >= self.limits.max_tokens

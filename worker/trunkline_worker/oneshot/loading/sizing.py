@@ -84,6 +84,7 @@ def measure(backend: Backend, config: ModelConfig, has_batch_size: bool, max_len
     limits = BatchLimits(
         max_rows=rows,
         max_tokens=tokens,
+        is_packed=getattr(backend, "is_packed", False),
         preferred_rows=tuple(batching.preferred_batch_size),
         delay_seconds=batching.max_queue_delay_microseconds / 1e6,
     )

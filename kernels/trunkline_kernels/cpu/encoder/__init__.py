@@ -1,0 +1,1 @@
+"""The CPU kernels that only encoders use. A language model never imports or compiles them."""

@@ -1,0 +1,1 @@
+"""What encoders such as BERT need beyond `Kernels`: the operations, their reference and their cases."""

@@ -1,0 +1,1 @@
+"""Bidirectional encoders such as BERT, written in the kernels' operations."""
