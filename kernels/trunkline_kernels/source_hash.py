@@ -12,6 +12,6 @@ def hash_sources(backend: str, package: Path = _PACKAGE) -> bytes:
     Numba's own cache checks only the file that defines a kernel, and misses edits to the helpers that it inlines.
     """
     digest = hashlib.sha256()
-    for path in sorted([*package.glob("*.py"), *(package / backend).rglob("*.py")]):
+    for path in sorted([*package.glob("*.py"), *package.glob("encoder/*.py"), *(package / backend).rglob("*.py")]):
         digest.update(f"{path.relative_to(package)}\0".encode() + path.read_bytes())
     return digest.digest()

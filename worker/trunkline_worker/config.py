@@ -80,7 +80,6 @@ class EngineConfig(ModelFlags):
             aliases={"awq_marlin": "awq", "gptq_marlin": "gptq", "gpt_oss_mxfp4": "mxfp4"},
         ),
         "int8, int4 and fp8 quantize the weights while loading; a quantized checkpoint is detected without this flag",
-        scope=Scope.LANGUAGE,
     )
     speculative: str | None = flag(
         None,

@@ -20,6 +20,7 @@ def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
     one_shots: list[OneShotModel] = []
     if others or config.repositories:
         from trunkline_worker.oneshot.loading.budget import load_within_budget
+        from trunkline_worker.startup.encoder_kernels import open_encoder_kernels
 
         one_shot_config = OneShotConfig(
             models=others,
@@ -28,7 +29,7 @@ def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
             names={model: engines[model].served_model_name or () for model in others},
             hubs={model: engines[model].hub for model in others},
         )
-        one_shots, engine = load_within_budget(one_shot_config, engine)
+        one_shots, engine = load_within_budget(one_shot_config, engine, open_encoder_kernels, bool(languages))
     if not languages:
         return Models(None, one_shots)
     return Models(load_model(replace(config, engine=engine).engine_for(languages[0]), connect=connect), one_shots)

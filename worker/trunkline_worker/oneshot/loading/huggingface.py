@@ -20,6 +20,7 @@ from trunkline_worker.oneshot.backends.pooling import activation_named, read_mod
 from trunkline_worker.oneshot.backends.text import TextBackend
 from trunkline_worker.oneshot.backends.tokenizing import TextConfig
 from trunkline_worker.oneshot.device import DeviceContext, to_array
+from trunkline_worker.oneshot.encoder.loading import load_encoder
 from trunkline_worker.oneshot.loading.kinds import ModelKind
 
 _FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors")
@@ -137,7 +138,7 @@ def _load_text_model(folder: Path, kind: ModelKind, context: DeviceContext) -> L
     pooling = read_pooling(modules, context.device) if kind is ModelKind.EMBEDDING else None
     encoder = modules[0][1] if modules else folder
     loader = transformers.AutoModel if pooling else transformers.AutoModelForSequenceClassification
-    network, config = _load_network(encoder, loader, context)
+    network, config = load_encoder(encoder, loader, context) or _load_network(encoder, loader, context)
     model_settings = _optional_settings(folder / "config_sentence_transformers.json")
     input_names = ("query", "document") if kind is ModelKind.RERANKER else ("text",)
     text_config, uses_type_ids = _read_text_config(encoder, model_settings, config, input_names)
@@ -145,8 +146,7 @@ def _load_text_model(folder: Path, kind: ModelKind, context: DeviceContext) -> L
         raise StartupError(f"{folder}: include_prompt = false is not supported with a default prompt")
     activation = _reranker_activation(encoder, model_settings) if kind is ModelKind.RERANKER else None
 
-    def forward(batch: dict[str, Tensor]) -> Tensors:
-        output = network(batch if uses_type_ids else batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])})
+    def finish(output: Tensor, batch: dict[str, Tensor]) -> Tensors:
         if pooling is not None:
             return {"embedding": to_array(pooling(output, batch["attention_mask"]))}
         return (
@@ -164,7 +164,7 @@ def _load_text_model(folder: Path, kind: ModelKind, context: DeviceContext) -> L
         description = f"score activation {activation}"
     onnx_files = [] if any(encoder.glob("*.safetensors")) else list(folder.glob(_ONNX))
     return LoadedBackend(
-        backend=TextBackend(text_config, forward, context),
+        backend=TextBackend(text_config, network, finish, context, uses_type_ids),
         files=_files(folder) + onnx_files,
         description=description,
         input_names=input_names,
