@@ -15,6 +15,56 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class InferStreamRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    CANCELLED_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The router's id for each of `requests`."""
+
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InferRequest]: ...
+    @property
+    def cancelled_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Requests of earlier messages that need no reply."""
+
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        requests: collections.abc.Iterable[global___InferRequest] | None = ...,
+        cancelled_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled_ids", b"cancelled_ids", "ids", b"ids", "requests", b"requests"]) -> None: ...
+
+global___InferStreamRequest = InferStreamRequest
+
+@typing.final
+class InferStreamResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    RESPONSES_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The id of the request that each of `responses` answers."""
+
+    @property
+    def responses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InferResponse]: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        responses: collections.abc.Iterable[global___InferResponse] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "responses", b"responses"]) -> None: ...
+
+global___InferStreamResponse = InferStreamResponse
+
+@typing.final
 class ReadMetricsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -165,6 +215,7 @@ class OneShotModel(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     MAX_LENGTH_FIELD_NUMBER: builtins.int
+    TAKES_STREAM_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     ROW_SECONDS_FIELD_NUMBER: builtins.int
     CANONICAL_REVISION_FIELD_NUMBER: builtins.int
@@ -175,6 +226,8 @@ class OneShotModel(google.protobuf.message.Message):
     """A digest of the files of all its versions."""
     max_length: builtins.int
     """The maximum length of a text, in tokens."""
+    takes_stream: builtins.bool
+    """Its small requests may be sent over `InferStream`. Older workers leave it false."""
     device: builtins.str
     row_seconds: builtins.float
     """The time for one row, measured in a full batch."""
@@ -195,12 +248,13 @@ class OneShotModel(google.protobuf.message.Message):
         revision: builtins.str = ...,
         versions: collections.abc.Mapping[builtins.int, trunkline_protos.kserve.kserve_pb2.ModelConfig] | None = ...,
         max_length: builtins.int = ...,
+        takes_stream: builtins.bool = ...,
         device: builtins.str = ...,
         row_seconds: builtins.float = ...,
         canonical_revision: builtins.str = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "canonical_revision", b"canonical_revision", "device", b"device", "max_length", b"max_length", "revision", b"revision", "row_seconds", b"row_seconds", "task", b"task", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "canonical_revision", b"canonical_revision", "device", b"device", "max_length", b"max_length", "revision", b"revision", "row_seconds", b"row_seconds", "takes_stream", b"takes_stream", "task", b"task", "versions", b"versions"]) -> None: ...
 
 global___OneShotModel = OneShotModel
 

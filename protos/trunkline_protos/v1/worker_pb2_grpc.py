@@ -51,6 +51,11 @@ class WorkerServiceStub(object):
                 request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.InferResponse.FromString,
                 _registered_method=True)
+        self.InferStream = channel.stream_stream(
+                '/trunkline.v1.WorkerService/InferStream',
+                request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.InferStreamRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.InferStreamResponse.FromString,
+                _registered_method=True)
         self.Statistics = channel.unary_unary(
                 '/trunkline.v1.WorkerService/Statistics',
                 request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStatisticsRequest.SerializeToString,
@@ -89,6 +94,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InferStream(self, request_iterator, context):
+        """Runs many small requests as `Infer` would, in any order. Closing the stream cancels them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Statistics(self, request, context):
         """Returns the statistics of every one-shot model.
         """
@@ -119,6 +131,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Infer,
                     request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.FromString,
                     response_serializer=trunkline__protos_dot_v1_dot_worker__pb2.InferResponse.SerializeToString,
+            ),
+            'InferStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.InferStream,
+                    request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.InferStreamRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_worker__pb2.InferStreamResponse.SerializeToString,
             ),
             'Statistics': grpc.unary_unary_rpc_method_handler(
                     servicer.Statistics,
@@ -213,6 +230,33 @@ class WorkerService(object):
             '/trunkline.v1.WorkerService/Infer',
             trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.SerializeToString,
             trunkline__protos_dot_v1_dot_worker__pb2.InferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/trunkline.v1.WorkerService/InferStream',
+            trunkline__protos_dot_v1_dot_worker__pb2.InferStreamRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_worker__pb2.InferStreamResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,12 @@ class WorkerServiceStub:
     ]
     """Runs a one-shot model. Routers call it on a second connection, so that a large tensor never delays a step."""
 
+    InferStream: grpc.StreamStreamMultiCallable[
+        trunkline_protos.v1.worker_pb2.InferStreamRequest,
+        trunkline_protos.v1.worker_pb2.InferStreamResponse,
+    ]
+    """Runs many small requests as `Infer` would, in any order. Closing the stream cancels them."""
+
     Statistics: grpc.UnaryUnaryMultiCallable[
         trunkline_protos.kserve.kserve_pb2.ModelStatisticsRequest,
         trunkline_protos.kserve.kserve_pb2.ModelStatisticsResponse,
@@ -75,6 +81,12 @@ class WorkerServiceAsyncStub:
         trunkline_protos.v1.worker_pb2.InferResponse,
     ]
     """Runs a one-shot model. Routers call it on a second connection, so that a large tensor never delays a step."""
+
+    InferStream: grpc.aio.StreamStreamMultiCallable[
+        trunkline_protos.v1.worker_pb2.InferStreamRequest,
+        trunkline_protos.v1.worker_pb2.InferStreamResponse,
+    ]
+    """Runs many small requests as `Infer` would, in any order. Closing the stream cancels them."""
 
     Statistics: grpc.aio.UnaryUnaryMultiCallable[
         trunkline_protos.kserve.kserve_pb2.ModelStatisticsRequest,
@@ -115,6 +127,14 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[trunkline_protos.v1.worker_pb2.InferResponse, collections.abc.Awaitable[trunkline_protos.v1.worker_pb2.InferResponse]]:
         """Runs a one-shot model. Routers call it on a second connection, so that a large tensor never delays a step."""
+
+    @abc.abstractmethod
+    def InferStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[trunkline_protos.v1.worker_pb2.InferStreamRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[trunkline_protos.v1.worker_pb2.InferStreamResponse], collections.abc.AsyncIterator[trunkline_protos.v1.worker_pb2.InferStreamResponse]]:
+        """Runs many small requests as `Infer` would, in any order. Closing the stream cancels them."""
 
     @abc.abstractmethod
     def Statistics(

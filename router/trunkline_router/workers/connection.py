@@ -15,6 +15,7 @@ from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_protos.v1.inference_pb2 import POOL_BATCH
 from trunkline_protos.wire import PROTOCOL_VERSION
 from trunkline_router.scheduling.worker_view import Capacity, WorkerView
+from trunkline_router.workers.infer_stream import InferStream
 
 # The ways to lose a worker. They are also the values of a metric's label.
 LOSSES = CRASH, FREEZE, DRAIN = "crash", "freeze", "drain"
@@ -61,6 +62,7 @@ class WorkerConnection:
         self.one_shot_jobs: set[LossListener] = set()  # One-shot requests in flight.
         infer: Any = side_channel.unary_unary(_INFER, response_deserializer=worker_pb2.InferResponse.FromString)
         self.infer = partial(infer, metadata=metadata)  # It takes a serialized InferRequest.
+        self.infer_stream = InferStream(partial(side_stub.InferStream, metadata=metadata))
         self.statistics = partial(
             side_stub.Statistics, ModelStatisticsRequest(), timeout=_STATISTICS_SECONDS, metadata=metadata
         )
@@ -149,6 +151,7 @@ class WorkerConnection:
     def close(self) -> None:
         """Close the stream and tell every request on this worker that it was lost."""
         self._call.cancel()
+        self.infer_stream.close()
         for receiver in [*self.receivers.values(), *self.one_shot_jobs]:
             receiver.on_lost(DRAIN if self.draining else self._loss)
 

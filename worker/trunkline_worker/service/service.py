@@ -29,6 +29,7 @@ from trunkline_worker.service import messages
 from trunkline_worker.service.engine_thread import Command, EngineThread
 from trunkline_worker.service.grammar import GrammarCompiler, GrammarError
 from trunkline_worker.service.held_reports import TimedReport, joined_outputs
+from trunkline_worker.service.infer_stream import serve_infer_stream
 from trunkline_worker.service.mask_threads import MaskThreads
 from trunkline_worker.service.oneshot import OneShotService
 from trunkline_worker.service.outbox import joined_messages
@@ -115,6 +116,11 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             return await self.one_shots.infer(request)
         except errors.TrunklineError as error:
             return worker_pb2.InferResponse(error=errors.to_proto(error))
+
+    async def InferStream(
+        self, request_iterator: AsyncIterator[worker_pb2.InferStreamRequest], context: _Context
+    ) -> None:  # type: ignore[override]
+        await serve_infer_stream(request_iterator, partial(self.Infer, context=context), context.write)
 
     async def Statistics(
         self, request: kserve_pb2.ModelStatisticsRequest, context: _Context
