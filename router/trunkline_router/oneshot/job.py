@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,11 +15,12 @@ from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
 from trunkline_router.telemetry.request_log import RequestLog
 from trunkline_router.workers.connection import CRASH, DRAIN, WorkerConnection
+from trunkline_router.workers.infer_stream import OnOutcome
 from trunkline_router.workers.oneshot_model import ServedOneShotModel
 
 
 class OneShotJob:
-    """Sends the request as a unary call to the worker that the balancer picks, and retries if that worker is lost."""
+    """Sends the request to the worker that the balancer picks, and retries if that worker is lost."""
 
     def __init__(self, call: WorkerCall, model: ServedOneShotModel, log: RequestLog) -> None:
         caller, head = log.caller, call.head
@@ -37,7 +40,7 @@ class OneShotJob:
         self._model = model
         self._log = log
         self._connection: WorkerConnection | None = None
-        self._attempt: asyncio.Task[None] | None = None
+        self._cancel_attempt: Callable[[], object] | None = None
         self._outcome: InferResponse | errors.TrunklineError | None = None
         self._ended = asyncio.Event()
         self._timeout, self._created = head.timeout_seconds, time.monotonic()
@@ -61,7 +64,12 @@ class OneShotJob:
         if self._timeout:  # Time in the router's queue counts against the timeout.
             head.timeout_seconds = max(min(self._timeout, 1e-3), self._created + self._timeout - time.monotonic())
         head.trace_headers.update(self._log.on_dispatched(self._connection.address, 0))
-        self._attempt = asyncio.create_task(self._run_attempt(self._connection, view))
+        on_outcome = partial(self._on_outcome, self._connection, view)
+        described = self._connection.one_shot_models.get(head.request.model_name)
+        if described and described.takes_stream and self._call.is_small:
+            self._cancel_attempt = self._connection.infer_stream.send(self._call.serialize(), on_outcome)
+        else:
+            self._cancel_attempt = asyncio.create_task(self._call_alone(self._connection, on_outcome)).cancel
 
     def fail(self, error: errors.TrunklineError) -> None:
         self._end(error)
@@ -77,24 +85,32 @@ class OneShotJob:
         self._log.on_requeued(loss)
         self._model.balancer.requeue(self.ticket, crashed=loss not in (None, DRAIN))
 
-    async def _run_attempt(self, connection: WorkerConnection, view: WorkerView) -> None:
+    async def _call_alone(self, connection: WorkerConnection, on_outcome: OnOutcome) -> None:
         call: Any = connection.infer(self._call.serialize())
         try:
-            reply: InferResponse = await call
+            outcome = await call
         except grpc.aio.AioRpcError as error:
-            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-                self._retry(view, DRAIN if connection.draining else CRASH)
-            else:
-                self._end(errors.TrunklineError(grpc.StatusCode.INTERNAL, f"the worker failed: {error.details()}"))
-            return
+            outcome = error.code(), error.details()
         finally:
             call.cancel()
-        if reply.has_no_room:
+        self._cancel_attempt = None
+        on_outcome(outcome)
+
+    def _on_outcome(
+        self, connection: WorkerConnection, view: WorkerView, outcome: InferResponse | tuple[grpc.StatusCode, str]
+    ) -> None:
+        if isinstance(outcome, tuple):
+            code, details = outcome
+            if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                self._retry(view, DRAIN if connection.draining else CRASH)
+            else:
+                self._end(errors.TrunklineError(grpc.StatusCode.INTERNAL, f"the worker failed: {details}"))
+        elif outcome.has_no_room:
             self._retry(view, None)
         else:
             # The charge was estimated from bytes, and some text has several times more tokens than that.
-            self.ticket.prompt_tokens = max(self.ticket.prompt_tokens, reply.prompt_tokens)
-            self._end(errors.from_proto(reply.error) if reply.HasField("error") else reply)
+            self.ticket.prompt_tokens = max(self.ticket.prompt_tokens, outcome.prompt_tokens)
+            self._end(errors.from_proto(outcome.error) if outcome.HasField("error") else outcome)
 
     def _expire(self) -> None:
         """Time out a request that is still in the router's queue. Once it is sent, the worker enforces the timeout."""
@@ -113,8 +129,8 @@ class OneShotJob:
         self.close()
 
     def _leave_worker(self) -> None:
-        if self._attempt is not None and self._attempt is not asyncio.current_task():
-            self._attempt.cancel()
+        if self._cancel_attempt is not None:
+            self._cancel_attempt()
         if self._connection is not None:
             self._connection.one_shot_jobs.remove(self)
-        self._attempt = self._connection = None
+        self._cancel_attempt = self._connection = None

@@ -46,6 +46,14 @@ class Preprocessor:
         future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(release))
         return await asyncio.wrap_future(future)
 
+    def collect_now(self, prepare: Callable[[], Iterable[Item]]) -> list[Item]:
+        """As `collect`, on the event loop, for work that is known to be short."""
+        started = time.monotonic()
+        try:
+            return list(prepare())
+        finally:
+            self.busy_seconds += time.monotonic() - started
+
     async def collect(self, tenant: str, prepare: Callable[[], Iterable[Item]]) -> list[Item]:
         """Return all the items that `prepare` yields. Cancelling the call stops the work after the current turn."""
         items: list[Item] = []

@@ -21,6 +21,7 @@ from trunkline_worker.resources import count_threads
 from trunkline_worker.service import tensors
 
 _MAX_INLINE_ITEMS = 16  # A text model's response up to this size is encoded on the event loop. Others use a thread.
+_MAX_INLINE_BYTES = 1024  # Texts up to this size are tokenized on the event loop, in less time than a thread takes.
 _BACKGROUND_PRIORITY = 2**29  # Routers add 2**30 to the priority of a request in the batch pool.
 _DECAY = 0.98  # Each request multiplies the weight of earlier ones in the speed estimate by this.
 
@@ -82,6 +83,7 @@ class OneShotService:
                 canonical_revision=" ".join(model.canonical_revision for model in models),
                 versions={model.version: model.config for model in models},
                 max_length=latest.max_length,
+                takes_stream=latest.takes_text,
                 device=latest.device,
                 row_seconds=latest.row_seconds,
                 aliases=latest.aliases,
@@ -146,7 +148,7 @@ class OneShotService:
 async def _run_request(
     served: _ServedVersion, call: worker_pb2.InferRequest, phases: PhaseSpans | None
 ) -> worker_pb2.InferResponse:
-    """Preprocess on a thread, wait for the batcher, and encode the outputs."""
+    """Preprocess, wait for the batcher, and encode the outputs."""
     model = served.batcher.model
     began = time.monotonic()
     if phases is not None:
@@ -159,7 +161,10 @@ async def _run_request(
         num_bytes = sum(len(text) for each in inputs.values() for text in each.flat) if model.takes_text else 0
         return model.backend.prepare(inputs, call.truncate)
 
-    items = await served.preprocessor.collect(call.tenant, prepare)
+    if model.takes_text and _is_tiny(call):
+        items = served.preprocessor.collect_now(prepare)
+    else:
+        items = await served.preprocessor.collect(call.tenant, prepare)
     if is_large := num_bytes > LARGE_REQUEST_BYTES:
         # Receiving and decoding made several copies of the texts. The model's thread could not reuse their memory.
         await served.preprocessor.run(call.tenant, release_free_memory)
@@ -198,6 +203,12 @@ async def _run_request(
     reply.batching.size = batched.batch_rows
     reply.batching.padding_tokens = batched.padding_tokens
     return reply
+
+
+def _is_tiny(call: worker_pb2.InferRequest) -> bool:
+    """The charge comes first, because measuring a large request would copy it."""
+    is_short = call.charge <= _MAX_INLINE_BYTES and call.request.inputs[0].shape[0] <= _MAX_INLINE_ITEMS
+    return is_short and call.request.ByteSize() <= _MAX_INLINE_BYTES
 
 
 def _add_duration(duration: kserve_pb2.StatisticDuration, seconds: float, count: int = 1) -> None:

@@ -51,5 +51,5 @@ class EncoderWeights:
         weight = torch.cat([self.read(f"{module}.weight", each, inputs) for module in modules])
         bias = torch.cat([self.read(f"{module}.bias", each) for module in modules]) if has_bias else None
         if may_quantize and precision.quantization:
-            return self._kernels.matrix(quantize(weight, Code.INT8, self._kernels.device, precision.may_rotate), bias)
+            return self._kernels.matrix(quantize(weight, Code.INT8, weight.device, precision.may_rotate), bias)
         return self._kernels.matrix(weight.to(precision.dtype), bias)
