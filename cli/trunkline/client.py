@@ -8,7 +8,17 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from trunkline.requests import Message, Options, Prompt, build, generate_call, listed, prompt_fields
+from trunkline.requests import (
+    Message,
+    Options,
+    Prompt,
+    TextOptions,
+    build,
+    generate_call,
+    listed,
+    prompt_fields,
+    text_request,
+)
 from trunkline_protos import errors
 from trunkline_protos.transport.channels import Credentials
 from trunkline_protos.transport.tls import Tls
@@ -78,9 +88,15 @@ class Client:
             call.cancel()
 
     def embed(
-        self, texts: str | Sequence[str], *, model: str = "", truncate: bool = False, timeout: float | None = None
+        self,
+        texts: str | Sequence[str],
+        *,
+        model: str = "",
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[TextOptions],
     ) -> pb.EmbedResponse:
-        request = build(pb.EmbedRequest, {"model": model, "texts": listed(texts), "truncate": truncate})
+        request = text_request(pb.EmbedRequest, options, model=model, texts=listed(texts), truncate=truncate)
         with _typed_errors():
             return self._stub.Embed(request, timeout=timeout, metadata=self._metadata)
 
@@ -93,10 +109,61 @@ class Client:
         top_n: int = 0,
         truncate: bool = False,
         timeout: float | None = None,
+        **options: Unpack[TextOptions],
     ) -> pb.RerankResponse:
-        fields = {"model": model, "query": query, "documents": listed(documents), "top_n": top_n, "truncate": truncate}
+        request = text_request(
+            pb.RerankRequest,
+            options,
+            model=model,
+            query=query,
+            documents=listed(documents),
+            top_n=top_n,
+            truncate=truncate,
+        )
         with _typed_errors():
-            return self._stub.Rerank(build(pb.RerankRequest, fields), timeout=timeout, metadata=self._metadata)
+            return self._stub.Rerank(request, timeout=timeout, metadata=self._metadata)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        model: str = "",
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[TextOptions],
+    ) -> pb.ScoreResponse:
+        request = text_request(
+            pb.ScoreRequest,
+            options,
+            model=model,
+            queries=listed(queries),
+            documents=listed(documents),
+            truncate=truncate,
+        )
+        with _typed_errors():
+            return self._stub.Score(request, timeout=timeout, metadata=self._metadata)
+
+    def classify(
+        self,
+        texts: str | Sequence[str],
+        *,
+        model: str = "",
+        token_probabilities: bool = False,
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[TextOptions],
+    ) -> pb.ClassifyResponse:
+        request = text_request(
+            pb.ClassifyRequest,
+            options,
+            model=model,
+            texts=listed(texts),
+            token_probabilities=token_probabilities,
+            truncate=truncate,
+        )
+        with _typed_errors():
+            return self._stub.Classify(request, timeout=timeout, metadata=self._metadata)
 
     def tokenize(self, prompt: str | Sequence[Message], *, model: str = "", timeout: float | None = None) -> list[int]:
         with _typed_errors():
@@ -155,9 +222,15 @@ class AsyncClient:
             call.cancel()
 
     async def embed(
-        self, texts: str | Sequence[str], *, model: str = "", truncate: bool = False, timeout: float | None = None
+        self,
+        texts: str | Sequence[str],
+        *,
+        model: str = "",
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[TextOptions],
     ) -> pb.EmbedResponse:
-        request = build(pb.EmbedRequest, {"model": model, "texts": listed(texts), "truncate": truncate})
+        request = text_request(pb.EmbedRequest, options, model=model, texts=listed(texts), truncate=truncate)
         with _typed_errors():
             return cast(pb.EmbedResponse, await self._stub.Embed(request, timeout=timeout, metadata=self._metadata))
 
@@ -170,12 +243,62 @@ class AsyncClient:
         top_n: int = 0,
         truncate: bool = False,
         timeout: float | None = None,
+        **options: Unpack[TextOptions],
     ) -> pb.RerankResponse:
-        fields = {"model": model, "query": query, "documents": listed(documents), "top_n": top_n, "truncate": truncate}
+        request = text_request(
+            pb.RerankRequest,
+            options,
+            model=model,
+            query=query,
+            documents=listed(documents),
+            top_n=top_n,
+            truncate=truncate,
+        )
+        with _typed_errors():
+            return cast(pb.RerankResponse, await self._stub.Rerank(request, timeout=timeout, metadata=self._metadata))
+
+    async def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        model: str = "",
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[TextOptions],
+    ) -> pb.ScoreResponse:
+        request = text_request(
+            pb.ScoreRequest,
+            options,
+            model=model,
+            queries=listed(queries),
+            documents=listed(documents),
+            truncate=truncate,
+        )
+        with _typed_errors():
+            return cast(pb.ScoreResponse, await self._stub.Score(request, timeout=timeout, metadata=self._metadata))
+
+    async def classify(
+        self,
+        texts: str | Sequence[str],
+        *,
+        model: str = "",
+        token_probabilities: bool = False,
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[TextOptions],
+    ) -> pb.ClassifyResponse:
+        request = text_request(
+            pb.ClassifyRequest,
+            options,
+            model=model,
+            texts=listed(texts),
+            token_probabilities=token_probabilities,
+            truncate=truncate,
+        )
         with _typed_errors():
             return cast(
-                pb.RerankResponse,
-                await self._stub.Rerank(build(pb.RerankRequest, fields), timeout=timeout, metadata=self._metadata),
+                pb.ClassifyResponse, await self._stub.Classify(request, timeout=timeout, metadata=self._metadata)
             )
 
     async def tokenize(

@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
+from google.protobuf.message import Message as ProtoMessage
+
 from trunkline_protos import errors
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_protos.wire import TENANT_KEY
 
 _Metadata = tuple[tuple[str, str], ...]
-_Message = TypeVar(
-    "_Message", pb.GenerateRequest, pb.SamplingParams, pb.TokenizeRequest, pb.EmbedRequest, pb.RerankRequest
-)
+_Message = TypeVar("_Message", bound=ProtoMessage)
 _FORMATS: Mapping[str, Callable[[Any], Any]] = {
     "json_schema": lambda schema: schema if isinstance(schema, str) else json.dumps(schema),
     "regex": str,
@@ -84,6 +84,28 @@ class Options(Sampling, total=False):
     priority: int
     pool: Literal["interactive", "batch"]
     tenant: str
+
+
+class TextOptions(TypedDict, total=False):
+    """The fields of TextOptions, for a one-shot model. None leaves a field at its default."""
+
+    prompt_name: str | None
+    input_type: str | None
+    instruction: str | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
+    reject_long_texts: bool | None
+    max_tokens_per_query: int | None
+    max_tokens_per_doc: int | None
+    dimensions: int | None
+    use_activation: bool | None
+    add_special_tokens: bool | None
+    cache_salt: str | None
+
+
+def text_request(kind: type[_Message], options: TextOptions, **fields: Any) -> _Message:
+    """Builds a request to a one-shot model. With no options, a router of any release accepts it."""
+    return build(kind, fields | ({"options": build(pb.TextOptions, options)} if options else {}))
 
 
 def listed(texts: str | Sequence[str]) -> Sequence[str]:

@@ -863,6 +863,74 @@ class Error(google.protobuf.message.Message):
 global___Error = Error
 
 @typing.final
+class TextOptions(google.protobuf.message.Message):
+    """How a one-shot model reads a request's texts. An option that does not apply to the model is refused."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPT_NAME_FIELD_NUMBER: builtins.int
+    INPUT_TYPE_FIELD_NUMBER: builtins.int
+    INSTRUCTION_FIELD_NUMBER: builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    TRUNCATION_SIDE_FIELD_NUMBER: builtins.int
+    REJECT_LONG_TEXTS_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_PER_QUERY_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_PER_DOC_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    prompt_name: builtins.str
+    """One of the prompts that the model was saved with. Default: the model's default prompt."""
+    input_type: builtins.str
+    """"query" or "document", which chooses the prompt and the length limit. Cohere's names work too."""
+    instruction: builtins.str
+    """A prompt of the caller's own, in place of the model's. Up to 8,192 characters."""
+    truncate_prompt_tokens: builtins.int
+    """Truncate each text, or pair, to this many tokens, counting the special tokens."""
+    truncation_side: builtins.str
+    """"left" or "right": the end that truncation removes. Default: the tokenizer's."""
+    reject_long_texts: builtins.bool
+    """Reject a text that is too long, even on a router with --auto-truncate."""
+    max_tokens_per_query: builtins.int
+    """Keep only this many of the first tokens of a query, and of a document."""
+    max_tokens_per_doc: builtins.int
+    dimensions: builtins.int
+    """Keep this many of an embedding's first values. It is normalized again if the model normalizes."""
+    use_activation: builtins.bool
+    """Whether to normalize an embedding, or to apply a score's activation or a classifier's softmax. Default: as saved."""
+    add_special_tokens: builtins.bool
+    """False leaves out the tokens that the tokenizer adds, such as [CLS]."""
+    cache_salt: builtins.str
+    """As in GenerateRequest, for a model that has a prefix cache."""
+    def __init__(
+        self,
+        *,
+        prompt_name: builtins.str = ...,
+        input_type: builtins.str = ...,
+        instruction: builtins.str | None = ...,
+        truncate_prompt_tokens: builtins.int = ...,
+        truncation_side: builtins.str = ...,
+        reject_long_texts: builtins.bool = ...,
+        max_tokens_per_query: builtins.int = ...,
+        max_tokens_per_doc: builtins.int = ...,
+        dimensions: builtins.int = ...,
+        use_activation: builtins.bool | None = ...,
+        add_special_tokens: builtins.bool | None = ...,
+        cache_salt: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_instruction", b"_instruction", "_use_activation", b"_use_activation", "add_special_tokens", b"add_special_tokens", "instruction", b"instruction", "use_activation", b"use_activation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_instruction", b"_instruction", "_use_activation", b"_use_activation", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "dimensions", b"dimensions", "input_type", b"input_type", "instruction", b"instruction", "max_tokens_per_doc", b"max_tokens_per_doc", "max_tokens_per_query", b"max_tokens_per_query", "prompt_name", b"prompt_name", "reject_long_texts", b"reject_long_texts", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_activation", b"use_activation"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_instruction", b"_instruction"]) -> typing.Literal["instruction"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_use_activation", b"_use_activation"]) -> typing.Literal["use_activation"] | None: ...
+
+global___TextOptions = TextOptions
+
+@typing.final
 class EmbedRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -871,10 +939,11 @@ class EmbedRequest(google.protobuf.message.Message):
     TRUNCATE_FIELD_NUMBER: builtins.int
     PRIORITY_LEVEL_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """May be left out when only one embedding model is served."""
     truncate: builtins.bool
-    """Truncate a text that is too long for the model. By default it is rejected."""
+    """Truncate a text that is too long for the model. By default it is rejected, unless the router has --auto-truncate."""
     priority_level: builtins.int
     """From 1, the highest, to the model's number of priority levels. Default: the model's."""
     pool: global___Pool.ValueType
@@ -882,6 +951,8 @@ class EmbedRequest(google.protobuf.message.Message):
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """1 to 2,048."""
 
+    @property
+    def options(self) -> global___TextOptions: ...
     def __init__(
         self,
         *,
@@ -890,8 +961,10 @@ class EmbedRequest(google.protobuf.message.Message):
         truncate: builtins.bool = ...,
         priority_level: builtins.int = ...,
         pool: global___Pool.ValueType = ...,
+        options: global___TextOptions | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "pool", b"pool", "priority_level", b"priority_level", "texts", b"texts", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "options", b"options", "pool", b"pool", "priority_level", b"priority_level", "texts", b"texts", "truncate", b"truncate"]) -> None: ...
 
 global___EmbedRequest = EmbedRequest
 
@@ -960,6 +1033,7 @@ class RerankRequest(google.protobuf.message.Message):
     TRUNCATE_FIELD_NUMBER: builtins.int
     PRIORITY_LEVEL_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """May be left out when only one reranker is served."""
     query: builtins.str
@@ -973,6 +1047,8 @@ class RerankRequest(google.protobuf.message.Message):
     def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """1 to 2,048."""
 
+    @property
+    def options(self) -> global___TextOptions: ...
     def __init__(
         self,
         *,
@@ -983,8 +1059,10 @@ class RerankRequest(google.protobuf.message.Message):
         truncate: builtins.bool = ...,
         priority_level: builtins.int = ...,
         pool: global___Pool.ValueType = ...,
+        options: global___TextOptions | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["documents", b"documents", "model", b"model", "pool", b"pool", "priority_level", b"priority_level", "query", b"query", "top_n", b"top_n", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["documents", b"documents", "model", b"model", "options", b"options", "pool", b"pool", "priority_level", b"priority_level", "query", b"query", "top_n", b"top_n", "truncate", b"truncate"]) -> None: ...
 
 global___RerankRequest = RerankRequest
 
@@ -1045,6 +1123,232 @@ class Ranked(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["index", b"index", "score", b"score"]) -> None: ...
 
 global___Ranked = Ranked
+
+@typing.final
+class ScoreRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERIES_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    PRIORITY_LEVEL_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """May be left out when only one reranker is served, or no reranker and one embedding model."""
+    truncate: builtins.bool
+    """These four are as in RerankRequest."""
+    priority_level: builtins.int
+    pool: global___Pool.ValueType
+    @property
+    def queries(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """One for all the documents, or one for each."""
+
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """1 to 2,048."""
+
+    @property
+    def options(self) -> global___TextOptions: ...
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        queries: collections.abc.Iterable[builtins.str] | None = ...,
+        documents: collections.abc.Iterable[builtins.str] | None = ...,
+        truncate: builtins.bool = ...,
+        priority_level: builtins.int = ...,
+        pool: global___Pool.ValueType = ...,
+        options: global___TextOptions | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["documents", b"documents", "model", b"model", "options", b"options", "pool", b"pool", "priority_level", b"priority_level", "queries", b"queries", "truncate", b"truncate"]) -> None: ...
+
+global___ScoreRequest = ScoreRequest
+
+@typing.final
+class ScoreResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCORES_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
+    ROUTING_FIELD_NUMBER: builtins.int
+    BATCHING_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    @property
+    def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """In the order of the documents."""
+
+    @property
+    def usage(self) -> global___Usage: ...
+    @property
+    def timings(self) -> global___Timings: ...
+    @property
+    def routing(self) -> global___Routing: ...
+    @property
+    def batching(self) -> global___Batching: ...
+    def __init__(
+        self,
+        *,
+        scores: collections.abc.Iterable[builtins.float] | None = ...,
+        usage: global___Usage | None = ...,
+        timings: global___Timings | None = ...,
+        routing: global___Routing | None = ...,
+        batching: global___Batching | None = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["batching", b"batching", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batching", b"batching", "model", b"model", "routing", b"routing", "scores", b"scores", "timings", b"timings", "usage", b"usage"]) -> None: ...
+
+global___ScoreResponse = ScoreResponse
+
+@typing.final
+class ClassifyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TEXTS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    PRIORITY_LEVEL_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    TOKEN_PROBABILITIES_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """May be left out when only one text classifier is served, or none and one token classifier."""
+    truncate: builtins.bool
+    """These four are as in EmbedRequest."""
+    priority_level: builtins.int
+    pool: global___Pool.ValueType
+    token_probabilities: builtins.bool
+    """Have a token classifier fill in `probabilities`."""
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """1 to 2,048."""
+
+    @property
+    def options(self) -> global___TextOptions: ...
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+        truncate: builtins.bool = ...,
+        priority_level: builtins.int = ...,
+        pool: global___Pool.ValueType = ...,
+        options: global___TextOptions | None = ...,
+        token_probabilities: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "options", b"options", "pool", b"pool", "priority_level", b"priority_level", "texts", b"texts", "token_probabilities", b"token_probabilities", "truncate", b"truncate"]) -> None: ...
+
+global___ClassifyRequest = ClassifyRequest
+
+@typing.final
+class ClassifyResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
+    ROUTING_FIELD_NUMBER: builtins.int
+    BATCHING_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Classification]:
+        """In the order of the texts."""
+
+    @property
+    def usage(self) -> global___Usage: ...
+    @property
+    def timings(self) -> global___Timings: ...
+    @property
+    def routing(self) -> global___Routing: ...
+    @property
+    def batching(self) -> global___Batching: ...
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The model's labels, in the order of `probabilities`."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___Classification] | None = ...,
+        usage: global___Usage | None = ...,
+        timings: global___Timings | None = ...,
+        routing: global___Routing | None = ...,
+        batching: global___Batching | None = ...,
+        model: builtins.str = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["batching", b"batching", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batching", b"batching", "labels", b"labels", "model", b"model", "results", b"results", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> None: ...
+
+global___ClassifyResponse = ClassifyResponse
+
+@typing.final
+class Classification(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: builtins.int
+    PROBABILITIES_FIELD_NUMBER: builtins.int
+    ENTITIES_FIELD_NUMBER: builtins.int
+    label: builtins.str
+    """A text classifier's best label."""
+    @property
+    def probabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """One for each label. From a token classifier, such a row for each token, including the special ones."""
+
+    @property
+    def entities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Entity]:
+        """What a token classifier found."""
+
+    def __init__(
+        self,
+        *,
+        label: builtins.str = ...,
+        probabilities: collections.abc.Iterable[builtins.float] | None = ...,
+        entities: collections.abc.Iterable[global___Entity] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entities", b"entities", "label", b"label", "probabilities", b"probabilities"]) -> None: ...
+
+global___Classification = Classification
+
+@typing.final
+class Entity(google.protobuf.message.Message):
+    """Adjacent tokens with one label. A label that starts with "B-" begins a new entity, and "O" marks none."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: builtins.int
+    SCORE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    label: builtins.str
+    """Without its "B-" or "I-"."""
+    score: builtins.float
+    """The mean probability of its tokens' labels."""
+    start: builtins.int
+    """Its place in the text, in Unicode code points."""
+    end: builtins.int
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        label: builtins.str = ...,
+        score: builtins.float = ...,
+        start: builtins.int = ...,
+        end: builtins.int = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "label", b"label", "score", b"score", "start", b"start", "text", b"text"]) -> None: ...
+
+global___Entity = Entity
 
 @typing.final
 class Batching(google.protobuf.message.Message):
@@ -1179,8 +1483,8 @@ class Model(google.protobuf.message.Message):
     "unsupported" if the template has a syntax that the router cannot parse.
     """
     task: builtins.str
-    """"generate", "embed", "rerank", "classify-text", "classify-image" or "tensors". All but "generate" are one-shot
-    models, which can also be called through KServe.
+    """"generate", "embed", "rerank", "classify-text", "classify-tokens", "classify-image" or "tensors". All but "generate"
+    are one-shot models, which can also be called through KServe.
     """
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:

@@ -64,6 +64,16 @@ class InferenceServiceStub(object):
                 request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/trunkline.v1.InferenceService/Score',
+                request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/trunkline.v1.InferenceService/Classify',
+                request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/trunkline.v1.InferenceService/Tokenize',
                 request_serializer=trunkline__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -120,8 +130,22 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Scores pairs of texts with a reranker, or by the similarity of an embedding model's vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Labels each text, or each of its tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
-        """Returns the token ids that Generate would use for a prompt or a chat.
+        """Returns the token ids that Generate would use for a prompt or a chat, or that Embed would use for a text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -161,6 +185,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Rerank,
                     request_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankRequest.FromString,
                     response_serializer=trunkline__protos_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=trunkline__protos_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -313,6 +347,60 @@ class InferenceService(object):
             '/trunkline.v1.InferenceService/Rerank',
             trunkline__protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
             trunkline__protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.InferenceService/Score',
+            trunkline__protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.InferenceService/Classify',
+            trunkline__protos_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

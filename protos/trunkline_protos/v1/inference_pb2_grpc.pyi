@@ -58,11 +58,23 @@ class InferenceServiceStub:
     ]
     """Orders documents by their relevance to a query."""
 
+    Score: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.ScoreRequest,
+        trunkline_protos.v1.inference_pb2.ScoreResponse,
+    ]
+    """Scores pairs of texts with a reranker, or by the similarity of an embedding model's vectors."""
+
+    Classify: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.ClassifyRequest,
+        trunkline_protos.v1.inference_pb2.ClassifyResponse,
+    ]
+    """Labels each text, or each of its tokens."""
+
     Tokenize: grpc.UnaryUnaryMultiCallable[
         trunkline_protos.v1.inference_pb2.TokenizeRequest,
         trunkline_protos.v1.inference_pb2.TokenizeResponse,
     ]
-    """Returns the token ids that Generate would use for a prompt or a chat."""
+    """Returns the token ids that Generate would use for a prompt or a chat, or that Embed would use for a text."""
 
     ListModels: grpc.UnaryUnaryMultiCallable[
         trunkline_protos.v1.inference_pb2.ListModelsRequest,
@@ -110,11 +122,23 @@ class InferenceServiceAsyncStub:
     ]
     """Orders documents by their relevance to a query."""
 
+    Score: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.ScoreRequest,
+        trunkline_protos.v1.inference_pb2.ScoreResponse,
+    ]
+    """Scores pairs of texts with a reranker, or by the similarity of an embedding model's vectors."""
+
+    Classify: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.inference_pb2.ClassifyRequest,
+        trunkline_protos.v1.inference_pb2.ClassifyResponse,
+    ]
+    """Labels each text, or each of its tokens."""
+
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         trunkline_protos.v1.inference_pb2.TokenizeRequest,
         trunkline_protos.v1.inference_pb2.TokenizeResponse,
     ]
-    """Returns the token ids that Generate would use for a prompt or a chat."""
+    """Returns the token ids that Generate would use for a prompt or a chat, or that Embed would use for a text."""
 
     ListModels: grpc.aio.UnaryUnaryMultiCallable[
         trunkline_protos.v1.inference_pb2.ListModelsRequest,
@@ -173,12 +197,28 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         """Orders documents by their relevance to a query."""
 
     @abc.abstractmethod
+    def Score(
+        self,
+        request: trunkline_protos.v1.inference_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.v1.inference_pb2.ScoreResponse, collections.abc.Awaitable[trunkline_protos.v1.inference_pb2.ScoreResponse]]:
+        """Scores pairs of texts with a reranker, or by the similarity of an embedding model's vectors."""
+
+    @abc.abstractmethod
+    def Classify(
+        self,
+        request: trunkline_protos.v1.inference_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.v1.inference_pb2.ClassifyResponse, collections.abc.Awaitable[trunkline_protos.v1.inference_pb2.ClassifyResponse]]:
+        """Labels each text, or each of its tokens."""
+
+    @abc.abstractmethod
     def Tokenize(
         self,
         request: trunkline_protos.v1.inference_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> typing.Union[trunkline_protos.v1.inference_pb2.TokenizeResponse, collections.abc.Awaitable[trunkline_protos.v1.inference_pb2.TokenizeResponse]]:
-        """Returns the token ids that Generate would use for a prompt or a chat."""
+        """Returns the token ids that Generate would use for a prompt or a chat, or that Embed would use for a text."""
 
     @abc.abstractmethod
     def ListModels(

@@ -72,6 +72,8 @@ class InferRequest(google.protobuf.message.Message):
     TRACE_HEADERS_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     MAX_RESPONSE_BYTES_FIELD_NUMBER: builtins.int
+    TEXT_OPTIONS_FIELD_NUMBER: builtins.int
+    TOKENIZE_FIELD_NUMBER: builtins.int
     charge: builtins.int
     """The request's cost in tokens, as the router estimates it."""
     priority: builtins.int
@@ -83,12 +85,20 @@ class InferRequest(google.protobuf.message.Message):
     """Tenants take turns in preprocessing and in the batcher's queue."""
     max_response_bytes: builtins.int
     """The most bytes that the output tensors may have. 0 means no limit."""
+    tokenize: builtins.bool
+    """Reply with the first text's tokens, as the outputs token_ids and token_strings, and do not run the model."""
     @property
     def request(self) -> trunkline_protos.kserve.kserve_pb2.ModelInferRequest:
         """Validated by the router. Its version is filled in, its inputs are raw, and it has no parameters."""
 
     @property
     def trace_headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def text_options(self) -> trunkline_protos.v1.inference_pb2.TextOptions:
+        """Older workers ignore these two, so routers send them only where OneShotModel.text is set. The router adds the
+        caller's cache namespace to cache_salt.
+        """
+
     def __init__(
         self,
         *,
@@ -100,9 +110,11 @@ class InferRequest(google.protobuf.message.Message):
         trace_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         tenant: builtins.str = ...,
         max_response_bytes: builtins.int = ...,
+        text_options: trunkline_protos.v1.inference_pb2.TextOptions | None = ...,
+        tokenize: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["charge", b"charge", "max_response_bytes", b"max_response_bytes", "priority", b"priority", "request", b"request", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_headers", b"trace_headers", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request", "text_options", b"text_options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["charge", b"charge", "max_response_bytes", b"max_response_bytes", "priority", b"priority", "request", b"request", "tenant", b"tenant", "text_options", b"text_options", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize", "trace_headers", b"trace_headers", "truncate", b"truncate"]) -> None: ...
 
 global___InferRequest = InferRequest
 
@@ -115,10 +127,13 @@ class InferResponse(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     HAS_NO_ROOM_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Set for a text model."""
     has_no_room: builtins.bool
     """The worker is draining, and the request may go elsewhere."""
+    cached_tokens: builtins.int
+    """The prompt tokens that a decoder took from its prefix cache."""
     @property
     def response(self) -> trunkline_protos.kserve.kserve_pb2.ModelInferResponse: ...
     @property
@@ -133,9 +148,10 @@ class InferResponse(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         error: trunkline_protos.v1.inference_pb2.Error | None = ...,
         has_no_room: builtins.bool = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["batching", b"batching", "error", b"error", "response", b"response"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batching", b"batching", "error", b"error", "has_no_room", b"has_no_room", "prompt_tokens", b"prompt_tokens", "response", b"response"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batching", b"batching", "cached_tokens", b"cached_tokens", "error", b"error", "has_no_room", b"has_no_room", "prompt_tokens", b"prompt_tokens", "response", b"response"]) -> None: ...
 
 global___InferResponse = InferResponse
 
@@ -169,6 +185,7 @@ class OneShotModel(google.protobuf.message.Message):
     ROW_SECONDS_FIELD_NUMBER: builtins.int
     CANONICAL_REVISION_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
     task: builtins.str
     """The same as Model.task."""
     revision: builtins.str
@@ -188,6 +205,10 @@ class OneShotModel(google.protobuf.message.Message):
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Other names by which clients may ask for it."""
 
+    @property
+    def text(self) -> global___TextModelInfo:
+        """Set for a text model that obeys TextOptions."""
+
     def __init__(
         self,
         *,
@@ -199,10 +220,34 @@ class OneShotModel(google.protobuf.message.Message):
         row_seconds: builtins.float = ...,
         canonical_revision: builtins.str = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
+        text: global___TextModelInfo | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "canonical_revision", b"canonical_revision", "device", b"device", "max_length", b"max_length", "revision", b"revision", "row_seconds", b"row_seconds", "task", b"task", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "canonical_revision", b"canonical_revision", "device", b"device", "max_length", b"max_length", "revision", b"revision", "row_seconds", b"row_seconds", "task", b"task", "text", b"text", "versions", b"versions"]) -> None: ...
 
 global___OneShotModel = OneShotModel
+
+@typing.final
+class TextModelInfo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIMILARITY_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    similarity: builtins.str
+    """How an embedding model's vectors are compared: "cosine", "dot", "euclidean" or "manhattan"."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A classifier's labels."""
+
+    def __init__(
+        self,
+        *,
+        similarity: builtins.str = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "similarity", b"similarity"]) -> None: ...
+
+global___TextModelInfo = TextModelInfo
 
 @typing.final
 class OneShotLoad(google.protobuf.message.Message):

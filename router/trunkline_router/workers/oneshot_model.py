@@ -11,7 +11,8 @@ from trunkline_protos.v1 import worker_pb2
 from trunkline_router.scheduling.worker_view import Capacity, WorkerView
 from trunkline_router.workers.models import ServedModel
 
-TEXT_TASKS = ("embed", "rerank", "classify-text")
+TEXT_TASKS = ("embed", "rerank", "classify-text", "classify-tokens")
+TEXT_OPTIONS = "text options"  # What a request with `TextOptions` needs of its worker. Older ones would ignore them.
 _UNLIMITED = 1 << 40
 _TYPICAL_ROW_TOKENS = 32
 
@@ -52,7 +53,12 @@ def new_view(description: worker_pb2.OneShotModel, boot_id: str, batch_pool: boo
     slots = max(64, 2 * running, running + config.dynamic_batching.default_queue_policy.max_queue_size + 1)
     speeds = Speeds(token_seconds=description.row_seconds / _TYPICAL_ROW_TOKENS)
     capacity = Capacity(
-        max_num_seqs=slots, max_model_len=_UNLIMITED, num_pages=_UNLIMITED, page_size=1, batch_pool=batch_pool
+        max_num_seqs=slots,
+        max_model_len=_UNLIMITED,
+        num_pages=_UNLIMITED,
+        page_size=1,
+        batch_pool=batch_pool,
+        added_parameters=frozenset([TEXT_OPTIONS] if description.HasField("text") else []),
     )
     return WorkerView(boot_id, capacity, speeds)
 

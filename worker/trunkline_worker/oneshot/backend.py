@@ -1,5 +1,6 @@
 """The interface between the dynamic batcher and a one-shot model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 
 from trunkline_protos import tensors
 from trunkline_protos.kserve.kserve_pb2 import ModelConfig
+from trunkline_protos.v1.worker_pb2 import InferRequest, TextModelInfo
 from trunkline_worker.oneshot.queue import BatchLimits, Item
 
 Tensors = dict[str, NDArray[Any]]
 TOKEN_COUNT = "token_count"  # The name of a text model's extra output, which gives each text's length.
+CACHED_TOKEN_COUNT = "cached_token_count"  # A model with a prefix cache has this one too.
 # KServe's name for each NumPy type.
 DATATYPES = {np.dtype(code): name for name, code in tensors.CODES.items()} | {np.dtype(object): tensors.BYTES}
 
@@ -32,6 +35,16 @@ class Backend(Protocol):
 
     def sample(self) -> Item:
         """Return a typical item, for warm-up and timing."""
+
+
+class TakesTextOptions(ABC):
+    """A backend that obeys a request's `TextOptions`."""
+
+    info: TextModelInfo
+
+    @abstractmethod
+    def prepare_call(self, inputs: Tensors, call: InferRequest) -> Iterable[Item]:
+        """Like `Backend.prepare`, with all of the request's options."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +81,15 @@ class OneShotModel:
     @property
     def takes_text(self) -> bool:
         return self.max_length > 0
+
+    @property
+    def text_info(self) -> TextModelInfo | None:
+        return self.backend.info if isinstance(self.backend, TakesTextOptions) else None
+
+    def prepare(self, inputs: Tensors, call: InferRequest) -> Iterable[Item]:
+        if isinstance(self.backend, TakesTextOptions):
+            return self.backend.prepare_call(inputs, call)
+        return self.backend.prepare(inputs, call.truncate)
 
 
 def strings(values: Sequence[bytes]) -> NDArray[Any]:

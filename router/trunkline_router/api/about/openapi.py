@@ -41,7 +41,14 @@ _OPERATIONS = {
     "/v1/messages": _Operation("Anthropic's Messages API", "MessagesRequest", _MAY_STREAM),
     "/v1/messages/count_tokens": _Operation("Count a message's input tokens", "CountTokensRequest"),
     "/v1/embeddings": _Operation("OpenAI's embeddings", "EmbeddingRequest"),
-    "/v1/rerank": _Operation("Order documents by their relevance to a query", "RerankRequest"),
+    **dict.fromkeys(
+        ("/rerank", "/v1/rerank", "/v2/rerank"),
+        _Operation("Order documents by their relevance to a query", "RerankRequest"),
+    ),
+    **dict.fromkeys(("/score", "/v1/score"), _Operation("Score pairs of texts", "ScoreRequest")),
+    "/classify": _Operation("Label texts, or find their entities", "ClassifyRequest"),
+    "/pooling": _Operation("A token classifier's probabilities for each token", "ClassifyRequest"),
+    "/v2/embed": _Operation("Cohere's embeddings", "CohereEmbedRequest"),
     "/v1/models": _Operation("The served models"),
     "/v1/models/{name}": _Operation("One served model"),
     "/v2": _Operation("The server's KServe metadata"),
@@ -55,7 +62,12 @@ _OPERATIONS = {
         for action, operation in _MODEL_OPERATIONS.items()
     },
 }
-_ERRORS = {"/v1/messages": "AnthropicError", "/v2": "KServeError", "": "OpenAIError"}  # By prefix.
+_ERRORS = {  # By prefix.
+    "/v1/messages": "AnthropicError",
+    **dict.fromkeys(("/v2/rerank", "/v2/embed"), "OpenAIError"),
+    "/v2": "KServeError",
+    "": "OpenAIError",
+}
 
 
 def build_document(version: str, routes: Iterable[tuple[str, str, Route | None]]) -> Json:

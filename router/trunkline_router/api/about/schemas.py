@@ -6,6 +6,7 @@ import msgspec
 
 from trunkline_router.api.anthropic.bodies import CountTokensRequest, MessagesRequest
 from trunkline_router.api.openai.responses.bodies import MessageItem, ResponsesRequest
+from trunkline_router.api.openai.text_fields import COHERE_TYPES, SCORE_FIELDS, TRUNCATIONS
 from trunkline_router.generate.sampling import PARAMETERS, Kind, Parameter, integer_range
 from trunkline_router.generate.truncation import SIDES
 
@@ -105,27 +106,45 @@ def _completion_schemas(shared: Json) -> dict[str, Json]:
 
 
 def _one_shot_schemas() -> dict[str, Json]:
-    shared = {"model": _STRING, "truncate": _BOOLEAN, "priority_level": _INTEGER, "pool": _POOL}
+    shared = {
+        **dict.fromkeys(("model", "cache_salt"), _STRING),
+        **dict.fromkeys(("priority_level", "truncate_prompt_tokens"), _INTEGER),
+        "truncate": {"enum": [True, False, *TRUNCATIONS]},
+        "truncation_side": {"enum": list(SIDES)},
+        "use_activation": _BOOLEAN,
+        "pool": _POOL,
+    }
+    texts = {"anyOf": [_STRING, _array(_of("string", "object"))]}
+    prompted = shared | dict.fromkeys(("prompt_name", "instruction"), _STRING)
+    pairs = prompted | dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), _INTEGER)
     tensor = _object(
         "name", "shape", "datatype", name=_STRING, shape=_array(_INTEGER), datatype=_STRING, data=_of("array")
     )
     return {
         "EmbeddingRequest": _object(
             "input",
-            **shared,
-            input={"anyOf": [_STRING, _array(_STRING)]},
+            **prompted,
+            input=texts,
+            input_type=_STRING,
             encoding_format={"enum": ["float", "base64"]},
             dimensions=_INTEGER,
+            add_special_tokens=_BOOLEAN,
+        ),
+        "CohereEmbedRequest": _object(
+            "texts",
+            **prompted,
+            texts=texts,
+            input_type=_STRING,
+            embedding_types=_array({"enum": list(COHERE_TYPES)}),
+            output_dimension=_INTEGER,
+            max_tokens=_INTEGER,
         ),
         "RerankRequest": _object(
-            "query",
-            "documents",
-            **shared,
-            query=_STRING,
-            documents=_array(_of("string", "object")),
-            top_n=_INTEGER,
-            return_documents=_BOOLEAN,
+            "query", "documents", **pairs, query=_STRING, documents=texts, top_n=_INTEGER, return_documents=_BOOLEAN
         ),
+        "ScoreRequest": _object(**pairs, **{name: texts for pair in SCORE_FIELDS for name in pair})
+        | {"anyOf": [{"required": list(pair)} for pair in SCORE_FIELDS]},
+        "ClassifyRequest": _object("input", **shared, input=texts, add_special_tokens=_BOOLEAN),
         "InferRequest": _object(
             "inputs", id=_STRING, inputs=_array(tensor), outputs=_array(_object(name=_STRING)), parameters=_OBJECT
         ),

@@ -1,131 +1,157 @@
-"""/v1/embeddings in OpenAI's format, and /v1/rerank in the format that Cohere, Jina and vLLM share."""
+"""The HTTP routes of text models: OpenAI's embeddings, Cohere's and Jina's rerank, and vLLM's score and classify."""
 
 import base64
-import contextlib
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from trunkline_protos import tensors
-from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.errors import TrunklineError
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api import embeddings
 from trunkline_router.api.http import INLINE_BYTES, HttpServer, Route
-from trunkline_router.api.json_body import JsonFields, convert
 from trunkline_router.api.json_reply import LargeItems, json_pieces
+from trunkline_router.api.openai import text_fields
 from trunkline_router.api.openai.errors import render_error
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
-from trunkline_router.oneshot.validation import MAX_ROWS
+
+Json = dict[str, Any]
+
+_OPTIONS = (r"^options\.", "")
+_COHERE_PARAMS = ((r"^options\.dimensions", "output_dimension"), _OPTIONS)
+
+
+def _sign_bytes(vector: memoryview) -> Iterator[int]:
+    """Pack a vector into a bit for each value, which is set if the value is positive. The first is the highest."""
+    bits = "".join("1" if value > 0 else "0" for value in embeddings.floats(vector))
+    return (int(bits[start : start + 8].ljust(8, "0"), 2) for start in range(0, len(bits), 8))
+
+
+_ENCODINGS: dict[str, Callable[[memoryview], Any]] = {
+    "float": embeddings.floats,
+    "base64": lambda vector: base64.b64encode(vector).decode(),
+    "ubinary": lambda vector: list(_sign_bytes(vector)),
+    "binary": lambda vector: [each - 128 for each in _sign_bytes(vector)],
+}
 
 
 class EmbeddingRoutes:
-    """Registers both routes and handles their requests."""
+    """Registers the routes and handles their requests."""
 
     def __init__(self, dispatcher: Dispatcher, http: HttpServer) -> None:
         self._dispatcher = dispatcher
         self._http = http
-        routes = [Route("POST", "/v1/embeddings", self._embed), Route("POST", "/v1/rerank", self._rerank)]
-        http.add_routes(routes, render_error)
+        routes = [
+            Route("POST", "/v1/embeddings", self._embed),
+            *(Route("POST", path, partial(self._rerank, False)) for path in ("/rerank", "/v1/rerank")),
+            Route("POST", "/v2/rerank", partial(self._rerank, True)),
+            *(Route("POST", path, self._score) for path in ("/score", "/v1/score")),
+            Route("POST", "/classify", self._classify),
+            Route("POST", "/pooling", self._pool),
+        ]
+        http.add_routes(routes, partial(render_error, params=((r"^texts", "input"), _OPTIONS)))
+        http.add_routes([Route("POST", "/v2/embed", self._embed_cohere)], partial(render_error, params=_COHERE_PARAMS))
 
     async def _embed(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        given, encoding, dimensions = await self._http.read_json(request, _read_embeddings)
-        if dimensions is not None and (
-            error := _dimensions_error(dimensions, self._width_of(given.model) or dimensions)
-        ):
-            self._dispatcher.record_unparsed(caller, error)
-            raise error
-        embedding = embeddings.embed(self._dispatcher, given, caller)
+        given, encoding = await self._http.read_json(request, text_fields.read_embeddings)
+        embedding = embeddings.embed_raw(self._dispatcher, given, caller)
         del given  # This copy of the texts would stay in memory, uncounted, until the reply is read.
-        reply = await embedding
-        if error := _dimensions_error(dimensions, len(reply.embeddings[0].values)):
-            raise error  # The model appeared after the first check.
-        serialize: Callable[[list[float]], Any] = _base64 if encoding == "base64" else list
+        reply, vectors = await embedding
         entries = (
-            {"object": "embedding", "index": index, "embedding": serialize(list(each.values))}
-            for index, each in enumerate(reply.embeddings)
+            {"object": "embedding", "index": index, "embedding": _ENCODINGS[encoding](vector)}
+            for index, vector in enumerate(vectors)
         )
         body = {"object": "list", "model": reply.model, "usage": _usage(reply.usage), "data": LargeItems(entries)}
-        return await self._send(request, body, reply.ByteSize())
+        return await self._send(request, body, sum(map(len, vectors)))
 
-    async def _rerank(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        given, returns_documents = await self._http.read_json(request, _read_rerank)
+    async def _embed_cohere(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        given, types = await self._http.read_json(request, text_fields.read_cohere_embed)
+        reply, vectors = await embeddings.embed_raw(self._dispatcher, given, caller)
+        body = {
+            "id": _new_id("embd"),
+            "response_type": "embeddings_by_type",
+            "embeddings": {each: LargeItems(map(_ENCODINGS[each], vectors)) for each in types},
+            "texts": LargeItems(iter(given.texts)),
+            "meta": _cohere_meta(input_tokens=reply.usage.prompt_tokens),
+        }
+        return await self._send(request, body, given.ByteSize() + sum(map(len, vectors)))
+
+    async def _rerank(self, is_cohere_v2: bool, request: web.Request, caller: Caller) -> web.StreamResponse:
+        read = partial(text_fields.read_rerank, is_cohere_v2=is_cohere_v2)
+        given, returns_documents = await self._http.read_json(request, read)
         reply = await embeddings.rerank(self._dispatcher, given, caller)
         results = (
             {"index": each.index, "relevance_score": each.score}
             | ({"document": {"text": given.documents[each.index]}} if returns_documents else {})
             for each in reply.results
         )
-        head = {"id": f"rerank-{secrets.token_hex(16)}", "model": reply.model}
-        body = head | {"results": LargeItems(results), "usage": _usage(reply.usage)}
+        body = {"id": _new_id("rerank"), "model": reply.model, "results": LargeItems(results)}
+        body |= {"usage": _usage(reply.usage), "meta": _cohere_meta(search_units=1)}
         return await self._send(request, body, given.ByteSize() if returns_documents else 0)
 
-    async def _send(self, request: web.Request, body: dict[str, Any], size: int) -> web.StreamResponse:
+    async def _score(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        given, (queries, documents) = await self._http.read_json(request, text_fields.read_score)
+        try:
+            reply = await embeddings.score(self._dispatcher, given, caller)
+        except TrunklineError as error:
+            field = error.field.replace("queries", queries).replace("documents", documents)
+            raise embeddings.renamed(error, field) from None
+        entries = ({"index": index, "object": "score", "score": each} for index, each in enumerate(reply.scores))
+        return await self._send(request, _list_of("score", reply, entries), 0)
+
+    async def _classify(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        given = await self._http.read_json(request, text_fields.read_classify)
+        reply = await embeddings.classify(self._dispatcher, given, caller)
+        del given
+        entries = ({"index": index} | _classification(each) for index, each in enumerate(reply.results))
+        return await self._send(request, _list_of("classify", reply, entries), reply.ByteSize())
+
+    async def _pool(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        given = await self._http.read_json(request, text_fields.read_pooling)
+        given.model = self._dispatcher.registry.find_one_shot(given.model, "classify-tokens").name
+        reply = await embeddings.classify(self._dispatcher, given, caller)
+        del given
+        entries = (
+            {"index": index, "object": "pooling", "data": _rows(list(each.probabilities), len(reply.labels))}
+            for index, each in enumerate(reply.results)
+        )
+        return await self._send(request, _list_of("pool", reply, entries), reply.ByteSize())
+
+    async def _send(self, request: web.Request, body: Json, size: int) -> web.StreamResponse:
         """Send a reply whose data has `size` bytes. A large one is encoded only as fast as the client reads it."""
         if size > INLINE_BYTES:
             return await self._http.send_large_json(request, body, size)
         return web.json_response(text="".join(json_pieces(body)))
 
-    def _width_of(self, name: str) -> int | None:
-        """Return the dimensions of a model's embeddings. If there is no such model, the dispatcher will say so."""
-        with contextlib.suppress(TrunklineError):
-            _, config = self._dispatcher.registry.find_one_shot(name, "embed").version("")
-            return next(each.dims[0] for each in config.output if each.name == "embedding")
-        return None
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(16)}"
 
 
-def _dimensions_error(wanted: int | None, width: int) -> TrunklineError | None:
-    return (
-        None if wanted in (None, width) else invalid("dimensions", f"this model's embeddings have {width} dimensions")
-    )
+def _list_of(prefix: str, reply: pb.ScoreResponse | pb.ClassifyResponse, entries: Iterator[Json]) -> Json:
+    head = {"id": _new_id(prefix), "object": "list", "created": int(time.time()), "model": reply.model}
+    return head | {"usage": _usage(reply.usage), "data": LargeItems(entries)}
 
 
-def _base64(values: list[float]) -> str:
-    return base64.b64encode(tensors.pack("FP32", values)).decode()
+def _classification(result: pb.Classification) -> Json:
+    if result.probabilities:
+        return {"label": result.label, "probs": list(result.probabilities), "num_classes": len(result.probabilities)}
+    names = "label", "score", "start", "end", "text"
+    return {"entities": [{name: getattr(entity, name) for name in names} for entity in result.entities]}
 
 
-def _usage(usage: pb.Usage) -> dict[str, int]:
-    return {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
+def _rows(values: list[float], width: int) -> list[list[float]]:
+    return [values[start : start + width] for start in range(0, len(values), width)]
 
 
-def _read_shared(body: JsonFields) -> dict[str, Any]:
-    body.skip("user")
-    body.reject_unsupported(
-        {"priority": (0,), "add_special_tokens": (True,), "max_tokens_per_doc": (), "instruction": ()}
-    )
-    body.reject_unsupported(dict.fromkeys(("normalize", "use_activation", "input_type", "prompt_name", "messages"), ()))
-    if (cut := body.integer("truncate_prompt_tokens", -1)) not in (None, -1):
-        raise body.invalid("truncate_prompt_tokens", "only -1, the model's own limit, is supported")
-    truncate = body.flag("truncate") or cut is not None
-    return {
-        "model": body.text("model"),
-        "truncate": truncate,
-        "priority_level": body.integer("priority_level"),
-        "pool": body.pool(),
-    }
+def _usage(usage: pb.Usage) -> Json:
+    counts: Json = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
+    return counts | {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}} if usage.cached_tokens else counts
 
 
-def _read_embeddings(body: JsonFields) -> tuple[pb.EmbedRequest, str, int | None]:
-    """Return the request, its `encoding_format` and the `dimensions` that the client expects."""
-    given = body.raw("input")
-    given = given if isinstance(given, list) else [given]
-    if any(isinstance(each, int | list) for each in given[:MAX_ROWS]):
-        hint = "with LangChain, set check_embedding_ctx_length=False"
-        raise body.invalid("input", f"send text, not token ids, which usually come from a different tokenizer ({hint})")
-    embeddings.check_num_rows("texts", given)
-    if (encoding := body.text("encoding_format") or "float") not in ("float", "base64"):
-        raise body.invalid("encoding_format", "expected float or base64")
-    request = pb.EmbedRequest(texts=[convert("input", each, str) for each in given], **_read_shared(body))
-    return request, encoding, body.integer("dimensions")
-
-
-def _read_rerank(body: JsonFields) -> tuple[pb.RerankRequest, bool]:
-    """Return the request, and whether the reply should include the documents."""
-    embeddings.check_num_rows("documents", given := body.require("documents", list))
-    documents = [convert("documents", each.get("text") if isinstance(each, dict) else each, str) for each in given]
-    request = pb.RerankRequest(
-        query=body.require("query", str), documents=documents, top_n=body.integer("top_n") or 0, **_read_shared(body)
-    )
-    return request, body.get("return_documents", bool) is not False
+def _cohere_meta(**billed_units: int) -> Json:
+    return {"api_version": {"version": "2"}, "billed_units": billed_units}

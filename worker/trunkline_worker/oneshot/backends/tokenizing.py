@@ -4,8 +4,9 @@ The library tokenizes a whole text before it truncates, and then builds every pa
 is quadratic. Here each text is tokenized alone, and only as far as the result depends on it.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import tokenizers
@@ -17,6 +18,7 @@ _WINDOW_GROWTH = 4
 _MARGIN_TOKENS = 64  # This many tokens next to a window's cut are not trusted, because it may split a special token.
 _BATCH_CHARS = 16 << 10  # Short texts are tokenized together, up to about this many characters.
 _BATCH_ROWS = 256
+_ADVICE = "set truncate to shorten long texts, or start the server with --auto-truncate"
 
 
 def max_chars(max_length: int) -> int:
@@ -34,7 +36,6 @@ class TextConfig:
     pad_id: int
     truncates_left: bool = False
     prompt: str = ""  # Put in front of each text, or of the first in each pair.
-    lowercase: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -68,7 +69,7 @@ class TextTokenizer:
         self._tokenizer = tokenizers.Tokenizer.from_str(config.tokenizer.to_str())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self._first_window = _CHARS_PER_TOKEN * (config.max_length + _MARGIN_TOKENS)
+        self._first_window = _window_for(config.max_length)
 
         # The library's result for a sample shows where its post-processor puts the special tokens.
         samples = ["a sample", "text"][: len(config.input_names)]
@@ -84,6 +85,44 @@ class TextTokenizer:
         if not all(parts) or self._join(parts) != (sample.ids, sample.type_ids) or self._budget < 0:
             raise ValueError("its tokenizer's post-processor is not supported")
         self.sample_ids: list[int] = self._tokenizer.encode(samples[0]).ids
+
+    def with_settings(self, *, max_length: int, truncates_left: bool, prompt: str) -> "TextTokenizer":
+        """Return a cheap copy for one request."""
+        if max_length < self._num_special:
+            problem = f"the tokenizer adds {self._num_special} special tokens, which is more than {max_length}"
+            raise invalid("parameters.truncate_prompt_tokens", problem)
+        other = copy.copy(self)
+        other._config = replace(self._config, max_length=max_length, truncates_left=truncates_left, prompt=prompt)
+        other._budget, other._first_window = max_length - self._num_special, _window_for(max_length)
+        return other
+
+    @property
+    def special_counts(self) -> tuple[int, int]:
+        """How many special tokens come before a single text, and how many after it."""
+        before = len(self._segments[0].special_ids)
+        return before, self._num_special - before
+
+    def encode_texts(self, index: int, texts: Sequence[str], truncate: bool) -> tuple[list[int], list[int]]:
+        """Like `encode`, for the one row at `index`, whose texts are decoded already."""
+        return self._encode_row(index, [self._prompted(column, text) for column, text in enumerate(texts)], truncate)
+
+    def encode_whole(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def first_spans(self, text: str, count: int) -> list[tuple[int, int]]:
+        """Return where each of a text's first `count` tokens starts and ends."""
+        window = _window_for(count)
+        while True:
+            encoding = self._tokenizer.encode(text[:window], add_special_tokens=False)
+            if window >= len(text) or _count_trusted(encoding.word_ids) >= count:
+                spans: list[tuple[int, int]] = encoding.offsets[:count]
+                return spans
+            window *= _WINDOW_GROWTH
+
+    def first_tokens(self, text: str, count: int) -> str:
+        """Return the part of a text that its first `count` tokens cover. A character is never split."""
+        spans = self.first_spans(text, count + 1)
+        return text if len(spans) <= count else text[: min(spans[-2][1], spans[-1][0])]
 
     def encode(self, columns: Sequence[Sequence[bytes]], truncate: bool) -> Iterator[tuple[list[int], list[int]]]:
         """Yield each row's token ids and token type ids. The work is done as the rows are asked for."""
@@ -126,15 +165,10 @@ class TextTokenizer:
     def _decode(self, column: int, index: int, data: bytes, truncate: bool) -> _Text:
         config = self._config
         name = f"{config.input_names[column]}[{index}]"
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            raise invalid(name, "it is not valid UTF-8") from None
-        if len(text) > (limit := max_chars(config.max_length)):
-            if not truncate:
-                raise invalid(name, f"it has more than {limit} characters; shorten it, or set truncate")
-            text = text[-limit:] if config.truncates_left else text[:limit]
-        return _Text(text=("" if column else config.prompt) + (text.lower() if config.lowercase else text))
+        return self._prompted(column, decode(name, data, config.max_length, truncate, config.truncates_left))
+
+    def _prompted(self, column: int, text: str) -> _Text:
+        return _Text(text=text if column else self._config.prompt + text)
 
     def _encode_row(self, index: int, row: Sequence[_Text], truncate: bool) -> tuple[list[int], list[int]]:
         for column, text in enumerate(row):
@@ -152,10 +186,8 @@ class TextTokenizer:
     def _refuse(self, column: int, index: int, texts: Sequence[_Text]) -> None:
         count = sum(text.num_tokens for text in texts) + self._num_special
         at_least = "" if all(text.is_complete for text in texts) else "at least "
-        problem = (
-            f"it has {at_least}{count} tokens, but the model takes 1 to {self._config.max_length}; "
-            "set truncate to shorten long texts"
-        )
+        problem = f"it has {at_least}{count} tokens, but the model takes 1 to {self._config.max_length}"
+        problem += f"; {_ADVICE}" if count else ""
         raise invalid(f"{self._config.input_names[column]}[{index}]", problem)
 
     def _truncated_lengths(self, first: _Text, second: _Text) -> list[int]:
@@ -211,6 +243,23 @@ class TextTokenizer:
             ids += part
             type_ids += [segment.type_id] * len(part)
         return ids, type_ids
+
+
+def decode(name: str, data: bytes, max_length: int, truncate: bool, truncates_left: bool) -> str:
+    """Return a text, with at most `max_chars` of its characters. `name` is its field."""
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        raise invalid(name, "it is not valid UTF-8") from None
+    if len(text) > (limit := max_chars(max_length)):
+        if not truncate:
+            raise invalid(name, f"it has more than {limit} characters; {_ADVICE}")
+        return text[-limit:] if truncates_left else text[:limit]
+    return text
+
+
+def _window_for(num_tokens: int) -> int:
+    return _CHARS_PER_TOKEN * (num_tokens + _MARGIN_TOKENS)
 
 
 def _count_trusted(word_ids: Sequence[int | None]) -> int:

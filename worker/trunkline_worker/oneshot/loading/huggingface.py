@@ -12,25 +12,25 @@ from torch import Tensor
 
 from trunkline_worker.config import StartupError
 from trunkline_worker.model_flags import HubOptions
-from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.hub import fetch, fetch_more, log_commit
 from trunkline_worker.oneshot.backend import LoadedBackend, Tensors, strings
 from trunkline_worker.oneshot.backends.cpu_linear import use_kernels
-from trunkline_worker.oneshot.backends.pooling import activation_named, read_modules, read_pooling
-from trunkline_worker.oneshot.backends.text import TextBackend
-from trunkline_worker.oneshot.backends.tokenizing import TextConfig
+from trunkline_worker.oneshot.backends.text import Network
 from trunkline_worker.oneshot.device import DeviceContext, to_array
+from trunkline_worker.oneshot.encoder.loading import load_encoder
+from trunkline_worker.oneshot.encoder.passes import PackedEncoder
 from trunkline_worker.oneshot.loading.kinds import ModelKind
+from trunkline_worker.oneshot.texts.heads import label_activation, labels_of
+from trunkline_worker.oneshot.texts.loading import load_text_model
 
 _FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors")
 # Those patterns also match other runtimes' exports. An offline cache needs only these, where the repository has them.
 _NEEDED_FILES = (
     *("config.json", "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "model*.safetensors", "[0-9]_*/*.json"),
-    "[0-9]_*/model.safetensors",
+    *("[0-9]_*/model.safetensors", "chat_template.jinja"),
 )
 _ONNX = "onnx/model.onnx"
-_NO_LIMIT = 10**9
 
 _Network = Callable[[dict[str, Tensor]], Tensor]
 
@@ -51,10 +51,6 @@ def load_hub_model(model: str, kind: ModelKind, context: DeviceContext, hub: Hub
         raise
     except Exception as error:  # transformers raises many kinds of exception for files that it cannot use.
         raise StartupError(f"{model} cannot be loaded: {' '.join(str(error).split())[:600]}") from error
-
-
-def _optional_settings(path: Path) -> Settings:
-    return Settings.read(path) if path.exists() else Settings({}, path.name)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -98,19 +94,9 @@ def _load_network(folder: Path, loader: Any, context: DeviceContext) -> tuple[_N
 def _classifier_outputs(logits: Tensor, config: Any) -> Tensors:
     """Turn a classifier's logits into its three outputs: logits, probabilities and the best label."""
     logits = logits.float()
-    is_multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
-    outputs = {
-        "logits": to_array(logits),
-        "probabilities": to_array(logits.sigmoid() if is_multi_label else logits.softmax(1)),
-    }
+    outputs = {"logits": to_array(logits), "probabilities": to_array(label_activation(config)(logits))}
     best = [str(config.id2label[index]).encode() for index in np.argmax(outputs["logits"], axis=1).tolist()]
     return outputs | {"label": strings(best)[:, None]}
-
-
-def _labels(config: Any) -> dict[str, list[str]]:
-    """Return a classifier's labels, for each output that has one column per class."""
-    labels = [str(config.id2label[index]) for index in range(config.num_labels)]
-    return {"logits": labels, "probabilities": labels}
 
 
 def _load_image_model(folder: Path, context: DeviceContext) -> LoadedBackend:
@@ -126,95 +112,16 @@ def _load_image_model(folder: Path, context: DeviceContext) -> LoadedBackend:
         files=_files(folder),
         description=f"{config.num_labels} labels",
         input_names=("image",),
-        labels=_labels(config),
+        labels=dict.fromkeys(("logits", "probabilities"), labels_of(config)),
     )
 
 
 def _load_text_model(folder: Path, kind: ModelKind, context: DeviceContext) -> LoadedBackend:
-    modules = read_modules(folder) if (folder / "modules.json").exists() else []
-    if kind is not ModelKind.EMBEDDING and len(modules) > 1:
-        raise StartupError(f"{folder / 'modules.json'}: a reranker or classifier can list only a Transformer module")
-    pooling = read_pooling(modules, context.device) if kind is ModelKind.EMBEDDING else None
-    encoder = modules[0][1] if modules else folder
-    loader = transformers.AutoModel if pooling else transformers.AutoModelForSequenceClassification
-    network, config = _load_network(encoder, loader, context)
-    model_settings = _optional_settings(folder / "config_sentence_transformers.json")
-    input_names = ("query", "document") if kind is ModelKind.RERANKER else ("text",)
-    text_config, uses_type_ids = _read_text_config(encoder, model_settings, config, input_names)
-    if pooling and text_config.prompt and not pooling.include_prompt:
-        raise StartupError(f"{folder}: include_prompt = false is not supported with a default prompt")
-    activation = _reranker_activation(encoder, model_settings) if kind is ModelKind.RERANKER else None
-
-    def forward(batch: dict[str, Tensor]) -> Tensors:
-        output = network(batch if uses_type_ids else batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])})
-        if pooling is not None:
-            return {"embedding": to_array(pooling(output, batch["attention_mask"]))}
-        return (
-            _classifier_outputs(output, config)
-            if activation is None
-            else {"score": to_array(activation(output.float()))}
-        )
-
-    labels = _labels(config) if kind is ModelKind.TEXT_CLASSIFIER else {}
-    if pooling:
-        description = f"pooling {pooling.description}"
-    elif labels:
-        description = f"{config.num_labels} labels"
-    else:
-        description = f"score activation {activation}"
-    onnx_files = [] if any(encoder.glob("*.safetensors")) else list(folder.glob(_ONNX))
-    return LoadedBackend(
-        backend=TextBackend(text_config, forward, context),
-        files=_files(folder) + onnx_files,
-        description=description,
-        input_names=input_names,
-        max_length=text_config.max_length,
-        labels=labels,
-    )
+    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("0_*/*.safetensors"))
+    files = _files(folder) + ([] if has_weights else list(folder.glob(_ONNX)))
+    return load_text_model(folder, kind, context, files, _load_text_network)
 
 
-def _read_text_config(
-    folder: Path, model_settings: Settings, config: Any, input_names: tuple[str, ...]
-) -> tuple[TextConfig, bool]:
-    """Return how to tokenize for a model, and whether the model uses the tokenizer's token type ids."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    module_settings = _optional_settings(folder / "sentence_bert_config.json")
-    if module_settings.get("transformer_task", "feature-extraction") not in (
-        "feature-extraction",
-        "sequence-classification",
-    ):
-        raise module_settings.refuse("transformer_task", "supported: feature-extraction, sequence-classification")
-    positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
-    max_length = min(module_settings.size("max_seq_length", min(tokenizer.model_max_length, _NO_LIMIT)), positions)
-    if max_length == _NO_LIMIT:
-        raise StartupError(
-            f"{folder} does not give a maximum input length; set model_max_length in its tokenizer_config.json"
-        )
-    prompt = Settings(model_settings.get("prompts", {}), model_settings.source).get(
-        model_settings.get("default_prompt_name", ""), ""
-    )
-    pad_ids = getattr(config, "pad_token_id", None), tokenizer.pad_token_id, 0
-    text_config = TextConfig(
-        tokenizer=tokenizer.backend_tokenizer,
-        input_names=input_names,
-        max_length=max_length,
-        pad_id=next(each for each in pad_ids if each is not None),
-        truncates_left=tokenizer.truncation_side == "left",
-        prompt=prompt,
-        lowercase=module_settings.get("do_lower_case", False),
-    )
-    return text_config, "token_type_ids" in tokenizer.model_input_names
-
-
-def _reranker_activation(folder: Path, model_settings: Settings) -> torch.nn.Module:
-    """Find a reranker's activation, which sentence-transformers has stored in three places. The newest wins."""
-    config = Settings.read(folder / "config.json")
-    nested = Settings(config.get("sentence_transformers", {}), config.source)
-    for settings, key in (
-        (model_settings, "activation_fn"),
-        (nested, "activation_fn"),
-        (config, "sbert_ce_default_activation_function"),
-    ):
-        if name := settings.get(key, ""):
-            return activation_named(name, settings, key)
-    return torch.nn.Sigmoid()
+def _load_text_network(folder: Path, loader: Any, context: DeviceContext) -> Network | PackedEncoder:
+    network, _ = load_encoder(folder, loader, context) or _load_network(folder, loader, context)
+    return network

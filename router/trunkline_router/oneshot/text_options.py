@@ -1,0 +1,94 @@
+"""Reads a text model's options from a KServe request's parameters, which have the names of `TextOptions`."""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from trunkline_protos.errors import invalid
+from trunkline_protos.kserve.kserve_pb2 import InferParameter
+from trunkline_protos.v1.inference_pb2 import TextOptions
+from trunkline_protos.v1.worker_pb2 import InferRequest
+from trunkline_router.config import Account
+from trunkline_router.generate.truncation import SIDES
+from trunkline_router.oneshot.validation import value_of
+from trunkline_router.workers.oneshot_model import TEXT_OPTIONS, TEXT_TASKS, ServedOneShotModel
+
+MAX_OPTION_CHARS = 8192  # An instruction is tokenized again with each text.
+TOKENIZE = "tokenize"  # The parameter that asks for a text's tokens, and not for the model's outputs.
+
+_PROMPTED = ("embed", "rerank", "classify-text")
+# Each option's type, and the tasks that it applies to.
+_OPTIONS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "prompt_name": (str, _PROMPTED),
+    "input_type": (str, ("embed",)),
+    "instruction": (str, _PROMPTED),
+    "truncate_prompt_tokens": (int, TEXT_TASKS),
+    "truncation_side": (str, _PROMPTED),
+    "max_tokens_per_query": (int, ("rerank",)),
+    "max_tokens_per_doc": (int, ("embed", "rerank")),
+    "dimensions": (int, ("embed",)),
+    "use_activation": (bool, TEXT_TASKS),
+    "add_special_tokens": (bool, ("embed", "classify-text", "classify-tokens")),
+    "cache_salt": (str, TEXT_TASKS),
+}
+_EXPECTED = {
+    str: f"a string of up to {MAX_OPTION_CHARS} characters",
+    int: "a non-negative integer",
+    bool: "true or false",
+}
+
+
+def take_text_options(
+    parameters: MutableMapping[str, InferParameter], model: ServedOneShotModel, account: Account, auto_truncate: bool
+) -> InferRequest:
+    """Remove the options from `parameters`, and return them as fields of the call to the worker."""
+    call = InferRequest()
+    if model.task not in TEXT_TASKS:
+        return call
+    call.tokenize = TOKENIZE in parameters and parameters.pop(TOKENIZE).bool_param
+    for name in [name for name in _OPTIONS if name in parameters]:
+        value = value_of(parameters.pop(name))
+        if (name, value) == ("truncate_prompt_tokens", -1):
+            call.truncate = True
+        elif _changes_answer(name, value, model, call.tokenize):
+            setattr(call.text_options, name, value)
+    # As for generation, the length prefix stops a crafted salt from spelling another account's namespace.
+    call.text_options.cache_salt = f"{len(account.cache)} {account.cache}{call.text_options.cache_salt}"
+    call.truncate |= auto_truncate and "truncate" not in parameters
+    return call
+
+
+def needed_features(call: InferRequest) -> frozenset[str]:
+    """What a worker must support to obey the call. One that ignores `cache_salt` has no cache to keep apart."""
+    names = {field.name for field, _ in call.text_options.ListFields()} - {"cache_salt"}
+    return frozenset([TEXT_OPTIONS] if names or call.tokenize else [])
+
+
+def as_parameters(options: TextOptions) -> dict[str, InferParameter]:
+    parameters = {}
+    for field, value in options.ListFields():
+        if field.name == "reject_long_texts":
+            parameters["truncate"] = InferParameter(bool_param=False)
+        else:
+            kind = {str: "string_param", int: "int64_param", bool: "bool_param"}[type(value)]
+            parameters[field.name] = InferParameter(**{kind: value})
+    return parameters
+
+
+def _changes_answer(name: str, value: Any, model: ServedOneShotModel, tokenizes: bool) -> bool:
+    """Check one option. One that has no effect is left out, so that workers of an earlier release can serve it."""
+    (kind, tasks), field = _OPTIONS[name], f"parameters.{name}"
+    is_valid = type(value) is kind and (len(value) <= MAX_OPTION_CHARS if kind is str else 0 <= value < 2**32)
+    if not is_valid:
+        raise invalid(field, f"expected {_EXPECTED[kind]}")
+    if name == "add_special_tokens" and (value or tokenizes):
+        return not value
+    if name == "truncation_side" and value not in SIDES:
+        raise invalid(field, f"expected {' or '.join(SIDES)}")
+    if model.task not in tasks and (name, value) != ("truncation_side", "right"):
+        raise invalid(field, f"it does not apply to {model.name}, whose task is {model.task}")
+    if name == "dimensions":
+        width = next(each.dims[0] for each in model.version("")[1].output if each.name == "embedding")
+        if not 0 < value <= width:
+            raise invalid(field, f"this model's embeddings have {width} dimensions, so expected 1 to {width}")
+        return bool(value < width)
+    return True
