@@ -90,6 +90,12 @@ class EngineConfig(ModelFlags):
         default_help="off",
         scope=Scope.LANGUAGE,
     )
+    batch_invariant: bool = flag(
+        False,
+        switch,
+        "on a GPU, give bit-identical results however a request is batched, cached or speculated; a CPU always does",
+        scope=Scope.LANGUAGE,
+    )
     kv_cache_dtype: str = flag(
         "auto",
         OneOf(*_DTYPES, "int8", "fp8", aliases=_DTYPE_ALIASES | {"fp8_e4m3": "fp8"}),
