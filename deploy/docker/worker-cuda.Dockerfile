@@ -16,6 +16,10 @@ COPY --from=build /opt/trunkline /opt/trunkline
 ENV PATH=/opt/trunkline/bin:$PATH HF_HOME=/models/huggingface TRUNKLINE_CACHE_DIR=/cache
 # The utility capability provides NVML, for the GPU metrics.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves it to the container to add it to the library path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
+# Otherwise torch compiles some of its operations with Triton, which needs a C compiler.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 USER 10001:10001
 EXPOSE 50061 8100
 ENTRYPOINT ["trunkline"]

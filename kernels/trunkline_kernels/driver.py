@@ -12,6 +12,8 @@ Argument = Tensor | int | float | None  # None is a null pointer. Numbers are 32
 Grid = tuple[int, int, int]
 Launch = Callable[[Grid, int, Sequence[Argument]], None]  # Takes the grid, the threads in a block, the arguments.
 
+_SHARED_KIB = {(8, 0): 164, (8, 6): 100, (8, 7): 164, (8, 9): 100, (9, 0): 228, (10, 0): 228}  # By compute capability.
+
 
 class DriverError(Exception):
     pass
@@ -98,7 +100,7 @@ class TorchGpu:
                 name=found.name,
                 architecture=10 * found.major + found.minor,
                 num_multiprocessors=found.multi_processor_count,
-                shared_bytes=found.shared_memory_per_multiprocessor,
+                shared_bytes=_shared_bytes(found),
                 uuid=f"GPU-{found.uuid}",
             )
         # Graphs share a memory pool and are never destroyed: that would free the cuBLAS workspace that all use.
@@ -140,6 +142,12 @@ class TorchGpu:
         self._cuda.reset_peak_memory_stats(self.device)
         free, total = self._cuda.mem_get_info(self.device)
         return Memory(total=total, free=free, held=self._cuda.memory_reserved(self.device), peak=peak)
+
+
+def _shared_bytes(properties: Any) -> int:
+    """torch 2.6 does not report a multiprocessor's shared memory, so there it is taken from NVIDIA's tables."""
+    known = _SHARED_KIB.get((properties.major, properties.minor), min(_SHARED_KIB.values()))
+    return int(getattr(properties, "shared_memory_per_multiprocessor", known * 1024))
 
 
 def _count_gpus() -> int:

@@ -107,6 +107,8 @@ def scan(
     """
     sequence, thread = ptx.block_y(), ptx.block_x() * ptx.num_threads() + ptx.thread_index()
     token, column = starts[sequence], 2 * ptx.divide(thread, lanes)
+    if token == starts[sequence + 1]:  # A graph's batch is padded with empty sequences.
+        return
     row, head = rows[token], ptx.divide(column, value_dim)
     stored, commit = state_positions[2 * row], state_positions[2 * row + 1]
     num_replayed = positions[token] - stored

@@ -56,7 +56,11 @@ def every_recurrent_variant() -> list[Variant]:
 
 
 class RecurrentCalls:
-    """The first call loads the kernels. That is in the warm-up, before any capture."""
+    """The first call loads the kernels. That is in the warm-up, before any capture.
+
+    Launches depend only on the tensors' sizes, so one graph serves any sequences that fit. A sequence may be empty, and
+    the outputs of padding tokens after the last one are left unwritten.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -106,12 +110,12 @@ class RecurrentCalls:
 
     def _places(self, batch: ForwardBatch, num_tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         checked, spans = self._launcher.checked, batch.spans
-        if spans is None or sum(spans.sizes) != num_tokens or batch.state_positions is None:
-            raise ValueError("a recurrent layer on a GPU needs spans that cover the batch, and state positions")
+        if spans is None or batch.state_positions is None:
+            raise ValueError("a recurrent layer on a GPU needs spans and state positions")
         return (
             checked(batch.positions, torch.int32, num_tokens),
             checked(batch.rows, torch.int32, num_tokens),
-            checked(spans.starts, torch.int32, len(spans.sizes) + 1),
+            checked(spans.starts, torch.int32, len(spans.starts)),
             checked(batch.state_positions, torch.int32, len(batch.state_positions), 2),
         )
 

@@ -84,6 +84,8 @@ def prepare_recurrence(
     index, part, lane = ptx.block_x(), ptx.block_y(), ptx.thread_index()
     is_replay = index >= num_tokens
     token = starts[index - num_tokens] if is_replay else index
+    if is_replay and token == starts[index - num_tokens + 1]:  # An empty sequence.
+        return
     row, own_position = rows[token], positions[token]
     stored = state_positions[2 * row]
     position, end = (stored, own_position) if is_replay else (own_position, own_position + 1)
@@ -153,7 +155,7 @@ def save_inputs(
     A thread has the same two columns at every position, so it alone reads the pending inputs that it overwrites.
     """
     sequence, column = ptx.block_x(), 2 * (ptx.block_y() * ptx.num_threads() + ptx.thread_index())
-    if column >= input_size:
+    if column >= input_size or starts[sequence] == starts[sequence + 1]:
         return
     token, history_size = starts[sequence], conv_size - 1
     row, start = rows[token], positions[token]

@@ -158,3 +158,47 @@ def sample(
         token = _draw(logits, vocab_size, max_logit, scale, max(cutoff, min_p[row]), noise_key[row])
     if ptx.thread_index() == 0:
         out[row] = token
+
+
+@helper
+def _next_best(logits: Floats, vocab_size: int, last: float, last_token: int) -> tuple[float, int]:
+    """Return the logit and token that come after `last`, in order of falling logit and then of rising token id."""
+    values, best, best_token = ptx.registers(LOADS), f32(-math.inf), i32(0)
+    for step in range(_count_steps(vocab_size)):
+        _load(logits, vocab_size, step, values)
+        for i in range(LOADS):
+            is_later = values[i] < last or (values[i] == last and _token(step, i) > last_token)
+            if is_later and values[i] > best:
+                best, best_token = values[i], _token(step, i)
+    return _block_argmax(best, best_token)
+
+
+def score(
+    all_logits: Floats,
+    vocab_size: int,
+    token_ids: Ints,
+    logprobs: Floats,
+    num_top: int,
+    top_ids: Ints,
+    top_logprobs: Floats,
+) -> None:
+    """Read each row's log-softmax at its token, and at its `num_top` best tokens, which take one pass each.
+
+    all_logits: [rows, vocab_size]. token_ids and logprobs: [rows]. top_ids and top_logprobs: [rows, num_top].
+    """
+    row = ptx.block_x()
+    logits = advance(all_logits, row * vocab_size)
+    max_logit, token = _argmax(logits, vocab_size)
+    mass = _mass(logits, vocab_size, max_logit, f32(_LOG2_E), f32(0))
+    log_mass = ptx.multiply_exactly(ptx.log2(mass), f32(1 / _LOG2_E))
+    if not abs(max_logit) < f32(math.inf):
+        log_mass = f32(math.nan)
+    if ptx.thread_index() == 0:
+        logprobs[row] = logits[token_ids[row]] - max_logit - log_mass
+    logit, rank = max_logit, 0
+    while rank < num_top:
+        if rank:
+            logit, token = _next_best(logits, vocab_size, logit, token)
+        if ptx.thread_index() == 0:
+            top_ids[row * num_top + rank], top_logprobs[row * num_top + rank] = token, logit - max_logit - log_mass
+        rank += 1

@@ -22,6 +22,7 @@ class RunningSequence:
     table: PageTable
     num_scheduled: int  # Positions that are computed or in flight.
     num_tokens: int  # The sequence's tokens, including those that steps in flight will sample.
+    num_unverified: int = 0  # Draft tokens in flight that those two counts assume will be accepted.
     awaits_result: bool = False  # Its next chunk cannot be planned until the result of its last one is known.
     has_late_mask: bool = False  # Its last chunk had no grammar mask, so it must sample that position again.
     last_step: int = 0  # The last step in which it had a chunk.
@@ -39,6 +40,18 @@ class RunningSequence:
         sequence = self.sequence
         last = max(sequence.max_length - 1, sequence.num_prompt_tokens)
         return not self.awaits_result and self.num_scheduled < min(self.num_tokens, last) and not self.awaits_mask
+
+    def assume_accepted(self, num_drafts: int) -> None:
+        """Plan on as if these draft tokens will be accepted, so that the next chunk need not wait for the result."""
+        self.num_unverified += num_drafts
+        self.num_scheduled += num_drafts
+        self.num_tokens += num_drafts
+
+    def correct(self, num_drafts: int, num_accepted: int) -> None:
+        """Replace what `assume_accepted` assumed with the result."""
+        self.num_unverified -= num_drafts
+        self.num_scheduled -= num_drafts - num_accepted
+        self.num_tokens -= num_drafts - num_accepted
 
     def next_uncached_page(self, page_size: int) -> list[tuple[int, bytes]]:
         """Return the index and hash of its first full page that is not in the prefix cache yet, if it has one."""
@@ -110,7 +123,8 @@ class PlanBuilder:
             tail_token_ids=tail_token_ids,
             window=window,
             # If the mask is late, the last position runs again.
-            state=self._cache.plan_state(running.table, end, num_final=end - needs_mask),
+            state=self._cache.plan_state(running.table, end, num_final=end - needs_mask - running.num_unverified),
+            max_rejected=running.num_unverified,
         )
         self.chunks.append((running, chunk))
         self.token_budget -= end - start
@@ -127,11 +141,18 @@ class PlanBuilder:
 
     def add_drafts(self, speculator: Speculator, max_logit_rows: int) -> None:
         """Extend decode chunks with draft tokens, using only the budget, logits and pages that are left over."""
-        # Drafts continue from the last token, so a sequence whose last token is still in flight gets none.
+
+        def looks_up(running: RunningSequence) -> bool:
+            """A grammar's masks depend on the draft tokens, so the host must know those."""
+            return speculator.runner_looks_up and running.sequence.grammar is None
+
+        # The host's drafts continue from the last token, so a sequence whose last token is in flight gets none.
         decoding = [
             running.sequence
             for running, chunk in self.chunks
-            if chunk.samples and chunk.start + 1 == chunk.end == len(running.sequence.token_ids)
+            if chunk.samples
+            and chunk.start + 1 == chunk.end
+            and (chunk.end == len(running.sequence.token_ids) or looks_up(running))
         ]
         proposed = speculator.propose(
             decoding,
@@ -139,18 +160,23 @@ class PlanBuilder:
             max_drafts=min(self.token_budget, max_logit_rows - len(self.chunks)),
         )
         for index, (running, chunk) in enumerate(self.chunks):
-            running.awaits_result |= chunk.samples and speculator.is_active
-            drafts = proposed.get(running.sequence.id, [])[: running.table.max_end - chunk.end]
+            on_host = not looks_up(running)
+            running.awaits_result |= on_host and chunk.samples and speculator.is_active
+            if not (drafts := proposed.get(running.sequence.id)):
+                continue
+            drafts = drafts[: min(running.table.max_end, running.sequence.max_length - 1) - chunk.end]
             if drafts and self._cache.grow(running.table, chunk.end + len(drafts)):
                 pages, window = running.table.take_update()
                 extended = chunk._replace(
                     end=chunk.end + len(drafts),
                     pages=pages or chunk.pages,
                     window=window or chunk.window,
-                    tail_token_ids=(*chunk.tail_token_ids, *drafts),
+                    tail_token_ids=(*chunk.tail_token_ids, *drafts) if on_host else (),
                     num_drafts=len(drafts),
                 )
                 self.chunks[index] = running, extended
+                if not on_host:  # Only their number is used: the runner has later tokens to look up drafts from.
+                    running.assume_accepted(len(drafts))
 
     def build(self) -> StepPlan:
         return StepPlan(tuple(self._new_sequences), tuple(chunk for _, chunk in self.chunks), self._has_grammar)

@@ -271,11 +271,13 @@ class Scheduler:
         elif chunk.end >= len(sequence.token_ids):
             output = sequence.accept(result)
             self.totals.generated_tokens += len(output.token_ids)
+            num_computed = min(chunk.end, len(sequence.token_ids) - bool(output.token_ids))  # Less if drafts failed.
             if chunk.num_drafts:
-                num_computed = len(sequence.token_ids) - 1  # The KV of rejected draft tokens will be overwritten.
                 self.totals.draft_tokens += chunk.num_drafts
                 self.totals.accepted_draft_tokens += len(output.token_ids) - 1
-            if chunk.num_drafts or num_computed == running.num_scheduled:  # No later chunk is in flight.
+            if chunk.num_drafts and not chunk.tail_token_ids:
+                running.correct(chunk.num_drafts, len(output.token_ids) - 1)
+            elif chunk.num_drafts or num_computed == running.num_scheduled:  # No later chunk is in flight.
                 running.awaits_result = False
                 running.num_scheduled = num_computed
                 running.num_tokens = len(sequence.token_ids)

@@ -113,7 +113,7 @@ class _Proposal:
 class _StepOverhead:
     """The seconds by which real steps exceed their estimates, with and without draft tokens.
 
-    On a GPU, even one draft token costs a step its CUDA graph and its overlap with scheduling.
+    On a GPU, even one draft token from the host costs a step its overlap with scheduling.
     """
 
     plain: float = 0.0
@@ -137,16 +137,25 @@ class Speculator:
     """Asks a drafter for tokens for as long as their expected yield is worth the time that they add to the step."""
 
     def __init__(
-        self, drafter: Drafter, step_times: StepTimes, *, context_weight: float, runner_overlaps: bool = False
+        self,
+        drafter: Drafter,
+        step_times: StepTimes,
+        *,
+        context_weight: float,
+        runner_overlaps: bool = False,
+        runner_looks_up: bool = False,
     ) -> None:
         """`context_weight` is the FLOPs of attending to one position, as a fraction of the other FLOPs of a token.
 
         `runner_overlaps` says that the runner normally overlaps steps with scheduling, which drafting prevents.
+        `runner_looks_up` says that it finds n-gram drafts by itself, and so keeps that overlap. The drafter then works
+        on tokens that are a step old, and decides only how many drafts a sequence gets.
         """
         self.drafter = drafter
+        self.runner_looks_up = runner_looks_up
         self._step_times = step_times
         self._context_weight = context_weight
-        self._overhead = _StepOverhead() if runner_overlaps else None
+        self._overhead = _StepOverhead() if runner_overlaps and not runner_looks_up else None
         self._global_rates = [*drafter.priors, _PRIOR_ACCEPTANCE]
         self._acceptance: dict[int, _Acceptance] = {}
         self._drafting_seconds = 0.0  # The drafter's estimated time in the last step.

@@ -86,9 +86,12 @@ class Chunk(NamedTuple):
     samples: bool  # Whether to sample the token at position `end`.
     num_scored: int = 0  # How many prompt tokens need logprobs, beginning at position `start + 1`.
     tail_token_ids: tuple[int, ...] = ()  # The tokens just before `end` that the runner may not have yet.
-    num_drafts: int = 0  # How many of those, counted from the end, are draft tokens to verify.
+    # How many positions, counted from the end, are draft tokens to verify. With no tail, the runner looks them up.
+    num_drafts: int = 0
     window: WindowTable | None = None  # It comes with `pages`.
     state: StatePlan | None = None  # None stands for a state that goes from `start` to `end`.
+    # The row's draft tokens in the steps still in flight. The runner moves the chunk back by those that it rejects.
+    max_rejected: int = 0
 
     @property
     def state_positions(self) -> tuple[int, int]:
@@ -135,8 +138,9 @@ def verify_drafts(
 
     The first token is always kept. Each later one was sampled on the assumption that the draft tokens before it were
     right, so it is kept only if they match what was sampled. A negative token id means that the logits were invalid.
+    A runner that looked the drafts up has compared them too, and made the tokens after a mismatch negative.
     """
-    drafts = chunk.tail_token_ids[len(chunk.tail_token_ids) - chunk.num_drafts :]
+    drafts = chunk.tail_token_ids[len(chunk.tail_token_ids) - chunk.num_drafts :] or token_ids
     count = min(1, len(token_ids))
     while count < len(token_ids) and token_ids[count - 1] == drafts[count - 1] and token_ids[count] >= 0:
         count += 1

@@ -3,6 +3,7 @@
 Ranks on the same machine use Unix sockets in place of gloo, which is faster: see local_sockets.py.
 """
 
+import array
 import io
 import pickle
 import threading
@@ -18,15 +19,17 @@ from torch import Tensor, distributed
 
 from trunkline_worker.config import RANK_BEAT_SECONDS
 from trunkline_worker.core import step
+from trunkline_worker.core.bad_words import BadWords
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.parallel.local_sockets import LocalPeer, find_local_peers
+from trunkline_worker.parallel.symmetric import SymmetricSum, find_symmetric_sum
 
-RANK_PROTOCOL_VERSION = 3  # Raise it when the messages between ranks, or their order, change.
+RANK_PROTOCOL_VERSION = 4  # Raise it when the messages between ranks, or their order, change.
 SILENCE_SECONDS = 10
 _JOINING = timedelta(minutes=30)  # Another machine may still be downloading.
 _FOREVER = timedelta(days=10_000)  # An idle rank waits for its next plan. The heartbeat is what notices a loss.
-_MESSAGES = {
-    name: getattr(step, name)
+_MESSAGES: dict[tuple[str, str], Any] = {
+    (step.__name__, name): getattr(step, name)
     for name in (
         "NewSequence",
         "Chunk",
@@ -38,6 +41,10 @@ _MESSAGES = {
         "StepResult",
         "WindowTable",
     )
+} | {
+    (BadWords.__module__, "BadWords"): BadWords,
+    ("array", "array"): array.array,
+    ("array", "_array_reconstructor"): vars(array)["_array_reconstructor"],
 }
 
 _T = TypeVar("_T")
@@ -48,9 +55,9 @@ class _Reader(pickle.Unpickler):
     """Messages may cross a network, so unpickling one may build only the step records, never arbitrary objects."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module != step.__name__ or name not in _MESSAGES:
+        if (module, name) not in _MESSAGES:
             raise pickle.UnpicklingError(f"a message between ranks may not hold {module}.{name}")
-        return _MESSAGES[name]
+        return _MESSAGES[module, name]
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
@@ -99,9 +106,12 @@ class Group:
         self._local_peers: dict[int, LocalPeer] = {}
         self._local_peers = find_local_peers(shard.rank, self.gather)
         self._stage_ranks = range(shard.stage * width, (shard.stage + 1) * width)
-        self._is_stage_local = not on_gpu and all(
+        self._are_stages_on_one_machine = all(
             self.gather(len(self._local_peers.keys() & self._stage_ranks) == width - 1)
         )
+        self._is_stage_local = self._are_stages_on_one_machine and not on_gpu
+        self.is_invariant = False
+        self._symmetric_sum: SymmetricSum | None = None
         threading.Thread(target=self._send_heartbeats, args=(events,), name="heartbeat", daemon=True).start()
 
     def post(self, message: object, ranks: Iterable[int]) -> None:
@@ -133,9 +143,19 @@ class Group:
         self.post(own, (rank for rank in range(self.size) if rank != self.shard.rank))
         return [own if rank == self.shard.rank else self.take(rank) for rank in range(self.size)]
 
+    def choose_all_reduce(self, device: torch.device, dtype: torch.dtype, *, is_invariant: bool) -> None:
+        """For ranks on GPUs, which must all call it. NCCL's order of summing depends on a tensor's size."""
+        self.is_invariant = is_invariant
+        if len(self._stage_ranks) > 1 and self._are_stages_on_one_machine and not is_invariant:
+            self._symmetric_sum = find_symmetric_sum(self._stage, device, dtype, self.gather)
+
     def all_reduce(self, tensor: Tensor) -> None:
-        """Sum a tensor in place over the ranks of this stage."""
-        if not self._is_stage_local:
+        """Sum a tensor in place over the ranks of this stage. On a CPU, or if invariant, that is in rank order."""
+        if self._symmetric_sum is not None and self._symmetric_sum.takes(tensor):
+            self._symmetric_sum(tensor)
+            return
+        # Two values have the same sum in either order.
+        if not self._is_stage_local and not (self.is_invariant and len(self._stage_ranks) > 2):
             _dist.all_reduce(tensor, group=self._stage)
             return
         self.all_gather(tensor, parts := tensor.new_empty(len(self._stage_ranks), *tensor.shape))

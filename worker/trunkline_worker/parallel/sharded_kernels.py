@@ -30,6 +30,14 @@ from trunkline_worker.models.shard import GatheredMatrix, RowParallelMatrix, Sha
 from trunkline_worker.parallel.group import Group
 
 
+def _sum_in_pairs(x: Tensor) -> Tensor:
+    """Each row's sum, as [rows, 1]. On a GPU, the order in which `torch.sum` adds depends on the number of rows."""
+    x = torch.nn.functional.pad(x, (0, (1 << (x.shape[1] - 1).bit_length()) - x.shape[1]))
+    while (half := x.shape[1] // 2) > 0:
+        x = x[:, :half] + x[:, half:]
+    return x
+
+
 class ShardedKernels:
     def __init__(self, kernels: Kernels, group: Group) -> None:
         self.name, self.device, self.activation_dtype = kernels.name, kernels.device, kernels.activation_dtype
@@ -81,7 +89,11 @@ class ShardedKernels:
         columns, squares = x[:, start : start + len(norm.weight)], self._buffer("squares", norm.weight, len(x), 1)
 
         def normalize() -> None:
-            self._group.all_reduce(torch.mean(columns.float().square(), dim=1, keepdim=True, out=squares))
+            if self._group.is_invariant:
+                torch.div(_sum_in_pairs(columns.float().square()), columns.shape[1], out=squares)
+            else:
+                torch.mean(columns.float().square(), dim=1, keepdim=True, out=squares)
+            self._group.all_reduce(squares)
             columns.copy_(columns * (squares / size + norm.eps).rsqrt() * norm.weight)
 
         self.in_order(normalize)

@@ -73,12 +73,16 @@ class KVPool:
         for pages, part in self._state_parts(row):
             torch.index_select(pages, 0, page_ids[: len(part)], out=part)
 
+    def snapshot_tensors(self) -> tuple[list[Tensor], Tensor]:
+        """Each tensor's pages, and the rows' states, all as rows of int64. Wide elements copy faster."""
+        return [rows.view(torch.int64) for rows in self._rows], self._states.view(torch.int64)
+
     def _state_parts(self, row: int) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor's pages, with the part of a row's state that goes in them. Wide elements copy faster."""
+        """Each tensor's pages, with the part of a row's state that goes in them."""
         if not (count := self.layout.snapshot_pages):
             return []
-        tensors = [rows.view(torch.int64) for rows in self._rows]
-        parts = torch.split(self._states[row].view(torch.int64), [count * each.shape[1] for each in tensors])
+        tensors, states = self.snapshot_tensors()
+        parts = torch.split(states[row], [count * each.shape[1] for each in tensors])
         return [(pages, part.view(count, -1)) for pages, part in zip(tensors, parts, strict=True)]
 
     def _state_layers(self) -> list[StateLayer | None]:

@@ -57,6 +57,15 @@ def compute_ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
     return torch.cat([(rows >= least).sum(dim=1, dtype=torch.int32) for rows, least in parts])
 
 
+def compute_scores(
+    score: Callable[[Tensor, Tensor, Scores], None], logits: Tensor, token_ids: Tensor, num_top: int
+) -> Scores:
+    shape = len(logits), min(num_top, logits.shape[1])
+    scores = Scores(logits.new_empty(len(logits)), token_ids.new_empty(shape), logits.new_empty(shape))
+    score(logits, token_ids.clamp(min=0), scores)
+    return scores
+
+
 def read_scores(
     token_ids: Tensor, scores: Scores, num_top: Sequence[int], ranks: Tensor | None = None
 ) -> list[Logprob]:
@@ -119,13 +128,8 @@ class Sampler:
     ) -> list[Logprob]:
         """Each row's logprob at its token, with that row's number of alternatives."""
         ranks = compute_ranks(logits, token_ids) if with_ranks else None
-        return read_scores(token_ids, self.compute_scores(logits, token_ids, max(num_top)), num_top, ranks)
-
-    def compute_scores(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Scores:
-        shape = len(logits), min(num_top, logits.shape[1])
-        scores = Scores(logits.new_empty(len(logits)), token_ids.new_empty(shape), logits.new_empty(shape))
-        self._kernels.score(logits, token_ids.clamp(min=0), scores)
-        return scores
+        scores = compute_scores(self._kernels.score, logits, token_ids, max(num_top))
+        return read_scores(token_ids, scores, num_top, ranks)
 
     def _mask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
         width = logits.shape[1]

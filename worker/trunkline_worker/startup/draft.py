@@ -41,6 +41,7 @@ def load_draft(
                 max_kv_cache_tokens=min(config.kv_cache_tokens or _DRAFT_KV_TOKENS, _DRAFT_KV_TOKENS),
                 max_model_len=None,
                 is_draft=True,
+                batch_invariant=False,  # Draft tokens never change the output.
                 measures_peaks=False,
                 **vars(ModelFlags(download_dir=config.download_dir)),  # The others describe the target.
             )
@@ -49,7 +50,7 @@ def load_draft(
         raise StartupError(f"--speculative {config.speculative}: {error}") from error
 
 
-def make_speculator(target: LoadedModel, draft: LoadedModel | None) -> Speculator:
+def make_speculator(target: LoadedModel, draft: LoadedModel | None, *, can_look_up: bool) -> Speculator:
     drafter: Drafter = NgramDrafter()
     if draft is not None:
         scheduler, vocab = draft.engine.scheduler, min(draft.vocab_size, target.vocab_size)
@@ -65,7 +66,13 @@ def make_speculator(target: LoadedModel, draft: LoadedModel | None) -> Speculato
     costs = target.costs
     context_weight = costs.attention_pair_flops / (costs.token_flops + costs.sample_flops)
     overlaps = target.engine.runner.depth > target.engine.scheduler.config.num_stages
-    return Speculator(drafter, _times(target), context_weight=context_weight, runner_overlaps=overlaps)
+    return Speculator(
+        drafter,
+        _times(target),
+        context_weight=context_weight,
+        runner_overlaps=overlaps,
+        runner_looks_up=can_look_up and draft is None,
+    )
 
 
 def _times(model: LoadedModel) -> StepTimes:

@@ -56,7 +56,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
     if config.itl_p95:
         scheduler.prefill_limiter = PrefillLimiter(config.itl_p95)
     if config.speculative:
-        scheduler.speculator = make_speculator(loaded, draft)
+        scheduler.speculator = make_speculator(loaded, draft, can_look_up=rank.looks_up_drafts)
     _log_loaded(config, plan, loaded)
     return loaded
 

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from trunkline_kernels.driver import Gpu
+from trunkline_kernels.driver import Gpu, Memory
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_protos.cache_shape import PLAIN, CacheShape
 from trunkline_worker.config import EngineConfig, StartupError
@@ -11,8 +11,11 @@ from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.core.step import Chunk, NewSequence, Sampling, StepPlan, without_sampling
 from trunkline_worker.models.cache_layout import CacheLayout
 from trunkline_worker.models.decoder import Decoder
+from trunkline_worker.models.weights.checkpoint import Gather
+from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.gpu.runner import GpuRunner
 from trunkline_worker.runtime.kv_pool import KVPool
+from trunkline_worker.startup.placement import Placement
 from trunkline_worker.units import gibibytes
 
 logger = logging.getLogger(__name__)
@@ -24,7 +27,8 @@ _DRAFT_ROWS = 32  # Speculation helps only a few sequences at a time.
 _SNAPSHOTS_PER_SEQUENCE = 4
 _COSTLIEST = Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2, logprobs=20, prompt_logprobs=20)
 _DECODE_CONTEXT = 8192  # Enough for torch's attention to reach its limit on gathered pages.
-_SHARE_OF_FREE = 0.9  # Graphs and libraries allocate outside the measured peak.
+_SHARE_OF_FREE = 0.9  # Whatever else is using the GPU may grow.
+_MAX_OUTSIDE_SHARE = 0.05  # Of a GPU. Memory in use outside torch's allocator beyond this is taken to be others'.
 
 
 @dataclass(frozen=True)
@@ -99,26 +103,53 @@ def size_cache(
     return CacheSize(num_pages, min(context, capacity))
 
 
+def make_gpu_runner(gpu: Gpu, model: Decoder, kv_pool: KVPool, placement: Placement, max_model_len: int) -> GpuRunner:
+    return GpuRunner(
+        gpu,
+        model,
+        kv_pool,
+        placement.limits,
+        max_model_len,
+        step_kernels=placement.step_kernels,
+        is_invariant=placement.is_invariant,
+    )
+
+
 def measure_spare_gpu_bytes(
-    gpu: Gpu, model: Decoder, layout: CacheLayout, limits: SchedulerConfig, context: int, share: float
+    placement: Placement, model: Decoder, layout: CacheLayout, context: int, share: float, gather: Gather
 ) -> int:
-    """Run the largest steps once, and return what their peak leaves of `share` of the GPU's memory."""
+    """Run the largest steps and capture the largest graph, and return what they leave of `share` of the GPU."""
+    gpu, limits = placement.gpu, placement.limits
+    assert gpu is not None
     gpu.memory()  # Starts a new peak.
-    _run_largest_steps(gpu, model, layout, limits, context)
-    memory = gpu.memory()
-    allowed, reachable = int(memory.total * share), memory.free + memory.held
+    kv_pool = KVPool(model.kernels, layout, num_pages=0, num_rows=limits.max_num_seqs, weights_id="")
+    runner = make_gpu_runner(gpu, model, kv_pool, placement, context + 1)
+    _run_largest_steps(runner, model, limits, context)
+    memory, buckets = gpu.memory(), bucket_sizes(limits)
+    graph_pool = each_graph = 0
+    if all(gather(model.kernels.can_capture)):
+        runner.capture(buckets[-1:])  # All graphs share one pool, which this one fills.
+        captured = gpu.memory()
+        graph_pool, each_graph = max(0, captured.held - memory.held), max(0, _outside(captured) - _outside(memory))
+    outside = min(_outside(memory) + (1 + len(buckets)) * each_graph, int(memory.total * _MAX_OUTSIDE_SHARE))
+
+    allowed, reachable = int(memory.total * share) - outside, memory.free + memory.held
     if reachable < allowed:
         logger.warning(
             f"--gpu-memory-utilization gives this worker {gibibytes(allowed)}, but only {gibibytes(reachable)} is free"
         )
         allowed = int(reachable * _SHARE_OF_FREE)
-    return max(0, allowed - memory.peak)
+    return max(0, allowed - memory.peak - graph_pool)
 
 
-def _run_largest_steps(gpu: Gpu, model: Decoder, layout: CacheLayout, limits: SchedulerConfig, context: int) -> None:
+def _outside(memory: Memory) -> int:
+    """The CUDA context, NCCL's buffers, loaded kernels and graphs, but also whatever other processes use."""
+    return memory.total - memory.free - memory.held
+
+
+def _run_largest_steps(runner: GpuRunner, model: Decoder, limits: SchedulerConfig, context: int) -> None:
     """The longest prefill chunk at the end of the context, then the widest decode batch, all on the padding page."""
-    kv_pool = KVPool(model.kernels, layout, num_pages=0, num_rows=limits.max_num_seqs, weights_id="")
-    runner, max_tokens = GpuRunner(gpu, model, kv_pool, limits, context + 1), limits.max_num_batched_tokens
+    max_tokens = limits.max_num_batched_tokens
     rows = range(1, 1 + min(limits.max_num_seqs, max_tokens))
     size, end = min(max_tokens, context), min(_DECODE_CONTEXT, context)
     sequences = tuple(NewSequence(row=row, token_ids=(0,), num_prompt_tokens=1, sampling=_COSTLIEST) for row in rows)

@@ -22,6 +22,7 @@ from trunkline_worker.startup.plan import ModelPlan
 if TYPE_CHECKING:
     from trunkline_kernels.cpu.backend import CpuKernels
     from trunkline_kernels.cpu.dot_check import Dots
+    from trunkline_kernels.cuda.step.calls import StepKernels
 
 DTYPES = {
     "float32": torch.float32,
@@ -45,6 +46,8 @@ class Placement:
     limits: SchedulerConfig
     dots: "Dots | None" = None  # Given with the Numba CPU kernels.
     gpu: Gpu | None = None
+    step_kernels: "StepKernels | None" = None  # Given with the CUDA kernels.
+    is_invariant: bool = False  # A GPU runs with --batch-invariant. A CPU needs no such mode.
     kernel_fallback: str = ""  # Why a GPU runs every operation on the torch reference, when that was not asked for.
 
 
@@ -106,6 +109,9 @@ def _place_on_gpu(
     kv_dtype = _dtype(config.kv_cache_dtype, dtype)
     gpu = driver.open(share.index)
     kernels, kernel_fallback = choose_kernels(config, plan, driver, gpu, dtype=dtype, kv_dtype=kv_dtype)
+    if config.batch_invariant and isinstance(kernels, TorchKernels):
+        raise StartupError(f"--batch-invariant needs the CUDA kernels: {kernel_fallback or '--kernels torch was given'}")
+    step_kernels = None if isinstance(kernels, TorchKernels) else _step_kernels(config, gpu, dtype)
     memory = gpu.memory()
     return Placement(
         kernels=kernels,
@@ -115,8 +121,16 @@ def _place_on_gpu(
         memory_bytes=min(memory.free, int(memory.total * share.fraction)),
         limits=_limits(config, GPU_LIMITS),
         gpu=gpu,
+        step_kernels=step_kernels,
+        is_invariant=config.batch_invariant,
         kernel_fallback=kernel_fallback,
     )
+
+
+def _step_kernels(config: EngineConfig, gpu: Gpu, dtype: torch.dtype) -> "StepKernels":
+    from trunkline_kernels.cuda.step.calls import StepKernels  # It needs the `cuda` extra.
+
+    return StepKernels(gpu, dtype, config.cache_dir / "kernels")
 
 
 def _dtype(name: str, default: torch.dtype) -> torch.dtype:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -24,10 +25,10 @@ from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.parallel.group import RANK_PROTOCOL_VERSION, Group
 from trunkline_worker.parallel.sharded_kernels import ShardedKernels
 from trunkline_worker.runtime.cpu.runner import CpuRunner
-from trunkline_worker.runtime.gpu.runner import GpuRunner, bucket_sizes
+from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.kv_pool import PADDING_PAGE, KVPool
 from trunkline_worker.startup.cache_plan import fit_cache, plan_cache
-from trunkline_worker.startup.kv_size import measure_spare_gpu_bytes
+from trunkline_worker.startup.kv_size import make_gpu_runner, measure_spare_gpu_bytes
 from trunkline_worker.startup.peaks import find_peaks
 from trunkline_worker.startup.placement import Placement, place
 from trunkline_worker.startup.plan import ModelPlan
@@ -55,6 +56,7 @@ class LoadedRank:
     weight_bytes: int
     peaks: Peaks
     kernel_fallback: str
+    looks_up_drafts: bool  # The runner can find n-gram drafts by itself.
 
 
 def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:
@@ -79,6 +81,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
     peaks = find_peaks(config, placement, precision)  # Before the weights, so that its buffer never adds to them.
     if group is not None:
         _check_ranks_agree(config, plan, placement, checkpoint, gather)
+        if placement.gpu is not None:
+            group.choose_all_reduce(placement.gpu.device, placement.dtype, is_invariant=placement.is_invariant)
 
     with _explaining_out_of_memory(placement):
         # 4. Load the weights and size the KV cache. A CPU knows its spare memory already; a GPU has to measure it.
@@ -91,9 +95,11 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         else:
             context, share = plan.max_model_len, plan.gpu_share.fraction
             decoder = _load_weights(plan, placement, precision, checkpoint, context, group, gather)
-            spare_bytes = measure_spare_gpu_bytes(placement.gpu, decoder, layout, placement.limits, context, share)
+            spare_bytes = measure_spare_gpu_bytes(placement, decoder, layout, context, share, gather)
             size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
         revision = checkpoint.revision(plan.model.outline(), gather)
+        if placement.is_invariant:
+            revision = _invariant_revision(revision, plan, placement, gather)
 
         # 5. Allocate the KV cache and make the runner, which captures CUDA graphs on a GPU.
         weights_id = repr((revision, precision, plan.shard))
@@ -121,16 +127,31 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             flops_per_second=_sum_if_known(gather(peaks.flops_per_second)),
         ),
         kernel_fallback=_report_fallbacks(config, placement, gather),
+        looks_up_drafts=all(gather(_can_look_up_drafts(placement))),
     )
 
 
 def make_runner(decoder: Decoder, kv_pool: KVPool, placement: Placement, max_model_len: int, gather: Gather) -> Runner:
     if placement.gpu is None:
         return CpuRunner(decoder, kv_pool, placement.limits, max_model_len)
-    runner = GpuRunner(placement.gpu, decoder, kv_pool, placement.limits, max_model_len)
+    runner = make_gpu_runner(placement.gpu, decoder, kv_pool, placement, max_model_len)
     if all(gather(decoder.kernels.can_capture)):  # Ranks must agree, because a graph pads the batch.
         runner.capture(bucket_sizes(placement.limits))
     return runner
+
+
+def _can_look_up_drafts(placement: Placement) -> bool:
+    """Only the GPU then knows the positions, so no operation may read them on the host, and one stage must see them."""
+    return placement.step_kernels is not None and placement.kernels.can_capture and placement.limits.num_stages == 1
+
+
+def _invariant_revision(revision: str, plan: ModelPlan, placement: Placement, gather: Gather) -> str:
+    """Add all else that decides the bits, so that routers never move a stream to a worker that would change them."""
+    assert placement.gpu is not None
+    cards = gather((placement.gpu.card.name, placement.gpu.card.num_multiprocessors))
+    types = str(placement.dtype), str(placement.kv_dtype), plan.quantization
+    described = json.dumps([revision, "batch-invariant", sorted(set(cards)), types, plan.shard.tensor_size])
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
 def _memory_beside_weights(plan: ModelPlan, placement: Placement, precision: Precision) -> int:
@@ -153,6 +174,7 @@ def _check_ranks_agree(
         "types": (str(placement.dtype), str(placement.kv_dtype), plan.quantization),
         "limits or parallel sizes": (*astuple(placement.limits), config.max_model_len, config.kv_cache_tokens),
         "cache settings": (config.disable_hybrid_kv_cache_manager, bool(config.speculative)),
+        "--batch-invariant": placement.is_invariant,
         "kernels": placement.kernels.name,  # Every rank of the last stage samples, and all must draw the same token.
     }
     for subject, own in must_match.items():
@@ -214,8 +236,10 @@ def _report_fallbacks(config: EngineConfig, placement: Placement, gather: Gather
     summary = "; ".join(f"{name}: {reason}" for name, reason in sorted(reasons.items()))
     if summary and config.kernels == "numba":
         raise StartupError(f"--kernels numba: {summary}")
+    if summary and placement.is_invariant:
+        raise StartupError(f"--batch-invariant needs a CUDA kernel for every operation: {summary}")
     if summary:
-        no_graphs = "" if placement.kernels.can_capture else ". Decode steps run without CUDA graphs"
+        no_graphs = "" if placement.kernels.can_capture else ". Steps run without CUDA graphs"
         logger.warning("These operations run on the slower torch reference: %s%s", summary, no_graphs)
     return summary
 

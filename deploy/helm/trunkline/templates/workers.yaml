@@ -5,6 +5,10 @@
 {{- $selector := printf "%s\ntrunkline-group: %q" (include "trunkline.workerSelector" $) $group }}
 
 {{- $env := list (dict "name" "HF_HOME" "value" "/models/huggingface") (dict "name" "TRUNKLINE_CACHE_DIR" "value" "/cache") }}
+{{- if eq $worker.device "cuda" }}
+{{- /* GKE mounts the driver here, and leaves it to the pod to add it to the library path. */}}
+{{- $env = append $env (dict "name" "LD_LIBRARY_PATH" "value" "/usr/local/nvidia/lib64:/usr/local/nvidia/lib") }}
+{{- end }}
 {{- with $worker.hubTokenSecret }}
 {{- $env = append $env (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" (dict "name" . "key" "token"))) }}
 {{- end }}

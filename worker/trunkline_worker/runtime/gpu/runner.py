@@ -1,75 +1,119 @@
 """Runs step plans on a GPU. `launch` only queues work, so the next step is planned and queued while this one runs."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import islice
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trunkline_kernels.driver import Gpu
-from trunkline_kernels.operations import Scores
+from trunkline_kernels.operations import ForwardBatch, Scores
 from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.core.step import Chunk, Logprob, Masks, NewSequence, StepPlan, StepResult, verify_drafts
+from trunkline_worker.core.step import (
+    Chunk,
+    ChunkResult,
+    Logprob,
+    Masks,
+    NewSequence,
+    StepPlan,
+    StepResult,
+    verify_drafts,
+)
 from trunkline_worker.models.decoder import Decoder, Workspace
-from trunkline_worker.runtime.gpu.inputs import PADDING, GpuInputs
+from trunkline_worker.runtime.gpu.inputs import Columns, GpuInputs
 from trunkline_worker.runtime.gpu.staging import Staging
+from trunkline_worker.runtime.gpu.tables import Integers, ranges
 from trunkline_worker.runtime.kv_pool import KVPool
-from trunkline_worker.runtime.sampler import Sampler, compute_ranks, read_scores
+from trunkline_worker.runtime.sampler import Sampler, compute_ranks, compute_scores, read_scores
 from trunkline_worker.runtime.snapshots import restore_states, save_states
 
+if TYPE_CHECKING:  # These need the `cuda` extra.
+    from trunkline_kernels.cuda.step.calls import StepKernels
+    from trunkline_worker.runtime.gpu.sampler import BatchedSampler
+
 _SCORED_PER_SLICE = 256
-_LARGEST_BUCKET = 512  # Beyond this, launches are a small part of a step.
+_PADDING = Chunk(row=0, start=0, end=1, pages=None, samples=False)
 
 _Scoring = Callable[[], list[Logprob]]  # Reads downloaded scores, once their step has been waited for.
 
 
-def bucket_sizes(limits: SchedulerConfig) -> list[int]:
-    """The decode batch sizes that get a CUDA graph. A batch is padded up to the next one."""
-    largest = min(limits.max_num_seqs, limits.max_num_batched_tokens, _LARGEST_BUCKET)
-    return [size for size in (1, 2, 4, *range(8, largest, 8)) if size < largest] + [largest]
+@dataclass(frozen=True, kw_only=True)
+class _Step:
+    """A forward pass that is queued on the GPU."""
+
+    plan: StepPlan
+    columns: Columns
+    batch: ForwardBatch
+    ends: Integers  # Where each of the plan's chunks ends in the batch.
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Launched:
-    """A step that is queued on the GPU. Its readers may be called only after `wait`."""
+    """A whole step that is queued on the GPU. Its downloads may be read only after `wait`."""
 
-    plan: StepPlan
-    prompt_scores: list[list[_Scoring]]  # For each chunk.
-    read_samples: Callable[[], list[tuple[int, Logprob | None]]]  # For each sampled position.
-    read_nan_rows: Callable[[], set[int]]  # The rows whose chunk left a state that is not finite.
+    step: _Step
+    hidden_sums: Tensor | None  # For each token of the batch.
+    prompt_scores: list[_Scoring]  # For all the chunks' scored positions, in order.
+    tokens: Tensor | None  # For each sampled position.
+    scores: _Scoring | None  # The same, if any sequence wants logprobs.
+    wants_logprobs: list[bool]  # For each chunk.
     wait: Callable[[], None]
 
 
 class GpuRunner:
     depth = 2
 
-    def __init__(self, gpu: Gpu, model: Decoder, kv_pool: KVPool, limits: SchedulerConfig, max_model_len: int) -> None:
-        max_tokens = limits.max_num_batched_tokens
+    def __init__(
+        self,
+        gpu: Gpu,
+        model: Decoder,
+        kv_pool: KVPool,
+        limits: SchedulerConfig,
+        max_model_len: int,
+        *,
+        step_kernels: "StepKernels | None" = None,
+        is_invariant: bool = False,
+    ) -> None:
+        """Without `step_kernels`, torch edits logits and copies snapshots, one sequence at a time."""
         self._gpu = gpu
         self._model = model
         self._kv_pool = kv_pool
+        self._step_kernels = step_kernels
         self._staging = Staging(gpu, self.depth)
-        num_rows = limits.max_num_seqs + 1
-        self._inputs = GpuInputs(self._staging, gpu.device, kv_pool.layout, num_rows, max_model_len, max_tokens)
-        self._space = Workspace(model, max_tokens)
-        tables = self._inputs.window_tables.by_block
+        self._inputs = GpuInputs(self._staging, gpu.device, kv_pool.layout, limits, max_model_len)
+        self._space = Workspace(model, limits.max_num_batched_tokens)
+        tables, token_table = self._inputs.page_tables, self._inputs.token_table
         self._forward = partial(model.forward, caches=kv_pool.caches, space=self._space, page_tables=tables)
-        self._sampler = Sampler(model.kernels, self._inputs.token_table, self._staging.upload)
+        self._torch_sampler = Sampler(model.kernels, token_table, self._staging.upload)
+        self._sampler: BatchedSampler | None = None
+        if step_kernels is not None and model.head is not None:
+            from trunkline_worker.runtime.gpu import sampler
+
+            vocab_size = model.config.vocab_size
+            self._sampler = sampler.BatchedSampler(model.kernels, step_kernels, self._staging, token_table, vocab_size)
+        self._score_kernel = step_kernels.score if step_kernels and is_invariant else model.kernels.score
         self._graphs: dict[int, Callable[[], None]] = {}
+        self._buckets: list[int] = []
         self._rows: dict[int, NewSequence] = {}
-        self._newest: tuple[StepPlan, dict[int, int]] = StepPlan((), ()), {}
+        self._num_top = np.full(limits.max_num_seqs + 1, -1)  # Each row's `logprobs`, or -1 for None.
+        self._newest: _Step | None = None
         self._launched: deque[_Launched] = deque()
 
     def capture(self, buckets: Sequence[int]) -> None:
-        """Capture a CUDA graph for each batch size. The largest goes first, so that the rest reuse its memory."""
+        """Capture a CUDA graph for each number of tokens. The largest goes first, so that the rest reuse its memory."""
         for size in sorted(buckets, reverse=True):
             self._staging.begin_step()
-            batch = self._inputs.load([PADDING] * size)
+            self._inputs.update_rows(StepPlan((), (_PADDING,)))
+            batch, _ = self._inputs.load(Columns.of([_PADDING]), np.arange(1), size)
             self._graphs[size] = self._model.kernels.record(partial(self._forward, batch))
             self._gpu.mark()()
+        self._buckets = sorted(self._graphs)
 
     def launch(self, plan: StepPlan) -> None:
         if len(self._launched) == self.depth:
@@ -77,96 +121,136 @@ class GpuRunner:
         self._staging.begin_step()
         for sequence in plan.new_sequences:
             self._rows[sequence.row] = sequence
-            self._inputs.admit(sequence)
-        restore_states(plan, self._kv_pool, self._staging.upload)
-        self._newest = plan, self._run_forward(plan.chunks)
-        save_states(plan, self._kv_pool, self._staging.upload)
+            self._num_top[sequence.row] = -1 if sequence.sampling.logprobs is None else sequence.sampling.logprobs
+        self._inputs.update_rows(plan)
+        self._copy_snapshots(plan, saves=False)
+        self._newest = self._run_forward(plan)
+        self._copy_snapshots(plan, saves=True)
         if not plan.has_grammar:
             self.sample_tokens({})
 
     def sample_tokens(self, masks: Masks) -> None:
-        plan, ends = self._newest
-        read_nan_rows = self._find_nan_rows(plan.chunks, ends)
-        prompt_scores = [self._score_prompt(chunk, ends[chunk.row]) for chunk in plan.chunks]
-        read_samples = self._sample([chunk for chunk in plan.chunks if chunk.samples], ends, masks)
+        step = self._newest
+        assert step is not None
+        hidden_sums, prompt_scores = self._sum_hidden(step), self._score_prompts(step)
+        tokens, scores = self._sample(step, masks) if step.columns.num_sampled.any() else (None, None)
         self._launched.append(
             _Launched(
-                plan=plan,
+                step=step,
+                hidden_sums=hidden_sums,
                 prompt_scores=prompt_scores,
-                read_samples=read_samples,
-                read_nan_rows=read_nan_rows,
+                tokens=tokens,
+                scores=scores,
+                wants_logprobs=(self._num_top[step.columns.rows] >= 0).tolist(),
                 wait=self._gpu.mark(),
             )
         )
 
     def wait(self) -> StepResult:
-        step = self._launched.popleft()
-        step.wait()
-        samples, nan_rows, results = iter(step.read_samples()), step.read_nan_rows(), []
-        for chunk, slices in zip(step.plan.chunks, step.prompt_scores, strict=True):
-            scored = tuple(entry for read in slices for entry in read())
-            own = [next(samples) for _ in chunk.sampled_positions]
-            logprobs = [logprob for _, logprob in own if logprob is not None]
-            results.append(verify_drafts(chunk, [token for token, _ in own], logprobs, scored, chunk.row in nan_rows))
+        launched = self._launched.popleft()
+        launched.wait()
+        tokens = [] if launched.tokens is None else launched.tokens.tolist()
+        logprobs = launched.scores() if launched.scores else []
+        prompt_scores = (entry for read in launched.prompt_scores for entry in read())
+        nan_rows, results, first = _find_nan_rows(launched.step, launched.hidden_sums), [], 0
+        for chunk, wants_logprobs in zip(launched.step.plan.chunks, launched.wants_logprobs, strict=True):
+            end = first + chunk.num_drafts + chunk.samples
+            if end == first + 1 and not (wants_logprobs or chunk.num_scored or nan_rows):  # Nearly every chunk.
+                results.append(ChunkResult((tokens[first],), (), (), tokens[first] < 0))
+            else:
+                own = logprobs[first:end] if wants_logprobs else ()
+                scored = tuple(islice(prompt_scores, chunk.num_scored))
+                results.append(verify_drafts(chunk, tokens[first:end], own, scored, chunk.row in nan_rows))
+            first = end
         return StepResult(tuple(results))
 
-    def _run_forward(self, planned: Sequence[Chunk]) -> dict[int, int]:
-        """Returns where each row's tokens end in the batch."""
-        # Attention needs the decoding sequences first. torch's pads least when they are in order of length.
-        chunks = sorted(planned, key=lambda chunk: (chunk.end - chunk.start > 1, chunk.end))
-        is_decode = chunks[-1].end - chunks[-1].start == 1
-        bucket = min((size for size in self._graphs if size >= len(chunks)), default=None) if is_decode else None
-        batch = self._inputs.load(chunks + [PADDING] * ((bucket or 0) - len(chunks)))
+    def final_states(self, rows: Sequence[int]) -> Tensor:
+        """The hidden state of each row's last token in the newest plan. Call it with no step in flight."""
+        assert self._newest is not None
+        ends = dict(zip(self._newest.columns.rows.tolist(), self._newest.ends.tolist(), strict=True))
+        return self._space.hidden[[ends[row] - 1 for row in rows]]
+
+    def _run_forward(self, plan: StepPlan) -> _Step:
+        columns = Columns.of(plan.chunks)
+        index = bisect_left(self._buckets, int(columns.sizes.sum()))
+        bucket = self._buckets[index] if index < len(self._buckets) else None
+        batch, ends = self._inputs.load(columns, self._inputs.order(columns, by_prefix=bool(self._graphs)), bucket)
+        if self._sampler is not None:
+            self._sampler.update_rows(plan)
+            if columns.max_rejected.any() or columns.num_sampled.max() > 1:
+                self._sampler.look_up_drafts(plan, batch, ends)
         forward = partial(self._forward, batch) if bucket is None else self._graphs[bucket]
         self._model.run_stage(forward, self._space, len(batch.token_ids))
-        ends = accumulate(chunk.end - chunk.start for chunk in chunks)
-        return {chunk.row: end for chunk, end in zip(chunks, ends, strict=True)}
+        return _Step(plan=plan, columns=columns, batch=batch, ends=ends)
 
-    def _find_nan_rows(self, chunks: Sequence[Chunk], ends: dict[int, int]) -> Callable[[], set[int]]:
-        """A NaN spreads to earlier positions of its chunk (0 x NaN in attention), so no page of it may be cached."""
-        sizes = {
-            chunk.row: chunk.end - chunk.start for chunk in chunks if chunk.end - chunk.start > 1 or not chunk.samples
-        }
-        if not sizes:  # Every token is sampled, and sampling reports NaN itself.
-            return set
-        sums = self._staging.download(self._space.hidden[: max(ends.values())].sum(dim=1, dtype=torch.float32))
-        return lambda: {row for row, size in sizes.items() if not sums[ends[row] - size : ends[row]].isfinite().all()}
+    def _copy_snapshots(self, plan: StepPlan, *, saves: bool) -> None:
+        if not self._kv_pool.layout.snapshot_pages:
+            return
+        if self._step_kernels is None:
+            (save_states if saves else restore_states)(plan, self._kv_pool, self._staging.upload)
+            return
+        if saves:
+            wanted = [(each.row, each.state.save_pages) for each in plan.chunks if each.state]
+        else:
+            wanted = [(each.row, each.state_pages) for each in plan.new_sequences]
+        count = self._kv_pool.layout.snapshot_pages
+        if table := [(row, *pages[:count]) for row, pages in wanted if pages]:
+            uploaded = self._staging.upload(np.ravel(table), torch.int32).view(len(table), -1)
+            self._step_kernels.copy_snapshots(*self._kv_pool.snapshot_tensors(), uploaded, saves=saves)
 
-    def _sample(
-        self, chunks: list[Chunk], ends: dict[int, int], masks: Masks
-    ) -> Callable[[], list[tuple[int, Logprob | None]]]:
-        if not chunks:
-            return list
-        places = [(chunk, position) for chunk in chunks for position in chunk.sampled_positions]
-        logits = self._compute_logits([ends[chunk.row] - 1 - chunk.end + position for chunk, position in places])
-        tokens = self._sampler.sample(logits, [(self._rows[chunk.row], position) for chunk, position in places], masks)
-        wanted = [self._rows[chunk.row].sampling.logprobs for chunk, _ in places]
-        if wanted.count(None) == len(wanted):
-            downloaded = self._staging.download(tokens)
-            return lambda: [(token, None) for token in downloaded.tolist()]
-        read = self._score(logits, tokens, [count or 0 for count in wanted])
-        return lambda: [(each.token_id, None if n is None else each) for each, n in zip(read(), wanted, strict=True)]
+    def _sum_hidden(self, step: _Step) -> Tensor | None:
+        if (step.columns.sizes == 1).all() and step.columns.num_sampled.all():  # Sampling reports NaN itself.
+            return None
+        return self._staging.download(self._space.hidden[: step.ends.max()].sum(dim=1, dtype=torch.float32))
 
-    def _score_prompt(self, chunk: Chunk, end: int) -> list[_Scoring]:
-        slices, sampling = [], self._rows[chunk.row].sampling
-        for position in range(chunk.start, chunk.start + chunk.num_scored, _SCORED_PER_SLICE):
-            count = min(_SCORED_PER_SLICE, chunk.start + chunk.num_scored - position)
-            first = end - (chunk.end - position)
-            following = self._inputs.token_table[chunk.row, position + 1 :][:count]
-            logits = self._compute_logits(range(first, first + count))
-            slices.append(
-                self._score(logits, following, [sampling.prompt_logprobs or 0] * count, sampling.prompt_ranks)
-            )
+    def _sample(self, step: _Step, masks: Masks) -> tuple[Tensor, _Scoring | None]:
+        counts = step.columns.num_sampled
+        indices = self._staging.upload(ranges(step.ends - counts, counts), torch.int32)
+        logits = self._compute_logits(indices)
+        num_top = np.repeat(self._num_top[step.columns.rows], counts)
+        wants_logprobs = num_top.max() >= 0
+        if self._sampler is not None:
+            # Logprobs must come from the unedited logits.
+            edited = logits.clone() if wants_logprobs else logits
+            tokens = self._sampler.sample(edited, indices, step.batch, step.columns, masks)
+        else:
+            targets = [(self._rows[chunk.row], at) for chunk in step.plan.chunks for at in chunk.sampled_positions]
+            tokens = self._torch_sampler.sample(logits, targets, masks)
+        scores = self._score(logits, tokens, num_top.clip(min=0).tolist()) if wants_logprobs else None
+        return self._staging.download(tokens), scores
+
+    def _score_prompts(self, step: _Step) -> list[_Scoring]:
+        """Compute prompt logprobs in slices, so that their logits are never all in memory at once."""
+        places: list[tuple[int, int, int, int]] = []  # The batch's token, the next one's cell, `num_top`, and ranks.
+        table = self._inputs.token_table
+        for index, chunk in enumerate(step.plan.chunks):
+            if chunk.num_scored:
+                sampling, first = self._rows[chunk.row].sampling, step.ends[index] - (chunk.end - chunk.start)
+                cell, options = chunk.row * table.shape[1] + chunk.start + 1, sampling.prompt_logprobs or 0
+                places += ((first + i, cell + i, options, sampling.prompt_ranks) for i in range(chunk.num_scored))
+        slices, upload = [], self._staging.upload
+        for start in range(0, len(places), _SCORED_PER_SLICE):
+            indices, cells, num_top, has_rank = zip(*places[start : start + _SCORED_PER_SLICE], strict=True)
+            logits, token_ids = self._compute_logits(upload(indices, torch.int32)), table.take(upload(cells, torch.int64))
+            ranks = compute_ranks(logits, token_ids) * upload(has_rank, torch.int32) if any(has_rank) else None
+            slices.append(self._score(logits, token_ids, num_top, ranks))
             del logits  # Otherwise it would be held beside the next slice.
         return slices
 
-    def _score(self, logits: Tensor, token_ids: Tensor, num_top: list[int], with_ranks: bool = False) -> _Scoring:
-        scores, download = self._sampler.compute_scores(logits, token_ids, max(num_top)), self._staging.download
+    def _score(self, logits: Tensor, token_ids: Tensor, num_top: Sequence[int], ranks: Tensor | None = None) -> _Scoring:
+        scores, download = compute_scores(self._score_kernel, logits, token_ids, max(num_top)), self._staging.download
         on_host = Scores(download(scores.logprobs), download(scores.top_ids), download(scores.top_logprobs))
-        ranks = download(compute_ranks(logits, token_ids)) if with_ranks else None
-        return partial(read_scores, download(token_ids), on_host, num_top, ranks)
+        return partial(read_scores, download(token_ids), on_host, num_top, None if ranks is None else download(ranks))
 
-    def _compute_logits(self, indices: Sequence[int]) -> Tensor:
+    def _compute_logits(self, indices: Tensor) -> Tensor:
         logits = self._space.hidden.new_empty(len(indices), self._model.config.vocab_size)
-        self._model.logits(self._staging.upload(indices, torch.int32), self._space, logits)
+        self._model.logits(indices, self._space, logits)
         return logits.float()
+
+
+def _find_nan_rows(step: _Step, hidden_sums: Tensor | None) -> set[int]:
+    """A NaN spreads to earlier positions of its chunk (0 x NaN in attention), so no page of it may be cached."""
+    if hidden_sums is None or (is_finite := np.isfinite(hidden_sums.numpy())).all():
+        return set()
+    chunks = zip(step.columns.rows.tolist(), step.columns.sizes, step.ends, strict=True)
+    return {row for row, size, end in chunks if not is_finite[end - size : end].all()}

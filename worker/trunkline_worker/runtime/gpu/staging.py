@@ -3,13 +3,17 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_kernels.driver import Gpu
 
 _BLOCK_BYTES = 1 << 20
 _ALIGNMENT = 16
+
+Values = Sequence[float] | NDArray[np.integer]
 
 
 class Staging:
@@ -25,12 +29,12 @@ class Staging:
         del self._buffers[0][:-1]  # Free the blocks that its last step outgrew.
         self._used = 0
 
-    def upload(self, values: Sequence[float], dtype: torch.dtype) -> Tensor:
+    def upload(self, values: Values, dtype: torch.dtype) -> Tensor:
         target = torch.empty(len(values), dtype=dtype, device=self._gpu.device)
         self.fill(target, values)
         return target
 
-    def fill(self, target: Tensor, values: Sequence[float]) -> None:
+    def fill(self, target: Tensor, values: Values) -> None:
         """Set the start of a vector on the device."""
         source = self._take(len(values), target.dtype)
         source.numpy()[:] = values
