@@ -1,61 +1,82 @@
-"""Paged attention for decode and for prefill.
+"""Paged attention: `decode` and `prefill` run the tasks that attention_plan.py lists, and `merge` joins their splits.
 
 qkv: [tokens, qkv_heads, head_dim], queries first
 keys, values: [pages, PAGE_SIZE, kv_heads, head_dim]
 sinks: [heads], or null
 out: [tokens, heads, value_dim], where value_dim is head_dim except in latent attention, which does not read `values`
+slots: [tokens, 2], each token's first slot and its number of splits
+partials: [slots, heads, value_dim], a split's weighted sum of values
+statistics: [slots, heads, 2], its highest score and its sum of weights. A weight is exp2(score - highest score).
 
-`group` is the number of query heads per KV head. Context lengths are read from `positions` on the GPU, so the launch
-parameters do not depend on them and a CUDA graph stays valid as sequences grow.
+`group` is the number of query heads per KV head. A token with one split needs no `merge`, but gets the same bits as if
+it had one, because both paths use `_fold` and `_output_factor`, in which every rounding is spelled out.
 """
 
 import math
+from collections.abc import Callable
+from types import FunctionType
 
-from trunkline_kernels.cuda.flash import (
-    MAX_SUMS,
-    WARP_ROWS,
-    attend_rows,
-    first_column,
-    own_row,
-    store_row,
-    warp_columns,
-)
+from trunkline_kernels.cuda import attention_plan as plan
+from trunkline_kernels.cuda import flash
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
-from trunkline_kernels.cuda.jit.primitives import WARP, Constant, Floats, Halves, Ints, advance, divide, f32, i32
-from trunkline_kernels.cuda.jit.reductions import lanes_max
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.cuda.jit.floats import fma
+from trunkline_kernels.cuda.jit.kv_words import load_float_pair, store_float_pair
+from trunkline_kernels.cuda.jit.primitives import Constant, Floats, Halves, Ints, Registers, advance, divide, f32, i32
+from trunkline_kernels.cuda.jit.reductions import lanes_sum
+from trunkline_kernels.cuda.tiles import fetch_queries, fetch_tile, remainder, row_pitch, tile_bytes, widen_tile
 
-MAX_SPLITS = 2 * WARP
-LONG_SPLIT_PAGES = 64
+MERGED_COLUMNS = 4  # By one thread at a time.
 _MERGED_AT_ONCE = 8  # This many splits are read with no branch between them, so that their loads overlap.
+_LOG2_E = math.log2(math.e)
 
 
 @helper
-def _ceil_div(total: int, each: int) -> int:
-    return i32(divide(total + each - 1, each))
+def _fold(highest: float, total: float, new_highest: float, new_total: float) -> tuple[float, float, float, float]:
+    """Join two softmaxes' statistics. Returns the joint ones, and the factors for the old sums and for the new."""
+    joint = max(highest, new_highest)
+    old, new = ptx.exp2(highest - joint), ptx.exp2(new_highest - joint)
+    return joint, _weigh(total, old, new_total, new), old, new
 
 
 @helper
-def _plan_splits(position: int, window: int, even_splits: int, max_splits: int) -> tuple[int, int, int]:
-    """Split a token's visible pages for split-KV decoding. Returns (first page, pages per split, number of splits).
-
-    `even_splits` is the number of splits that fills the GPU. A long context gets more, up to `max_splits`, so that the
-    batch does not wait for a few slow warps. No split is empty.
-    """
-    first_page = divide(max(position + 1 - window, 0), PAGE_SIZE)
-    num_pages = divide(position, PAGE_SIZE) + 1 - first_page
-    pages_per_split = i32(
-        max(min(_ceil_div(num_pages, even_splits), LONG_SPLIT_PAGES), _ceil_div(num_pages, max_splits))
-    )
-    return first_page, pages_per_split, _ceil_div(num_pages, pages_per_split)
+def _weigh(old: float, old_factor: float, new: float, new_factor: float) -> float:
+    return fma(new, new_factor, ptx.multiply_exactly(old, old_factor))  # type: ignore[no-any-return]
 
 
-def decode(
+@helper
+def _output_factor(highest: float, total: float, sinks: Floats, head: int) -> float:
+    """Return what turns a row's sums into its output. A sink is one last score, whose value is zero."""
+    sink = ptx.multiply_exactly(sinks[head], f32(_LOG2_E)) if ptx.is_given(sinks) else f32(-math.inf)
+    _, total, factor, _ = _fold(highest, total, sink, f32(1))
+    return f32(0) if total == f32(0) else ptx.multiply_exactly(factor, ptx.reciprocal(total))
+
+
+@helper
+def _add_saved(partial: Floats, sums: Registers, old: float, new: float, value_dim: int) -> None:
+    for i in range(flash.warp_columns(value_dim) // 8):
+        if flash.owns_columns(i, value_dim):
+            low, high = load_float_pair(partial, 8 * i)
+            sums[4 * i], sums[4 * i + 1] = _weigh(low, old, sums[4 * i], new), _weigh(high, old, sums[4 * i + 1], new)
+
+
+@helper
+def _save(partial: Floats, sums: Registers, value_dim: int) -> None:
+    for i in range(flash.warp_columns(value_dim) // 8):
+        if flash.owns_columns(i, value_dim):
+            store_float_pair(partial, 8 * i, sums[4 * i], sums[4 * i + 1])
+
+
+@helper
+def _store_output(out: Halves, sums: Registers, factor: float, value_dim: int) -> None:
+    for i in range(flash.warp_columns(value_dim) // 8):
+        if flash.owns_columns(i, value_dim):
+            ptx.store_pair(out, 8 * i, sums[4 * i] * factor, sums[4 * i + 1] * factor)
+
+
+def _run_task(
     qkv: Halves,
     qkv_heads: int,
-    positions: Ints,
-    rows: Ints,
     page_table: Ints,
     table_width: int,
     keys: Halves,
@@ -66,191 +87,154 @@ def decode(
     group: int,
     scale: float,
     window: int,
+    tasks: Ints,
+    slots: Ints,
+    partials: Floats,
+    statistics: Floats,
     sinks: Floats,
     out: Halves,
-    even_splits: int,
-    max_splits: int,
-    partials: Floats,
-    partial_logs: Floats,
     head_dim: Constant,
     value_dim: Constant,
     is_quantized: Constant,
+    is_invariant: Constant,
     warps: Constant,
+    block_rows: Constant,
+    warp_rows: Constant,
+    tile_keys: Constant,
 ) -> None:
-    """Split-KV attention for single tokens. Each block computes up to 16 query heads on one split.
+    """Compute one task for one KV head. The grid is tasks * kv_heads. `scale` is positive and includes log2(e).
 
-    The grid is (tiles of query heads * kv_heads, tokens, splits). A token with one split writes `out`. A token with
-    several writes partials [tokens, heads, max_splits, value_dim] and partial_logs [tokens, heads, max_splits], which
-    `merge` combines. The sinks count in the first split only.
+    Shared memory holds the block's queries, and then two tiles of keys and values: one is multiplied while the next
+    is fetched. With 8-bit pages, the second tile's space holds two tiles of codes, which are widened into the first.
     """
-    token, split = ptx.block_y(), ptx.block_z()
-    tile = divide(ptx.block_x(), num_kv_heads)
-    kv_head = ptx.block_x() - tile * num_kv_heads
-    position = positions[token]
-    first_page, pages_per_split, num_splits = _plan_splits(position, window, even_splits, max_splits)
-    if split >= num_splits:
+    task_index = divide(ptx.block_x(), num_kv_heads)
+    task, kv_head = advance(tasks, task_index * plan.TASK_SIZE), i32(ptx.block_x() - task_index * num_kv_heads)
+    num_rows, first_row, position = task[plan.NUM_ROWS], task[plan.FIRST_ROW], task[plan.POSITION]
+    begin, end = task[plan.BEGIN], task[plan.END]
+    if not num_rows:
         return
-    begin = i32((first_page + split * pages_per_split) * PAGE_SIZE)
-    end = i32(min(begin + pages_per_split * PAGE_SIZE, position + 1))
-
-    sums, log_totals = ptx.registers(MAX_SUMS), ptx.registers(2)
-    attend_rows(
-        advance(qkv, (token * qkv_heads + kv_head * group) * head_dim),
-        qkv_heads * head_dim,
+    shape, layout = (head_dim, value_dim, warps, tile_keys), (head_dim, value_dim, warp_rows, tile_keys)
+    cache = (
         advance(keys, kv_head * head_dim >> is_quantized),
         advance(values, kv_head * head_dim >> is_quantized),
         advance(scales, 2 * kv_head),
-        is_fp8,
-        advance(page_table, rows[token] * table_width),
+        advance(page_table, task[plan.TABLE_ROW] * table_width),
         num_kv_heads,
-        group,
-        position,
-        i32(tile * WARP_ROWS),
-        group,
-        begin,
-        end,
-        scale,
-        window,
-        advance(sinks, kv_head * group),
-        ptx.is_given(sinks) & (split == 0),
-        sums,
-        log_totals,
-        head_dim,
-        value_dim,
-        warps,
-        WARP_ROWS,
-        PAGE_SIZE,
-        is_quantized,
     )
+    # Batch-invariant tiles start at multiples of their size, so the first may reach back before the window's pages.
+    start = i32(begin & -tile_keys) if is_invariant and begin < end else begin
+    bounds = begin if is_invariant else i32(-(1 << 31)), end
+    earliest = i32(position + divide(first_row, group))
+    latest = i32(position + divide(first_row + block_rows - 1, group))
+    has_rows = block_rows == warp_rows or first_row + flash.first_warp_row(value_dim, warp_rows) < num_rows
 
-    column = first_column(value_dim) + 2 * (ptx.thread_index() & 3)
-    for half in range(2):
-        row = tile * WARP_ROWS + own_row(half, value_dim)
-        head = (token * num_kv_heads + kv_head) * group + row
-        if row < group and num_splits == 1:
-            store_row(advance(out, head * value_dim), sums, half, value_dim)
-        elif row < group:
-            partial = advance(partials, (head * max_splits + split) * value_dim + column)
-            for i in range(warp_columns(value_dim) // 8):
-                partial[8 * i] = sums[4 * i + 2 * half]
-                partial[8 * i + 1] = sums[4 * i + 2 * half + 1]
-            if column == 0:
-                partial_logs[head * max_splits + split] = log_totals[half]
+    size = tile_bytes(head_dim, value_dim, tile_keys)
+    first_tile = i32(ptx.shared_memory() + block_rows * row_pitch(head_dim))
+    arriving = i32(first_tile + size * is_quantized)
+    spare = i32(first_tile + size + size // 2 * is_quantized)
+    if start < end:
+        queries = advance(qkv, (task[plan.FIRST_TOKEN] * qkv_heads + kv_head * group) * head_dim)
+        fetch_queries(queries, qkv_heads * head_dim, group, first_row, num_rows, head_dim, warps, block_rows)
+        fetch_tile(arriving, cache, start, bounds, shape, is_quantized)
+
+    sums, scores = ptx.registers(flash.MAX_SUMS), ptx.registers(flash.MAX_SCORES)
+    highest, totals = ptx.registers(flash.MAX_LANE_ROWS), ptx.registers(flash.MAX_LANE_ROWS)
+    saved_highest, saved_totals = ptx.registers(flash.MAX_LANE_ROWS), ptx.registers(flash.MAX_LANE_ROWS)
+    flash.reset_statistics(saved_highest, saved_totals)
+    has_saved = False
+    while True:  # Once for each segment in batch-invariant mode, and otherwise once.
+        flash.reset_statistics(highest, totals)
+        flash.reset_sums(sums, layout)
+        stop = i32(min(end, (start | plan.SEGMENT - 1) + 1)) if is_invariant else end
+        while start < stop:
+            next_start = i32(start + tile_keys)
+            ptx.wait_for_copies()
+            ptx.barrier()  # This tile has arrived, and every warp has finished with the one before.
+            if next_start < end:
+                fetch_tile(spare, cache, next_start, bounds, shape, is_quantized)
+            if is_quantized:
+                widen_tile(keys, arriving, first_tile, is_fp8, shape)
+                ptx.barrier()
+            if has_rows:
+                tile = first_tile if is_quantized else arriving
+                flash.score(keys, tile, scores, layout)
+                if (next_start > earliest) | (i32(latest - start) >= window):
+                    flash.mask(scores, i32(position - start), first_row, group, window, layout)
+                flash.online_softmax(scores, sums, highest, totals, scale, layout)
+                flash.accumulate(keys, tile, scores, sums, layout)
+            start, arriving, spare = next_start, spare, arriving
+
+        is_last = not is_invariant or start >= end
+        column = flash.first_column(value_dim) + 2 * (ptx.thread_index() & 3)
+        for i in range(warp_rows // 8):
+            row_highest, total, old, new = highest[i], lanes_sum(totals[i], 4), f32(0), f32(1)
+            if is_invariant:
+                row_highest, total, old, new = _fold(saved_highest[i], saved_totals[i], row_highest, total)
+                saved_highest[i], saved_totals[i] = row_highest, total
+            row = i32(first_row + flash.own_row(i, value_dim, warp_rows))
+            if row < num_rows:
+                token, head = task[plan.FIRST_TOKEN] + divide(row, group), kv_head * group + remainder(row, group)
+                place = (slots[2 * token] + task[plan.SPLIT]) * num_kv_heads * group + head
+                partial, own = advance(partials, place * value_dim + column), flash.row_sums(sums, i, value_dim)
+                if is_invariant and has_saved:
+                    _add_saved(partial, own, old, new, value_dim)
+                if is_last and slots[2 * token + 1] == 1:
+                    target = advance(out, (token * num_kv_heads * group + head) * value_dim + column)
+                    _store_output(target, own, _output_factor(row_highest, total, sinks, head), value_dim)
+                else:
+                    _save(partial, own, value_dim)
+                    if column == 0:
+                        store_float_pair(statistics, 2 * place, row_highest, total)
+        if is_last:
+            return
+        has_saved = True
+
+
+def _named(name: str) -> Callable[..., None]:
+    """Copy `_run_task` under another name, so that profiles and errors tell its two block shapes apart."""
+    kernel = FunctionType(_run_task.__code__, globals(), name)
+    kernel.__qualname__, kernel.__annotations__ = name, _run_task.__annotations__
+    return kernel
+
+
+decode, prefill = _named("decode"), _named("prefill")
 
 
 def merge(
-    positions: Ints,
-    window: int,
-    even_splits: int,
-    max_splits: int,
+    slots: Ints,
     partials: Floats,
-    partial_logs: Floats,
-    out: Halves,
-    num_heads: int,
-    head_dim: int,
-) -> None:
-    """Combine the partial outputs of `decode`, weighted by their softmax denominators.
-
-    The grid is (heads, tokens), and each thread computes two elements of `out`.
-    """
-    num_splits = _plan_splits(positions[ptx.block_y()], window, even_splits, max_splits)[2]
-    if num_splits == 1:
-        return
-    head = ptx.block_y() * num_heads + ptx.block_x()
-    lane, column = ptx.thread_index() & (WARP - 1), 2 * ptx.thread_index()
-    logs = advance(partial_logs, head * max_splits)
-    max_log = f32(-math.inf)
-    for step in range(MAX_SPLITS // WARP):
-        max_log = max(max_log, logs[min(step * WARP + lane, num_splits - 1)])
-    max_log = lanes_max(max_log, WARP)
-    if column >= head_dim:  # Spare threads cannot return earlier, because the shuffles above need the whole warp.
-        return
-
-    total, low, high = f32(0), f32(0), f32(0)
-    for step in range(_ceil_div(num_splits, _MERGED_AT_ONCE)):
-        for i in range(_MERGED_AT_ONCE):
-            split = min(step * _MERGED_AT_ONCE + i, num_splits - 1)
-            weight = ptx.exp2(logs[split] - max_log) * f32(step * _MERGED_AT_ONCE + i < num_splits)
-            partial = advance(partials, (head * max_splits + split) * head_dim + column)
-            total += weight
-            low += weight * partial[0]
-            high += weight * partial[1]
-    ptx.store_pair(out, head * head_dim + column, low * ptx.reciprocal(total), high * ptx.reciprocal(total))
-
-
-def prefill(
-    qkv: Halves,
-    qkv_heads: int,
-    positions: Ints,
-    rows: Ints,
-    page_table: Ints,
-    table_width: int,
-    keys: Halves,
-    values: Halves,
-    scales: Floats,
-    is_fp8: int,
-    num_kv_heads: int,
-    group: int,
-    scale: float,
-    window: int,
+    statistics: Floats,
     sinks: Floats,
     out: Halves,
-    starts: Ints,
-    head_dim: Constant,
-    value_dim: Constant,
-    is_quantized: Constant,
-    warps: Constant,
-    block_rows: Constant,
-    tile_keys: Constant,
+    num_heads: int,
+    value_dim: int,
+    stride: int,
 ) -> None:
-    """Causal attention for chunks of prompts. Each block computes one tile of query rows of one KV head.
+    """Fold each token's splits in order, and give a padding token zeros.
 
-    The grid is (tiles of rows * kv_heads, sequences). Sequence s has the tokens starts[s]..starts[s + 1].
+    The grid is (tokens, chunks of a row of `out`). A token's blocks cover `stride` columns at a time.
     """
-    first_token = starts[ptx.block_y()]
-    num_rows = i32((starts[ptx.block_y() + 1] - first_token) * group)
-    step = divide(ptx.block_x(), num_kv_heads)
-    kv_head = ptx.block_x() - step * num_kv_heads
-    first_row = i32((divide(num_rows - 1, block_rows) - step) * block_rows)  # The longest contexts go first.
-    if first_row < 0:
-        return
-    first_position = positions[first_token]
-    oldest = max(first_position + divide(first_row, group) + 1 - window, 0)
-    newest = first_position + divide(min(first_row + block_rows, num_rows) - 1, group)
-
-    sums, log_totals = ptx.registers(MAX_SUMS), ptx.registers(2)
-    attend_rows(
-        advance(qkv, (first_token * qkv_heads + kv_head * group) * head_dim),
-        qkv_heads * head_dim,
-        advance(keys, kv_head * head_dim >> is_quantized),
-        advance(values, kv_head * head_dim >> is_quantized),
-        advance(scales, 2 * kv_head),
-        is_fp8,
-        advance(page_table, rows[first_token] * table_width),
-        num_kv_heads,
-        group,
-        first_position,
-        first_row,
-        num_rows,
-        i32(oldest & -PAGE_SIZE),
-        i32(newest + 1),
-        scale,
-        window,
-        advance(sinks, kv_head * group),
-        ptx.is_given(sinks),
-        sums,
-        log_totals,
-        head_dim,
-        value_dim,
-        warps,
-        block_rows,
-        tile_keys,
-        is_quantized,
-    )
-
-    for half in range(2):
-        row = first_row + own_row(half, value_dim)
-        if row < num_rows:
-            token = divide(row, group)
-            head = ((first_token + token) * num_kv_heads + kv_head - token) * group + row
-            store_row(advance(out, head * value_dim), sums, half, value_dim)
+    token, width = ptx.block_x(), i32(num_heads * value_dim)
+    first_slot, num_splits = slots[2 * token], slots[2 * token + 1]
+    column = i32((ptx.block_y() * ptx.num_threads() + ptx.thread_index()) * MERGED_COLUMNS)
+    sums, loaded = ptx.registers(MERGED_COLUMNS), ptx.registers(MERGED_COLUMNS * _MERGED_AT_ONCE)
+    new_highest, new_totals = ptx.registers(_MERGED_AT_ONCE), ptx.registers(_MERGED_AT_ONCE)
+    while num_splits != 1 and column < width:
+        head, highest, total, done = divide(column, value_dim), f32(flash.INITIAL_MAX), f32(0), i32(0)
+        for j in range(MERGED_COLUMNS):
+            sums[j] = f32(0)
+        while done < num_splits:
+            for i in range(_MERGED_AT_ONCE):
+                slot = i32(first_slot + min(done + i, num_splits - 1))
+                new_highest[i], new_totals[i] = load_float_pair(statistics, 2 * (slot * num_heads + head))
+                ptx.load_words(partials, slot * width + column, advance(loaded, MERGED_COLUMNS * i))
+            for i in range(_MERGED_AT_ONCE):
+                score = new_highest[i] if done + i < num_splits else f32(-math.inf)
+                highest, total, old, new = _fold(highest, total, score, new_totals[i])
+                for j in range(MERGED_COLUMNS):
+                    sums[j] = _weigh(sums[j], old, loaded[MERGED_COLUMNS * i + j], new)
+            done = i32(done + _MERGED_AT_ONCE)
+        factor = _output_factor(highest, total, sinks, head)
+        for j in range(MERGED_COLUMNS // 2):
+            ptx.store_pair(out, token * width + column + 2 * j, sums[2 * j] * factor, sums[2 * j + 1] * factor)
+        column = i32(column + stride)

@@ -1,11 +1,12 @@
-"""Launches the kernels that touch the KV cache: it chooses their grids, and how decode splits each context."""
+"""Launches the kernels that touch the KV cache. No launch depends on the lengths of the batch's sequences."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cuda import attention, flash
+from trunkline_kernels.cuda.attention import MERGED_COLUMNS
+from trunkline_kernels.cuda.attention_planner import UNLIMITED, Planner, window_of
 from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.variants import attention_variants
@@ -13,9 +14,7 @@ from trunkline_kernels.driver import Argument
 from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer
 from trunkline_kernels.quantized import FLOAT8
 
-_NO_WINDOW = 1 << 30
-_RESERVED_SHARED_BYTES = 1024  # The driver's own, in every block.
-_DECODE_WAVES = 8  # A decode grid is at most this many times what the chip holds, which bounds the partial results.
+_MERGE_BLOCKS = 16  # For each multiprocessor. Beyond this, a token's blocks are fewer and each does more.
 
 
 class PagedAttention:
@@ -23,15 +22,12 @@ class PagedAttention:
 
     def __init__(self, launcher: Launcher, head_dim: int, kv_dtype: torch.dtype, latent_rank: int) -> None:
         self._launcher, self._head_dim, self._kv_dtype = launcher, head_dim, kv_dtype
-        self._variants = attention_variants(launcher.dtype, head_dim, kv_dtype is not launcher.dtype, latent_rank)
+        is_quantized = kv_dtype is not launcher.dtype
+        self._variants = attention_variants(
+            launcher.dtype, head_dim, is_quantized, latent_rank, launcher.batch_invariant
+        )
         launcher.load(self._variants.all())
-
-        card = launcher.gpu.card
-        resident = card.shared_bytes // (self._variants.decode.shared_bytes + _RESERVED_SHARED_BYTES)
-        self._decode_blocks = card.num_multiprocessors * resident
-        num_partials = _DECODE_WAVES * self._decode_blocks * flash.WARP_ROWS
-        self._partial_logs = torch.empty(num_partials, dtype=torch.float32, device=launcher.gpu.device)
-        self._partials = self._partial_logs.new_empty(num_partials, latent_rank or head_dim)
+        self.planner = Planner(launcher, self._variants)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         launcher, head_dim, variant = self._launcher, self._head_dim, self._variants.store_kv
@@ -68,36 +64,34 @@ class PagedAttention:
         num_threads = WARP + ((spec.num_heads + 1) << lane_bits)
         launcher.launch(variant, (count, ceil_div(num_threads, variant.threads), 1), arguments)
 
-    def attend(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor) -> None:
-        launcher, variants, spans = self._launcher, self._variants, batch.spans
-        if spans is None or sum(spans.sizes) != len(qkv) or spec.scale <= 0:
-            raise ValueError("attention on a GPU needs spans that cover the batch, and a positive scale")
-        group, num_decoding = spec.num_heads // spec.num_kv_heads, spans.num_decoding
-        out = launcher.vectors(out, len(qkv), spec.output_size)
-        window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
+    def attend(
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        batch: ForwardBatch,
+        cache: KVLayer,
+        out: Tensor,
+        max_size: int = UNLIMITED,
+    ) -> None:
+        """The outputs of a sequence with more than `max_size` tokens are left alone."""
+        launcher, variants, count = self._launcher, self._variants, len(qkv)
+        if batch.spans is None or spec.scale <= 0:
+            raise ValueError("attention on a GPU needs spans, and a positive scale")
+        queries, qkv_heads, _, _, *pages = self._leading_arguments(qkv, spec, batch, cache)
         sinks = None if spec.sinks is None else launcher.checked(spec.sinks, torch.float32, spec.num_heads)
-        common = *self._leading_arguments(qkv, spec, batch, cache), spec.scale * math.log2(math.e), window, sinks, out
+        out = launcher.vectors(out, count, spec.output_size)
+        plan = self.planner.plan(spec, batch, max_size)
+        inputs = queries, qkv_heads, *pages, spec.scale * math.log2(math.e), window_of(spec)
+        results = plan.slots, plan.partials, plan.statistics, sinks, out
 
-        if num_decoding:
-            tiles = spec.num_kv_heads * ceil_div(group, flash.WARP_ROWS)
-            num_pages = min(batch.page_table.shape[1], ceil_div(window, PAGE_SIZE) + 1)
-            even_splits, max_splits = self._count_splits(tiles * num_decoding, num_pages)
-            splitting = even_splits, max_splits, self._partials, self._partial_logs
-            launcher.launch(variants.decode, (tiles, num_decoding, max_splits), (*common, *splitting))
-            if max_splits > 1:
-                arguments = batch.positions, window, *splitting, out, spec.num_heads, spec.value_dim
-                grid = spec.num_heads, num_decoding, 1
-                launcher.launch(variants.merge, grid, arguments, threads=spec.value_dim // 2)
-        if sizes := spans.sizes[num_decoding:]:
-            tiles = spec.num_kv_heads * ceil_div(max(sizes) * group, variants.prefill_rows)
-            starts = launcher.checked(spans.starts, torch.int32, len(spans.sizes) + 1)[num_decoding:]
-            launcher.launch(variants.prefill, (tiles, len(sizes), 1), (*common, starts))
-
-    def _count_splits(self, num_blocks: int, num_pages: int) -> tuple[int, int]:
-        """The splits of each context that fill the chip once, and the most that one of `num_pages` may take."""
-        even = max(1, min(self._decode_blocks // num_blocks, num_pages, attention.MAX_SPLITS))
-        affordable = min(_DECODE_WAVES * self._decode_blocks // num_blocks, attention.MAX_SPLITS)
-        return even, max(even, min(ceil_div(num_pages, attention.LONG_SPLIT_PAGES), affordable))
+        for variant, tasks in ((variants.decode, plan.decode_tasks), (variants.prefill, plan.prefill_tasks)):
+            if len(tasks):
+                launcher.launch(variant, (len(tasks) * spec.num_kv_heads, 1, 1), (*inputs, tasks, *results))
+        columns = variants.merge.threads * MERGED_COLUMNS
+        most_blocks = _MERGE_BLOCKS * launcher.gpu.card.num_multiprocessors
+        chunks = min(ceil_div(spec.output_size, columns), ceil_div(most_blocks, count))
+        arguments = *results, spec.num_heads, spec.value_dim, chunks * columns
+        launcher.launch(variants.merge, (count, chunks, 1), arguments, threads=spec.output_size // MERGED_COLUMNS)
 
     def _leading_arguments(
         self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer

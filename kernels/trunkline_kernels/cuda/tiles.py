@@ -1,8 +1,8 @@
 """Copies attention's queries, keys and values into shared memory, as padded 16-bit rows for the tensor cores.
 
-A tile of 8-bit keys and values is first copied to the buffer at `raw`, and dequantized from there. That buffer holds
-the key codes [tile_keys, head_dim], the value codes [tile_keys, head_dim], and then each slot's key and value scales,
-float32 [tile_keys, 2].
+A tile of 8-bit keys and values is first copied to the buffer at `raw`, and widened from there. That buffer holds the
+key codes [tile_keys, head_dim], the value codes [tile_keys, head_dim], and then each slot's key and value scales,
+float32 [tile_keys, 2]. It is at most half the size of a 16-bit tile.
 
 In latent attention, `value_dim` is less than `head_dim`, and a tile has only keys. The first scale is for their first
 `value_dim` columns, which are also the values, and the second is for the rest.
@@ -10,11 +10,15 @@ In latent attention, `value_dim` is less than `head_dim`, and a tile has only ke
 
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
-from trunkline_kernels.cuda.jit.dequantize import SIGNS, dequantize_fp8, dequantize_unsigned
-from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP, Floats, Halves, Ints, divide, f32, i32
+from trunkline_kernels.cuda.jit.kv_words import widen_codes
+from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP, Floats, Halves, Ints, divide, i32
 from trunkline_kernels.operations import PAGE_SIZE
 
 PADDING = 16  # Bytes after each row, which put the eight rows of a matrix load in different banks.
+
+Cache = tuple[Halves, Halves, Floats, Ints, int]  # One KV head's keys, values and scales; the pages; num_kv_heads.
+Shape = tuple[int, int, int, int]  # head_dim, value_dim, warps, tile_keys
+Bounds = tuple[int, int]  # The first position that may be read, and the end. Others may hold NaN, so they are zeroed.
 
 
 @helper
@@ -30,6 +34,16 @@ def row_pitch(head_dim: int) -> int:
 @helper
 def tile_rows(head_dim: int, value_dim: int, tile_keys: int) -> int:
     return tile_keys if value_dim < head_dim else 2 * tile_keys
+
+
+@helper
+def tile_bytes(head_dim: int, value_dim: int, tile_keys: int) -> int:
+    return tile_rows(head_dim, value_dim, tile_keys) * row_pitch(head_dim)
+
+
+@helper
+def _is_within(position: int, bounds: Bounds) -> bool:
+    return (position >= bounds[0]) & (position < bounds[1])
 
 
 @helper
@@ -67,20 +81,9 @@ def fetch_queries(
 
 
 @helper
-def fetch_tile(
-    stage: int,
-    keys: Halves,
-    values: Halves,
-    pages: Ints,
-    slot_stride: int,
-    start: int,
-    end: int,
-    head_dim: int,
-    value_dim: int,
-    warps: int,
-    tile_keys: int,
-) -> None:
-    """Start copying a tile of keys and values to `stage`. Slots from `end` on may hold NaN, so they are zeroed."""
+def _fetch_halves(stage: int, cache: Cache, start: int, bounds: Bounds, shape: Shape) -> None:
+    (keys, values, _, pages, num_kv_heads), (head_dim, value_dim, warps, tile_keys) = cache, shape
+    slot_stride, end = i32(num_kv_heads * head_dim), bounds[1]
     lanes = _copying_lanes(head_dim)
     rows_at_once = warps * WARP // lanes
     rows_per_lookup = max(rows_at_once, PAGE_SIZE)
@@ -93,7 +96,7 @@ def fetch_tile(
         for step in range(rows_per_lookup // rows_at_once):
             row = step * rows_at_once
             address = stage + (lookup * rows_per_lookup + row + own_row) * row_pitch(head_dim) + 2 * column
-            is_real = i32(first + row) < end
+            is_real = _is_within(i32(first + row), bounds)
             _copy_row(address, keys, index, column, is_real, head_dim)
             if value_dim == head_dim:
                 _copy_row(address + tile_keys * row_pitch(head_dim), values, index, column, is_real, head_dim)
@@ -106,58 +109,51 @@ def _slot(pages: Ints, position: int, end: int) -> int:
 
 
 @helper
-def fetch_quantized_tile(
-    raw: int,
-    keys: Halves,
-    values: Halves,
-    scales: Floats,
-    pages: Ints,
-    num_kv_heads: int,
-    start: int,
-    end: int,
-    head_dim: int,
-    value_dim: int,
-    warps: int,
-    tile_keys: int,
-) -> None:
-    """Start copying the codes and scales of the tile at position `start` to `raw`. Slots from `end` on are zeroed.
-
-    `keys` and `values` are typed as 16-bit pointers, so each of their elements is two codes.
-    """
+def _fetch_codes(raw: int, cache: Cache, start: int, bounds: Bounds, shape: Shape) -> None:
+    """`keys` and `values` are typed as 16-bit pointers, so each of their elements is two codes."""
+    (keys, values, scales, pages, num_kv_heads), (head_dim, value_dim, warps, tile_keys) = cache, shape
+    end = bounds[1]
     chunks, threads = head_dim // 16, warps * WARP
     for step in range((tile_keys * chunks + threads - 1) // threads):
         chunk = step * threads + ptx.thread_index()
         if (step + 1) * threads <= tile_keys * chunks or chunk < tile_keys * chunks:
             position = i32(start + divide(chunk, chunks))
             index = (_slot(pages, position, end) * num_kv_heads * chunks + remainder(chunk, chunks)) * VECTOR
-            ptx.copy_async(raw + 16 * chunk, keys, index, position < end)
+            ptx.copy_async(raw + 16 * chunk, keys, index, _is_within(position, bounds))
             if value_dim == head_dim:
-                ptx.copy_async(raw + 16 * chunk + tile_keys * head_dim, values, index, position < end)
+                ptx.copy_async(raw + 16 * chunk + tile_keys * head_dim, values, index, _is_within(position, bounds))
     if ptx.thread_index() < tile_keys:
         position = i32(start + ptx.thread_index())
         address = raw + tile_rows(head_dim, value_dim, tile_keys) * head_dim + 8 * ptx.thread_index()
-        ptx.copy_pair_async(address, scales, 2 * _slot(pages, position, end) * num_kv_heads, position < end)
+        index = 2 * _slot(pages, position, end) * num_kv_heads
+        ptx.copy_pair_async(address, scales, index, _is_within(position, bounds))
 
 
 @helper
-def dequantize_tile(
-    like: Halves, raw: int, stage: int, is_fp8: int, head_dim: int, value_dim: int, warps: int, tile_keys: int
-) -> None:
+def fetch_tile(target: int, cache: Cache, start: int, bounds: Bounds, shape: Shape, is_quantized: int) -> None:
+    """Start copying the tile of keys and values at position `start`, or its codes and scales, to `target`."""
+    if is_quantized:
+        _fetch_codes(target, cache, start, bounds, shape)
+    else:
+        _fetch_halves(target, cache, start, bounds, shape)
+
+
+@helper
+def widen_tile(like: Halves, raw: int, stage: int, is_fp8: int, shape: Shape) -> None:
     """Dequantize the tile at `raw` into `stage`, as 16-bit rows: keys, then values."""
-    chunks, words, floats = head_dim // 16, ptx.registers(4), ptx.registers(VECTOR)
+    head_dim, value_dim, warps, tile_keys = shape
+    chunks, words = head_dim // 16, ptx.registers(4)
     chunk, num_rows = ptx.thread_index(), tile_rows(head_dim, value_dim, tile_keys)
     while chunk < num_rows * chunks:
         row = divide(chunk, chunks)
         part = i32(16 * remainder(chunk, chunks) >= value_dim) if value_dim < head_dim else divide(row, tile_keys)
         scale = ptx.load_shared(raw + num_rows * head_dim + 8 * (row & (tile_keys - 1)) + 4 * part)
         ptx.load_shared_words(raw + 16 * chunk, words)
-        for half in range(2):
-            for i in range(VECTOR):
-                word = ptx.bits_of(words[2 * half + (i >> 2)])
-                if is_fp8:
-                    floats[i] = dequantize_fp8(word, i & 3, scale)
-                else:
-                    floats[i] = dequantize_unsigned(i32((word ^ SIGNS) >> 8 * (i & 3)) & 0xFF, f32(128), scale)
-            address = stage + row * row_pitch(head_dim) + 32 * remainder(chunk, chunks) + 16 * half
-            ptx.store_shared_fragment(address, ptx.pack_fragment(like, floats))
+        if is_fp8:
+            low, high = widen_codes(like, words, scale, True)
+        else:
+            low, high = widen_codes(like, words, scale, False)
+        address = stage + row * row_pitch(head_dim) + 32 * remainder(chunk, chunks)
+        ptx.store_shared_fragment(address, low)
+        ptx.store_shared_fragment(address + 16, high)
         chunk = i32(chunk + warps * WARP)

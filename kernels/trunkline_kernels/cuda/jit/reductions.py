@@ -7,6 +7,7 @@ from trunkline_kernels.cuda.jit.primitives import (
     WARP,
     barrier,
     f32,
+    i32,
     load_shared,
     num_threads,
     shared_memory,
@@ -15,7 +16,7 @@ from trunkline_kernels.cuda.jit.primitives import (
     thread_index,
 )
 
-SHARED_BYTES = 4 * WARP  # The shared memory that `block_sum` and `block_max` need.
+SHARED_BYTES = 4 * WARP  # The shared memory that the `block_` functions need.
 
 
 @helper
@@ -58,3 +59,26 @@ def block_sum(value: float) -> float:
 @helper
 def block_max(value: float) -> float:
     return _across_warps(value, f32(-math.inf), False)
+
+
+@helper
+def _lanes_prefix_sum(value: float) -> tuple[float, float]:
+    before = f32(0)
+    for step in range(5):
+        other = shuffle_xor(value, 1 << step)
+        before += other if thread_index() & 1 << step else f32(0)
+        value += other
+    return before, value
+
+
+@helper
+def block_prefix_sum(count: int) -> tuple[int, int]:
+    """Return the sum over the threads before this one, and the sum over all, which must be under 2**24."""
+    lane, warp = thread_index() & (WARP - 1), thread_index() >> 5
+    before, total = _lanes_prefix_sum(f32(count))
+    if lane == 0:
+        store_shared(shared_memory() + 4 * warp, total)
+    barrier()
+    total = load_shared(shared_memory() + 4 * lane) if lane * WARP < num_threads() else f32(0)
+    barrier()
+    return i32(before + lanes_sum(total if lane < warp else f32(0), WARP)), i32(lanes_sum(total, WARP))
