@@ -1,6 +1,7 @@
 """The operations on an NVIDIA GPU. Each launches its CUDA kernel, or falls back to torch if support.py refuses it."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -41,19 +42,32 @@ class CudaKernels:
     A kernel is loaded when the first matrix or KV layer that needs it is made, or for experts in the warm-up.
     """
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path) -> None:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path, *, batch_invariant: bool = False) -> None:
         if reason := support.dtype_refusal(dtype):
             raise ValueError(reason)
         self.name = f"numba (sm_{gpu.card.architecture})"
         self.device, self.activation_dtype = gpu.device, dtype
         self._torch, self._fallback = TorchKernels(gpu.device, dtype), Fallback(self.in_order)
-        self._launcher = Launcher(gpu, dtype, cache_dir)
-        self._products = Products(self._launcher, self._torch, self._fallback, self.activate)
+        self._launcher = Launcher(gpu, dtype, cache_dir, batch_invariant=batch_invariant)
+        self.faults: dict[str, str] = {}  # What `disable` was given.
+        self._products = Products(self._launcher, self._torch, self._fallback, lambda *args: self.activate(*args))
         self._recurrent = RecurrentCalls(self._launcher)
         self._norm, self._activate = variants.norm_variant(dtype), variants.activate_variant(dtype)
         self._soft_cap = variants.soft_cap_variant(dtype)
-        self._launcher.load([self._norm, self._activate, self._soft_cap, variants.SAMPLE])
         self._attention: dict[tuple[torch.dtype, int, int], PagedAttention] = {}  # By KV type, head size, latent rank.
+
+    def disable(self, faults: Mapping[str, str]) -> None:
+        """Stop using kernels, each for a reason. A name is an operation, or a candidate such as "linear/numba"."""
+        for name, reason in faults.items():
+            self.faults[name], self._launcher.is_lazy = reason, True
+            if "/" in name:
+                self._launcher.choices.disable(name)
+            else:
+                setattr(self, name, partial(self._fallback.run, reason, getattr(self._torch, name)))
+
+    @property
+    def launcher(self) -> Launcher:
+        return self._launcher
 
     @property
     def fallbacks(self) -> Mapping[str, str]:

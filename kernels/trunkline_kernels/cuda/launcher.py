@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trunkline_kernels.cuda.choices import Choices
 from trunkline_kernels.cuda.jit.compiler import Compiler, Variant
 from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP
 from trunkline_kernels.driver import Argument, Gpu, Grid, Launch
@@ -16,22 +17,28 @@ def ceil_div(total: int, each: int) -> int:
 
 
 class Launcher:
-    """`dtype` is the type of the activations."""
+    """`dtype` is the type of the activations. With `batch_invariant`, no row's bits may depend on the other rows."""
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path) -> None:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path, *, batch_invariant: bool = False) -> None:
         assert gpu.card.architecture is not None
         self.gpu, self.dtype, self.architecture = gpu, dtype, gpu.card.architecture
+        self.batch_invariant = batch_invariant
+        self.choices = Choices[Launcher](self, batch_invariant)
+        self.is_lazy = (
+            False  # Then a kernel is loaded by its first launch, so a broken one that never runs is harmless.
+        )
         self._compiler = Compiler(cache_dir)
         self._launches: dict[Variant, Launch] = {}
 
     def load(self, variants: Iterable[Variant]) -> None:
-        for variant in variants:
-            if variant not in self._launches:
-                self._launches[variant] = self.gpu.load(self._compiler.binary(variant, self.architecture))
+        """Load kernels now, so that no request waits for them."""
+        if not self.is_lazy:
+            for variant in variants:
+                self._loaded(variant)
 
     def launch(self, variant: Variant, grid: Grid, arguments: tuple[Argument, ...], threads: int = 1024) -> None:
         """Blocks get `threads` rounded up to whole warps, or the most that the kernel takes."""
-        self._launches[variant](grid, min(ceil_div(threads, WARP) * WARP, variant.threads), arguments)
+        self._loaded(variant)(grid, min(ceil_div(threads, WARP) * WARP, variant.threads), arguments)
 
     def checked(self, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
         found = tensor.dtype, tuple(tensor.shape), tensor.device, tensor.is_contiguous()
@@ -47,3 +54,8 @@ class Launcher:
 
     def floats(self, tensor: Tensor | None, *shape: int) -> Tensor | None:
         return None if tensor is None else self.vectors(tensor, *shape, dtype=torch.float32)
+
+    def _loaded(self, variant: Variant) -> Launch:
+        if (launch := self._launches.get(variant)) is None:
+            launch = self._launches[variant] = self.gpu.load(self._compiler.binary(variant, self.architecture))
+        return launch

@@ -25,12 +25,18 @@ def choose_kernels(
 ) -> tuple[Kernels, str]:
     """The kernels, and the reason if they are torch's although the user did not ask for that."""
     if config.kernels == "torch":
+        if config.batch_invariant:
+            raise StartupError(
+                "--batch-invariant needs the CUDA kernels on a GPU, so it cannot go with --kernels torch"
+            )
         return TorchKernels(gpu.device, dtype), ""
     try:
         return _checked_kernels(config, plan, driver, gpu, dtype=dtype, kv_dtype=kv_dtype), ""
     except _UnusableError as error:
         if config.kernels == "numba":
             raise StartupError(f"--kernels numba: {error}") from error
+        if config.batch_invariant:
+            raise StartupError(f"--batch-invariant: {error}") from error
         logger.error("Every operation runs on the slower torch reference: %s", error)
         return TorchKernels(gpu.device, dtype), str(error)
 
@@ -42,6 +48,7 @@ def _checked_kernels(
         raise _UnusableError(f"the CUDA kernels need an NVIDIA GPU of sm_80 or later, not {gpu.card.name}")
     try:
         from trunkline_kernels.cuda.backend import CudaKernels
+        from trunkline_kernels.cuda.choosing.blame import EVERYTHING
         from trunkline_kernels.cuda.support import dtype_refusal
         from trunkline_worker.startup.self_check import CheckedShape, find_fault
     except Exception as error:  # A toolchain that is missing or does not match fails in many ways.
@@ -57,6 +64,7 @@ def _checked_kernels(
         is_quantized=bool(plan.quantization),
         has_experts=any(each.active_weights < each.stored_weights for each in costs),
         recurrent=tuple(dict.fromkeys(each.state for each in costs if each.state)),
+        batch_invariant=config.batch_invariant,
     )
     attention_shapes = dict.fromkeys(
         replace(
@@ -80,11 +88,18 @@ def _checked_kernels(
         if isinstance(block, LatentAttentionSpec)
     )
     cache_dir = config.cache_dir / "kernels"
+    faults: dict[str, str] = {}
     try:
         for shape in attention_shapes or [without_attention]:
-            if fault := find_fault(driver, gpu, shape, cache_dir):
-                raise _UnusableError(fault)
-        kernels = CudaKernels(gpu, dtype, cache_dir)
+            faults |= find_fault(driver, gpu, shape, cache_dir) or {}
+            if EVERYTHING in faults:
+                raise _UnusableError(faults[EVERYTHING])
+        for name, fault in faults.items():
+            if config.batch_invariant or config.kernels == "numba":
+                raise _UnusableError(f"{name}: {fault}")
+            logger.error("The CUDA kernel for %s is not used: %s", name, fault)
+        kernels = CudaKernels(gpu, dtype, cache_dir, batch_invariant=config.batch_invariant)
+        kernels.disable(faults)
         for shape in attention_shapes:  # This loads attention's kernels, while a failure can still fall back.
             kernels.kv_layer(1, shape.num_kv_heads, shape.head_dim, kv_dtype, shape.latent_rank)
     except (DriverError, OSError, RuntimeError) as error:

@@ -1,18 +1,23 @@
 """Compares the CUDA kernels with the reference on the actual GPU, once for each card, driver, version and shape."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
 
-from trunkline_kernels.cases import QUANTIZED_CASES, MismatchError
+from trunkline_kernels.cases import QUANTIZED_CASES, Case
 from trunkline_kernels.cuda import checks
 from trunkline_kernels.cuda.backend import CudaKernels
+from trunkline_kernels.cuda.choosing.blame import EVERYTHING, Investigation
 from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.driver import Driver, Gpu
 from trunkline_kernels.recurrent import RecurrentShape
@@ -21,6 +26,7 @@ from trunkline_worker.startup.isolation import IsolatedError, call_isolated
 logger = logging.getLogger(__name__)
 
 TIME_LIMIT_SECONDS = 300.0
+_RESTARTS = 3  # A card on which more kernels than this crash or hang runs none.
 _FORMAT_VERSION = 1
 
 
@@ -38,12 +44,34 @@ class CheckedShape:
     is_quantized: bool = False
     has_experts: bool = False
     recurrent: tuple[RecurrentShape, ...] = ()
+    batch_invariant: bool = False
+
+
+@dataclass
+class _Progress:
+    """The child keeps it in a file, so that after a crash another child can go on from the same case."""
+
+    faults: dict[str, str] = field(default_factory=dict)
+    num_done: int = 0
+    running: str = EVERYTHING
+
+    @staticmethod
+    def read(path: Path | None) -> "_Progress":
+        return _Progress(**json.loads(path.read_bytes())) if path and path.exists() else _Progress()
+
+    def write(self, path: Path | None) -> None:
+        if path:
+            path.with_suffix(".new").write_text(json.dumps(asdict(self)))
+            path.with_suffix(".new").replace(path)
 
 
 def find_fault(
     driver: Driver, gpu: Gpu, shape: CheckedShape, cache_dir: Path, seconds: float = TIME_LIMIT_SECONDS
-) -> str | None:
-    """What is wrong with the kernels, if anything. A crash or a hang may be the machine's fault, so is not stored."""
+) -> dict[str, str] | None:
+    """What is wrong, if anything: a reason for each operation or candidate that fails, or one for EVERYTHING.
+
+    A crash or a hang may be the machine's fault, so a check that had one is not stored.
+    """
     key = {
         "card": gpu.card.name,
         "driver": gpu.driver_version(),
@@ -57,25 +85,49 @@ def find_fault(
         "is_quantized": shape.is_quantized,
         "has_experts": shape.has_experts,
     }
-    key |= {name: value for name in ("latent_rank", "recurrent") if (value := getattr(shape, name))}
+    key |= {name: value for name in ("latent_rank", "recurrent", "batch_invariant") if (value := getattr(shape, name))}
     digest = hashlib.sha256(json.dumps(key, default=str).encode()).hexdigest()[:16]
     cache = Compiler(cache_dir).cache
     path = cache.folder / f"self-check-{digest}.json"
     if (verdict := read_verdict(path)) is None:
         logger.info("Compiling the CUDA kernels and checking them on %s; later starts skip this", gpu.card.name)
-        try:
-            mismatch = call_isolated(partial(_compare, driver, gpu.device.index or 0, shape, cache_dir), seconds)
-        except IsolatedError as error:
-            return f"the kernels' self-check {error}"
-        stored = {"version": _FORMAT_VERSION, "mismatch": mismatch, **key}
+        compare = partial(_compare, driver, gpu.device.index or 0, shape, cache_dir)
+        mismatch, faults = _check_in_children(compare, seconds)
+        if mismatch is None:
+            return faults
+        stored = {"version": _FORMAT_VERSION, "mismatch": mismatch, "faults": faults, **key}
         cache.write_file(path.name, json.dumps(stored, default=str).encode())
     else:
-        mismatch = verdict
+        mismatch, faults = verdict, _read_faults(path)
     if not mismatch:
         return None
     if os.path.exists(path):
         logger.info("Delete %s to check the kernels again", path)
-    return f"the kernels' self-check found a mismatch in {mismatch}"
+    return faults or {EVERYTHING: f"the kernels' self-check found a mismatch in {mismatch}"}
+
+
+def _check_in_children(compare: Callable[[Path], str], seconds: float) -> tuple[str | None, dict[str, str]]:
+    """The first mismatch, or None if a child was lost, and the faults."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "progress.json"
+        for restarts in count():
+            try:
+                mismatch = call_isolated(partial(compare, path), seconds)
+            except IsolatedError as error:
+                progress, reason = _Progress.read(path), f"the kernels' self-check {error}"
+                if restarts == _RESTARTS or progress.running in (EVERYTHING, *progress.faults):
+                    return None, {EVERYTHING: reason}
+                _Progress(progress.faults | {progress.running: reason}, progress.num_done).write(path)
+            else:
+                break
+        return None if restarts else mismatch, _Progress.read(path).faults
+
+
+def _read_faults(path: Path) -> dict[str, str]:
+    """Empty for a verdict that blames no kernel in particular, as the first release's do."""
+    with contextlib.suppress(OSError, ValueError, KeyError, AttributeError):
+        return {name: str(reason) for name, reason in json.loads(path.read_bytes())["faults"].items()}
+    return {}
 
 
 def read_verdict(path: Path) -> str | None:
@@ -93,9 +145,29 @@ def read_verdict(path: Path) -> str | None:
     return None
 
 
-def _compare(driver: Driver, index: int, shape: CheckedShape, cache_dir: Path) -> str:
+def _compare(driver: Driver, index: int, shape: CheckedShape, cache_dir: Path, path: Path | None = None) -> str:
+    """Return the first mismatch. The faults go to the progress file at `path`."""
     torch.set_num_threads(1)  # The cases are small, and several workers may be checking at once.
-    kernels = CudaKernels(driver.open(index), shape.dtype, cache_dir)
+    progress, first_mismatch = _Progress.read(path), ""
+
+    def announce(name: str) -> None:
+        if name != progress.running:
+            progress.running = name
+            progress.write(path)
+
+    make = partial(CudaKernels, driver.open(index), shape.dtype, cache_dir, batch_invariant=shape.batch_invariant)
+    investigation = Investigation(make, shape.kv_dtype, progress.faults, announce)
+    for case in _cases(shape)[progress.num_done :]:
+        mismatch = investigation.check(case)
+        first_mismatch = first_mismatch or mismatch
+        progress = _Progress(investigation.faults, progress.num_done + 1)
+        progress.write(path)
+        if EVERYTHING in progress.faults:
+            break
+    return first_mismatch
+
+
+def _cases(shape: CheckedShape) -> list[Case]:
     cases = checks.model_cases(
         dtype=shape.dtype,
         kv_dtype=shape.kv_dtype,
@@ -116,9 +188,4 @@ def _compare(driver: Driver, index: int, shape: CheckedShape, cache_dir: Path) -
         cases += checks.recurrent_cases(each)
     if shape.has_experts:
         cases += checks.expert_cases(is_quantized=shape.is_quantized)
-    for case in [*cases, *(QUANTIZED_CASES if shape.is_quantized else ())]:
-        try:
-            checks.compare(kernels, case, shape.kv_dtype)
-        except MismatchError as error:
-            return str(error)
-    return ""
+    return [*cases, *(QUANTIZED_CASES if shape.is_quantized else ())]

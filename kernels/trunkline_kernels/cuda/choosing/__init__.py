@@ -1,0 +1,1 @@
+"""Finds out, on the card itself, which kernels are right and which of those is fastest."""
