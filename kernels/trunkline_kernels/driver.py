@@ -1,6 +1,7 @@
 """The interface to the GPU driver. Tests replace it with a simulated GPU, and run everything above it unchanged."""
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -152,9 +153,10 @@ class Driver:
 
     count: Callable[[], int]
     open: Callable[[int], Gpu]
+    clock: Callable[[], float] | None = None  # Times kernels. A simulated GPU has none, so its kernels are not timed.
 
 
-DRIVER = Driver(_count_gpus, TorchGpu)
+DRIVER = Driver(_count_gpus, TorchGpu, time.perf_counter)
 
 
 def load_function(binary: Binary, current_stream: Callable[[], int]) -> Launch:

@@ -39,7 +39,11 @@ def crash(binary):
     os._exit(3)
 
 
-def hang(binary):
+def crash_in_sampling(binary):
+    return crash(binary) if binary.entry == "sample" else binary.ptx
+
+
+def hang(*_):
     time.sleep(600)
 
 
@@ -150,24 +154,28 @@ def test_a_pass_is_stored_for_this_card_only(qwen, checked_cache):
     gpu = StandInGpu(edit=crash)
     assert find_fault(driver_of(gpu), gpu, subject, checked_cache / "kernels") is None
     gpu.driver_version = int
-    assert "crashed with exit status 3" in find_fault(driver_of(gpu), gpu, subject, checked_cache / "kernels")
+    gpu._edit = crash_in_sampling
+    faults = find_fault(driver_of(gpu), gpu, replace(subject, head_dim=72), checked_cache / "kernels")
+    assert faults == {"sample": "the kernels' self-check crashed with exit status 3"}
     assert verdicts(checked_cache) == [path]
 
 
-def test_a_mismatch_is_loud_and_the_torch_path_serves(qwen, tmp_path, caplog):
+def test_a_mismatch_is_loud_and_costs_only_its_operation(qwen, tmp_path, caplog):
     cache_dir = fresh_cache(tmp_path)
     model = load_on(StandInGpu(edit=wrong_norm), qwen, cache_dir)
-    assert model.kernels == "torch"
+    assert (model.kernels, set(model.decoder.kernels.fallbacks)) == ("numba (sm_90)", {"norm"})
     assert "mismatch in NormCase" in model.kernel_fallback
-    assert [model.kernel_fallback in each.message for each in caplog.records if each.levelno == logging.ERROR] == [True]
+    assert ["mismatch in NormCase" in each.message for each in caplog.records if each.levelno == logging.ERROR] == [
+        True
+    ]
     assert_like_the_reference(run(model.engine, *requests()), qwen)
     with pytest.raises(StartupError, match=r"--kernels numba: .* mismatch in NormCase"):
         load_on(StandInGpu(), qwen, cache_dir, kernels="numba")
 
 
 def test_a_hang_is_cut_short_and_not_stored(tmp_path):
-    gpu = StandInGpu(edit=hang)
-    assert "did not finish" in find_fault(driver_of(gpu), gpu, SUBJECT, fresh_cache(tmp_path) / "kernels", seconds=3)
+    driver = replace(driver_of(gpu := StandInGpu()), open=hang)
+    assert "did not finish" in find_fault(driver, gpu, SUBJECT, fresh_cache(tmp_path) / "kernels", seconds=3)["*"]
     assert verdicts(tmp_path) == []
 
 
@@ -178,7 +186,11 @@ def test_a_compile_failure_is_reported_and_a_damaged_verdict_is_not_trusted(qwen
     for path in cache_dir.glob("kernels/*/decode-f16-64.*"):
         path.unlink()
     Compiler(cache_dir / "kernels").cache.get("decode-f16-64.ptx", lambda: b"not PTX")
-    assert "raised nvJitLinkError" in load_on(StandInGpu(), qwen, cache_dir).kernel_fallback
+    fallback = load_on(StandInGpu(), qwen, cache_dir).kernel_fallback
+    assert (fallback.startswith("attend: the kernels' self-check raised nvJitLinkError"), "store_kv" in fallback) == (
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"version": 1, "mismatch": "', bytes(200)], ids=["empty", "cut", "zeros"])
@@ -188,7 +200,7 @@ def test_a_damaged_verdict_is_checked_again_and_replaced(tmp_path, monkeypatch, 
     assert find_fault(driver_of(gpu), gpu, SUBJECT, tmp_path / "kernels") is None
     (path,) = verdicts(tmp_path)
     path.write_bytes(damage)
-    assert "mismatch in norm" in find_fault(driver_of(gpu), gpu, SUBJECT, tmp_path / "kernels")
+    assert "mismatch in norm" in find_fault(driver_of(gpu), gpu, SUBJECT, tmp_path / "kernels")["*"]
     assert (self_check.read_verdict(path), f"{path} cannot be used" in caplog.text) == ("norm", True)
 
 
@@ -239,4 +251,4 @@ def test_an_operation_with_no_kernel_falls_back_alone(tmp_path, monkeypatch, cap
 
 def test_the_self_check_covers_what_is_left_when_attention_has_no_kernel(tmp_path):
     gpu, shape = StandInGpu(edit=wrong_norm), replace(SUBJECT, head_dim=72)
-    assert "mismatch in NormCase" in find_fault(driver_of(gpu), gpu, shape, fresh_cache(tmp_path) / "kernels")
+    assert "mismatch in NormCase" in find_fault(driver_of(gpu), gpu, shape, fresh_cache(tmp_path) / "kernels")["norm"]

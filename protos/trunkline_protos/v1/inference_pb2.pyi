@@ -1223,6 +1223,7 @@ class WorkerInfo(google.protobuf.message.Message):
     SPECULATIVE_FIELD_NUMBER: builtins.int
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
+    KERNEL_CHOICES_FIELD_NUMBER: builtins.int
     address: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -1243,6 +1244,12 @@ class WorkerInfo(google.protobuf.message.Message):
     tensor_parallel_size: builtins.int
     """Their product is the worker's number of ranks. `device`, `kernels` and `threads` describe the first rank."""
     pipeline_parallel_size: builtins.int
+    @property
+    def kernel_choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """On a GPU, what runs each operation and shape that has several candidates, by the tokens in a step. For example,
+        "linear int4/128 4096x4096: numba up to 256, then cublas".
+        """
+
     def __init__(
         self,
         *,
@@ -1259,7 +1266,8 @@ class WorkerInfo(google.protobuf.message.Message):
         speculative: builtins.str = ...,
         tensor_parallel_size: builtins.int = ...,
         pipeline_parallel_size: builtins.int = ...,
+        kernel_choices: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pipeline_parallel_size", b"pipeline_parallel_size", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "tensor_parallel_size", b"tensor_parallel_size", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_choices", b"kernel_choices", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pipeline_parallel_size", b"pipeline_parallel_size", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "tensor_parallel_size", b"tensor_parallel_size", "threads", b"threads"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo

@@ -73,6 +73,7 @@ def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
         device=model.device,
         kernels=model.kernels,
         kernel_fallback=model.kernel_fallback,
+        kernel_choices=model.kernel_choices,
         dtype=model.dtype,
         kv_cache_dtype=model.kv_cache_dtype,
         kv_cache_tokens=model.kv_cache_tokens,

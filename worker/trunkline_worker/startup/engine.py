@@ -97,6 +97,7 @@ def _describe(
         threads=placement.threads,
         revision=served_revision(rank.revision, config, defaults),
         kernel_fallback=rank.kernel_fallback,
+        kernel_choices=rank.kernel_choices,
         max_stream_delay=_max_stream_delay_ms(config, plan) / 1000,
         costs=Costs(
             step_bytes=costs.step_bytes(rank.precision),

@@ -47,6 +47,7 @@ class LoadedModel:
     defaults: RequestDefaults = field(default_factory=RequestDefaults)
     enable_prefix_caching: bool = True
     kernel_fallback: str = ""  # What runs on the torch reference although that was not asked for, and why.
+    kernel_choices: tuple[str, ...] = ()  # On a GPU, what runs each operation that has several candidates.
     max_stream_delay: float = 0  # Seconds for which a token may wait to be sent with later ones.
     costs: Costs = field(default_factory=Costs)
     peaks: Peaks = field(default_factory=Peaks)

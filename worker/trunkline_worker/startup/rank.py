@@ -27,6 +27,7 @@ from trunkline_worker.runtime.cpu.runner import CpuRunner
 from trunkline_worker.runtime.gpu.runner import GpuRunner, bucket_sizes
 from trunkline_worker.runtime.kv_pool import PADDING_PAGE, KVPool
 from trunkline_worker.startup.cache_plan import fit_cache, plan_cache
+from trunkline_worker.startup.kernel_choices import describe_choices, settle_choices
 from trunkline_worker.startup.kv_size import measure_spare_gpu_bytes
 from trunkline_worker.startup.peaks import find_peaks
 from trunkline_worker.startup.placement import Placement, place
@@ -55,6 +56,7 @@ class LoadedRank:
     weight_bytes: int
     peaks: Peaks
     kernel_fallback: str
+    kernel_choices: tuple[str, ...]
 
 
 def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:
@@ -92,6 +94,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             context, share = plan.max_model_len, plan.gpu_share.fraction
             decoder = _load_weights(plan, placement, precision, checkpoint, context, group, gather)
             spare_bytes = measure_spare_gpu_bytes(placement.gpu, decoder, layout, placement.limits, context, share)
+            if settle_choices(config, driver, placement, gather):  # Other kernels need other scratch memory.
+                spare_bytes = measure_spare_gpu_bytes(placement.gpu, decoder, layout, placement.limits, context, share)
             size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
         revision = checkpoint.revision(plan.model.outline(), gather)
 
@@ -121,6 +125,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             flops_per_second=_sum_if_known(gather(peaks.flops_per_second)),
         ),
         kernel_fallback=_report_fallbacks(config, placement, gather),
+        kernel_choices=describe_choices(placement, gather),
     )
 
 
