@@ -1,6 +1,7 @@
 """Decides how many pages the KV cache gets, and so the longest context that the worker can serve."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trunkline_kernels.driver import Gpu, Memory
@@ -116,9 +117,18 @@ def make_gpu_runner(gpu: Gpu, model: Decoder, kv_pool: KVPool, placement: Placem
 
 
 def measure_spare_gpu_bytes(
-    placement: Placement, model: Decoder, layout: CacheLayout, context: int, share: float, gather: Gather
+    placement: Placement,
+    model: Decoder,
+    layout: CacheLayout,
+    context: int,
+    share: float,
+    gather: Gather,
+    choose_kernels: Callable[[], bool],
 ) -> int:
-    """Run the largest steps and capture the largest graph, and return what they leave of `share` of the GPU."""
+    """Run the largest steps and capture the largest graph, and return what they leave of `share` of the GPU.
+
+    `choose_kernels` is called once the steps have shown their shapes, and returns whether it changed a kernel.
+    """
     gpu, limits = placement.gpu, placement.limits
     assert gpu is not None
     gpu.memory()  # Starts a new peak.
@@ -126,6 +136,9 @@ def measure_spare_gpu_bytes(
     runner = make_gpu_runner(gpu, model, kv_pool, placement, context + 1)
     _run_largest_steps(runner, model, limits, context)
     memory, buckets = gpu.memory(), bucket_sizes(limits)
+    if choose_kernels():  # Other kernels need other scratch memory.
+        _run_largest_steps(runner, model, limits, context)
+        memory = gpu.memory()
     graph_pool = each_graph = 0
     if all(gather(model.kernels.can_capture)):
         runner.capture(buckets[-1:])  # All graphs share one pool, which this one fills.

@@ -9,6 +9,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 
 import torch
 
@@ -28,6 +29,7 @@ from trunkline_worker.runtime.cpu.runner import CpuRunner
 from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.kv_pool import PADDING_PAGE, KVPool
 from trunkline_worker.startup.cache_plan import fit_cache, plan_cache
+from trunkline_worker.startup.kernel_choices import describe_choices, settle_choices
 from trunkline_worker.startup.kv_size import make_gpu_runner, measure_spare_gpu_bytes
 from trunkline_worker.startup.peaks import find_peaks
 from trunkline_worker.startup.placement import Placement, place
@@ -56,6 +58,7 @@ class LoadedRank:
     weight_bytes: int
     peaks: Peaks
     kernel_fallback: str
+    kernel_choices: tuple[str, ...]
     looks_up_drafts: bool  # The runner can find n-gram drafts by itself.
 
 
@@ -81,6 +84,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
     peaks = find_peaks(config, placement, precision)  # Before the weights, so that its buffer never adds to them.
     if group is not None:
         _check_ranks_agree(config, plan, placement, checkpoint, gather)
+        if not all(gather(placement.step_kernels is not None)):  # All must edit their logits to the same bits.
+            placement = replace(placement, step_kernels=None)
         if placement.gpu is not None:
             group.choose_all_reduce(placement.gpu.device, placement.dtype, is_invariant=placement.is_invariant)
 
@@ -95,7 +100,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         else:
             context, share = plan.max_model_len, plan.gpu_share.fraction
             decoder = _load_weights(plan, placement, precision, checkpoint, context, group, gather)
-            spare_bytes = measure_spare_gpu_bytes(placement, decoder, layout, context, share, gather)
+            choose = partial(settle_choices, config, driver, placement, gather)
+            spare_bytes = measure_spare_gpu_bytes(placement, decoder, layout, context, share, gather, choose)
             size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
         revision = checkpoint.revision(plan.model.outline(), gather)
         if placement.is_invariant:
@@ -127,6 +133,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             flops_per_second=_sum_if_known(gather(peaks.flops_per_second)),
         ),
         kernel_fallback=_report_fallbacks(config, placement, gather),
+        kernel_choices=describe_choices(placement, gather),
         looks_up_drafts=all(gather(_can_look_up_drafts(placement))),
     )
 
@@ -236,8 +243,6 @@ def _report_fallbacks(config: EngineConfig, placement: Placement, gather: Gather
     summary = "; ".join(f"{name}: {reason}" for name, reason in sorted(reasons.items()))
     if summary and config.kernels == "numba":
         raise StartupError(f"--kernels numba: {summary}")
-    if summary and placement.is_invariant:
-        raise StartupError(f"--batch-invariant needs a CUDA kernel for every operation: {summary}")
     if summary:
         no_graphs = "" if placement.kernels.can_capture else ". Steps run without CUDA graphs"
         logger.warning("These operations run on the slower torch reference: %s%s", summary, no_graphs)

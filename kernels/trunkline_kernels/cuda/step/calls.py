@@ -1,8 +1,6 @@
 """Launches the kernels around a forward pass. The number of launches never depends on the batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,8 +10,9 @@ from trunkline_kernels.cuda.jit import reductions
 from trunkline_kernels.cuda.jit.compiler import Variant
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.step import drafts, edits, snapshots
-from trunkline_kernels.driver import Argument, Gpu
+from trunkline_kernels.driver import Argument
 from trunkline_kernels.operations import ForwardBatch, Scores
+from trunkline_kernels.step import LogitRows, RowTables
 
 _COUNT = Variant(kernel=edits.count_tokens, threads=256)
 _EDIT = Variant(kernel=edits.edit_logits, threads=512)
@@ -25,31 +24,12 @@ STEP_VARIANTS = (_COUNT, _EDIT, _LOOK_UP, _APPEND, _COPY, _SCORE)
 _ITEMS_PER_THREAD = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowTables:
-    """What the GPU keeps for each row of the batch, all int32. edits.py and drafts.py explain them."""
+class CudaStepKernels:
+    """Implements `StepKernels`."""
 
-    tokens: Tensor  # [rows, positions]
-    last_positions: Tensor  # [rows]
-    rules: Tensor  # [rows, words]
-    counts: Tensor  # [rows, vocab_size]
-    num_counted: Tensor  # [rows]
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogitRows:
-    """Where a step's rows of logits come from."""
-
-    batch: ForwardBatch
-    indices: Tensor  # int32 [logit rows]: the token of the batch that each follows
-    firsts: Tensor  # int32 [sequences + 1]: each sequence's first row of logits, and then their number
-
-
-class StepKernels:
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path) -> None:
-        self._launcher = Launcher(gpu, dtype, cache_dir)
-        self._launcher.load(STEP_VARIANTS)
-        self.device = gpu.device
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        launcher.load(STEP_VARIANTS)
 
     def look_up_drafts(self, chunks: Tensor, batch: ForwardBatch, tables: RowTables) -> None:
         inputs = self._ints(chunks, batch.positions, batch.rows, batch.token_ids)
@@ -65,7 +45,6 @@ class StepKernels:
     def edit_logits(
         self, logits: Tensor, rows: LogitRows, tables: RowTables, masks: Tensor | None, mask_indices: Tensor
     ) -> None:
-        """If any row has penalties, call `count_tokens` first."""
         count, vocab_size = len(rows.indices), tables.counts.shape[1]
         logits = self._launcher.checked(logits, torch.float32, count, vocab_size)
         arguments = *self._edit_arguments(rows, tables), masks, *self._ints(mask_indices), logits
@@ -78,7 +57,6 @@ class StepKernels:
         self._launcher.launch(_APPEND, (ceil_div(count, _APPEND.threads), 1, 1), arguments)
 
     def score(self, logits: Tensor, token_ids: Tensor, out: Scores) -> None:
-        """`Kernels.score`, with the same bits in any batch. Of equally likely tokens, the lowest id comes first."""
         (count, vocab_size), num_top, checked = logits.shape, out.top_ids.shape[1], self._launcher.checked
         arguments = (
             checked(logits, torch.float32, count, vocab_size),
@@ -92,7 +70,6 @@ class StepKernels:
         self._launcher.launch(_SCORE, (count, 1, 1), arguments, ceil_div(vocab_size, 2 * sampling.LOADS))
 
     def copy_snapshots(self, tensors: Sequence[Tensor], states: Tensor, wanted: Tensor, *, saves: bool) -> None:
-        """tensors: int64 [pages, words] each. states: int64 [rows, words]. wanted: int32 [snapshots, 1 + pages]."""
         offset, num_pages = 0, wanted.shape[1] - 1
         for pages in tensors:
             words = pages.shape[1]

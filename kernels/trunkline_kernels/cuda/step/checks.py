@@ -1,14 +1,15 @@
 """Runs the step kernels on a small batch whose results can be worked out by hand."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cases import MismatchError
-from trunkline_kernels.cuda.step.calls import LogitRows, RowTables, StepKernels
-from trunkline_kernels.cuda.step.rules import Ban, Rules, pack_masks
+from trunkline_kernels.cases import MismatchError, Setup
 from trunkline_kernels.operations import INVALID_TOKEN, ForwardBatch, Scores
+from trunkline_kernels.step import Ban, LogitRows, RowTables, Rules, StepKernels, pack_masks
 
 _VOCAB_SIZE = 8
 _OUT = -math.inf
@@ -29,11 +30,16 @@ _EDITED = [
 ]
 
 
-def check_step_kernels(kernels: StepKernels) -> None:
-    """Raises MismatchError, with the name of the first kernel that is wrong."""
-    _check_a_speculative_step(kernels)
-    _check_scores(kernels)
-    _check_snapshots(kernels)
+@dataclass(frozen=True)
+class StepCase:
+    """It has no reference to compare with, so it raises MismatchError itself."""
+
+    def run(self, setup: Setup) -> Tensor:
+        back_end: Any = setup.kernels
+        if (kernels := back_end.step_kernels()) is not None:
+            for check in (_check_a_speculative_step, _check_scores, _check_snapshots):
+                check(kernels, setup.kernels.device)
+        return torch.ones(1, 1)
 
 
 def _expect(name: str, found: Tensor, expected: object) -> None:
@@ -41,9 +47,9 @@ def _expect(name: str, found: Tensor, expected: object) -> None:
         raise MismatchError(f"{name}: expected {expected}, got {found.tolist()}")
 
 
-def _check_a_speculative_step(kernels: StepKernels) -> None:
+def _check_a_speculative_step(kernels: StepKernels, device: torch.device) -> None:
     def ints(values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32).to(kernels.device)
+        return torch.tensor(values, dtype=torch.int32).to(device)
 
     tables = RowTables(
         tokens=ints([[0] * 10, [1, 2, 3, 1, 2, 7, 7, 7, 7, 7]]),
@@ -60,7 +66,7 @@ def _check_a_speculative_step(kernels: StepKernels) -> None:
     kernels.count_tokens(rows, tables, restarts=ints([1]))
     _expect("count_tokens", tables.counts[1], [0, 3, 3, 1, 0, 0, 0, 0])
 
-    logits = torch.full((3, _VOCAB_SIZE), 4.0, device=kernels.device)
+    logits = torch.full((3, _VOCAB_SIZE), 4.0, device=device)
     masks = ints(pack_masks([bytes([0b11111110])], _VOCAB_SIZE).tolist())
     kernels.edit_logits(logits, rows, tables, masks, ints([-1, -1, 0]))
     _expect("edit_logits", logits, _EDITED)
@@ -70,9 +76,9 @@ def _check_a_speculative_step(kernels: StepKernels) -> None:
     _expect("append_tokens", found, [3, 4, INVALID_TOKEN, 3, 4, 0, 6])
 
 
-def _check_scores(kernels: StepKernels) -> None:
+def _check_scores(kernels: StepKernels, device: torch.device) -> None:
     logits = torch.randint(-40, 40, (2, 1100), generator=torch.Generator().manual_seed(0)) / 4  # With many ties.
-    placed, token_ids = logits.to(kernels.device), torch.tensor([5, 1099], dtype=torch.int32).to(kernels.device)
+    placed, token_ids = logits.to(device), torch.tensor([5, 1099], dtype=torch.int32).to(device)
     scores = Scores(placed.new_empty(2), token_ids.new_empty(2, 3), placed.new_empty(2, 3))
     kernels.score(placed, token_ids, scores)
     logprobs = logits.log_softmax(dim=1)
@@ -82,10 +88,10 @@ def _check_scores(kernels: StepKernels) -> None:
     _expect("score", scores.top_logprobs, best.values[:, :3])
 
 
-def _check_snapshots(kernels: StepKernels) -> None:
-    states = torch.arange(20).view(2, 10).to(kernels.device)
+def _check_snapshots(kernels: StepKernels, device: torch.device) -> None:
+    states = torch.arange(20).view(2, 10).to(device)
     tensors = [states.new_zeros(3, words) for words in (2, 3)]
-    saved, restored = (torch.tensor([[row, 2, 0]], dtype=torch.int32).to(kernels.device) for row in (1, 0))
+    saved, restored = (torch.tensor([[row, 2, 0]], dtype=torch.int32).to(device) for row in (1, 0))
     kernels.copy_snapshots(tensors, states, saved, saves=True)
     _expect("copy_snapshots", torch.cat(tensors, dim=1), [[12, 13, 17, 18, 19], [0] * 5, [10, 11, 14, 15, 16]])
     kernels.copy_snapshots(tensors, states, restored, saves=False)

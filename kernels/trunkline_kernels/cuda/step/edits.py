@@ -1,4 +1,4 @@
-"""Applies masks, biases, bans and penalties to a whole batch of logits. rules.py has the layout of a row's rules.
+"""Applies masks, biases, bans and penalties to a whole batch of logits. `Rules.pack` has the layout of a row's rules.
 
 `counts` is [rows, vocab_size]: twice the number of times that a token is in the output, plus 1 if it is in the prompt.
 It covers a row's first `num_counted[row]` tokens. Draft tokens may be rejected, so they are never counted there.
@@ -11,7 +11,7 @@ import math
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.primitives import Floats, Ints, advance, f32
-from trunkline_kernels.cuda.step.rules import (
+from trunkline_kernels.step import (
     ALLOWED,
     BAN_WORDS,
     BIAS_WORDS,

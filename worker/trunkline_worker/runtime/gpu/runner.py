@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from trunkline_kernels.driver import Gpu
 from trunkline_kernels.operations import ForwardBatch, Scores
+from trunkline_kernels.step import StepKernels
 from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.core.step import (
     Chunk,
@@ -27,15 +27,12 @@ from trunkline_worker.core.step import (
 )
 from trunkline_worker.models.decoder import Decoder, Workspace
 from trunkline_worker.runtime.gpu.inputs import Columns, GpuInputs
+from trunkline_worker.runtime.gpu.sampler import BatchedSampler
 from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, ranges
 from trunkline_worker.runtime.kv_pool import KVPool
 from trunkline_worker.runtime.sampler import Sampler, compute_ranks, compute_scores, read_scores
 from trunkline_worker.runtime.snapshots import restore_states, save_states
-
-if TYPE_CHECKING:  # These need the `cuda` extra.
-    from trunkline_kernels.cuda.step.calls import StepKernels
-    from trunkline_worker.runtime.gpu.sampler import BatchedSampler
 
 _SCORED_PER_SLICE = 256
 _PADDING = Chunk(row=0, start=0, end=1, pages=None, samples=False)
@@ -77,7 +74,7 @@ class GpuRunner:
         limits: SchedulerConfig,
         max_model_len: int,
         *,
-        step_kernels: "StepKernels | None" = None,
+        step_kernels: StepKernels | None = None,
         is_invariant: bool = False,
     ) -> None:
         """Without `step_kernels`, torch edits logits and copies snapshots, one sequence at a time."""
@@ -93,10 +90,8 @@ class GpuRunner:
         self._torch_sampler = Sampler(model.kernels, token_table, self._staging.upload)
         self._sampler: BatchedSampler | None = None
         if step_kernels is not None and model.head is not None:
-            from trunkline_worker.runtime.gpu import sampler
-
             vocab_size = model.config.vocab_size
-            self._sampler = sampler.BatchedSampler(model.kernels, step_kernels, self._staging, token_table, vocab_size)
+            self._sampler = BatchedSampler(model.kernels, step_kernels, self._staging, token_table, vocab_size)
         self._score_kernel = step_kernels.score if step_kernels and is_invariant else model.kernels.score
         self._graphs: dict[int, Callable[[], None]] = {}
         self._buckets: list[int] = []
