@@ -97,6 +97,9 @@ class TorchKernels:
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         return operations
 
+    def step_kernels(self) -> None:
+        """There are none, so a GPU's runner uses torch for their work."""
+
     def in_order(self, action: Callable[[], object]) -> None:
         action()
 

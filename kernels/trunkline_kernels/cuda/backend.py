@@ -13,6 +13,7 @@ from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.paged import PagedAttention
 from trunkline_kernels.cuda.products import Products
 from trunkline_kernels.cuda.recurrent_calls import RecurrentCalls, recurrent_refusal
+from trunkline_kernels.cuda.step.calls import CudaStepKernels
 from trunkline_kernels.driver import Gpu
 from trunkline_kernels.fallback import Fallback
 from trunkline_kernels.operations import (
@@ -30,9 +31,11 @@ from trunkline_kernels.operations import (
 from trunkline_kernels.quantized import Quantized
 from trunkline_kernels.recurrent import Recurrence, StateLayer
 from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.step import StepKernels
 
 # The reference operations that never wait for the GPU, and whose shapes depend only on the batch size.
 _CAPTURABLE_FALLBACKS = {"activate", "gate", "norm", "norm_columns", "sample", "soft_cap", "store_kv", "store_latent"}
+_CAPTURABLE_FALLBACKS |= {"step_kernels"}  # They run outside the graphs.
 
 
 class CudaKernels:
@@ -98,6 +101,10 @@ class CudaKernels:
         """Runs the operations once first: cuBLAS sets itself up on first use, which a capture forbids."""
         operations()
         return self._launcher.gpu.capture(operations)
+
+    def step_kernels(self) -> StepKernels | None:
+        """None once they are disabled."""
+        return CudaStepKernels(self._launcher)
 
     def in_order(self, action: Callable[[], object]) -> None:
         action()  # A graph captures torch's launches along with ours.

@@ -10,6 +10,7 @@ from trunkline_kernels.attention_cases import ATTENTION_CASES, ROTARY_CASES, Pag
 from trunkline_kernels.cases import Case, MismatchError, QuantizedCase, SampleCase, Setup
 from trunkline_kernels.cuda.products import FEW_ROWS
 from trunkline_kernels.cuda.recurrent_calls import recurrent_refusal
+from trunkline_kernels.cuda.step.checks import StepCase
 from trunkline_kernels.cuda.support import attention_refusal, store_kv_refusal, width_refusal
 from trunkline_kernels.expert_cases import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.latent_cases import HEAD_LINEAR_CASES, LatentCase
@@ -83,7 +84,7 @@ def model_cases(
 ) -> list[Case]:
     """The table and a model's own shapes, leaving out attention if it will run on the reference anyway."""
     if attention_refusal(dtype, kv_dtype, head_dim):
-        return [*_rowwise_cases(), *cases.SAMPLE_CASES, SampleCase(vocab_size)]
+        return [*_rowwise_cases(), *cases.SAMPLE_CASES, SampleCase(vocab_size), StepCase()]
     own = PagedCase(
         heads=num_heads,
         kv_heads=num_kv_heads,
@@ -93,7 +94,7 @@ def model_cases(
         lengths=(1, 18, 70),
         num_cached=16,
     )
-    found = [*cases_for(head_dim), own, all_options_case(head_dim), SampleCase(vocab_size)]
+    found = [*cases_for(head_dim), own, all_options_case(head_dim), SampleCase(vocab_size), StepCase()]
     if kv_dtype is not dtype:
         found = [
             _for_8_bit_pages(case) if isinstance(case, PagedCase) else case

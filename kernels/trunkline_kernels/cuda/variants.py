@@ -13,6 +13,7 @@ from trunkline_kernels.cuda.jit.compiler import HALVES, Variant
 from trunkline_kernels.cuda.jit.primitives import WARP
 from trunkline_kernels.cuda.product_variants import every_product_variant
 from trunkline_kernels.cuda.recurrent_calls import every_recurrent_variant
+from trunkline_kernels.cuda.step.calls import STEP_VARIANTS
 from trunkline_kernels.operations import PAGE_SIZE
 
 HEAD_DIMS = range(32, 512 + 1, 16)
@@ -100,5 +101,5 @@ def every_variant() -> list[Variant]:
     sets += [attention_variants(torch.bfloat16, size, quantized_kv=True).all() for size in (80, 128, 256, 512)]
     sets += [attention_variants(torch.bfloat16, 576, quantized_kv, 512).all() for quantized_kv in (False, True)]
     sets.append([soft_cap_variant(dtype) for dtype in HALVES])
-    sets += [every_product_variant(), every_recurrent_variant()]
+    sets += [every_product_variant(), every_recurrent_variant(), list(STEP_VARIANTS)]
     return list(dict.fromkeys(variant for each in sets for variant in each))
