@@ -25,7 +25,9 @@ def always_speculate(engine):
     """Make drafting look free and verification nearly free. Measured costs would depend on the machine's speed."""
     drafter = engine.scheduler.speculator.drafter if engine.scheduler.speculator else NgramDrafter()
     drafter.estimate_seconds = lambda requests: 0
-    engine.scheduler.speculator = Speculator(drafter, StepTimes((1, 2), (1, 1.01)), context_weight=0)
+    looks_up = bool(engine.scheduler.speculator and engine.scheduler.speculator.runner_looks_up)
+    times = StepTimes((1, 2), (1, 1.01))
+    engine.scheduler.speculator = Speculator(drafter, times, context_weight=0, runner_looks_up=looks_up)
 
 
 def random_tokens(count, seed=0):

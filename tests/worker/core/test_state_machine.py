@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.support.engines import Outcome, sequence
 from tests.support.fakes import FakeRunner, HybridRunner, cache_for, fake_engine, hashed_token, solo_tokens
+from tests.support.lookups import LookingUp
 from trunkline_protos.cache_shape import PLAIN, STATE, CacheShape
 from trunkline_worker.core.drafters import ModelDrafter, NgramDrafter
 from trunkline_worker.core.speculation import Speculator, StepTimes
@@ -79,7 +80,7 @@ class EngineMachine(RuleBasedStateMachine):
         rows=st.integers(1, 5),
         budget=st.integers(1, 14),
         depth=st.integers(1, 3),
-        drafts=st.sampled_from([None, "ngram", "model"]),
+        drafts=st.sampled_from([None, "ngram", "model", "lookups"]),
         is_pipeline=st.booleans(),
         data=st.data(),
     )
@@ -90,7 +91,8 @@ class EngineMachine(RuleBasedStateMachine):
             max_pending = data.draw(st.sampled_from([3, 16])) if drafts else 1
             self.runner = HybridRunner(PAGE, shape, few_tokens, max_pending=max_pending, **options)
             pages = pages * shape.width + data.draw(st.sampled_from([0, 0, 8, 40]))
-        self.engine = fake_engine(self.runner, pages, rows, budget)
+        looks_up = drafts == "lookups" and options["feeds_back"]
+        self.engine = fake_engine(LookingUp(self.runner) if looks_up else self.runner, pages, rows, budget)
         self.scheduler, self.cache, self.budget = self.engine.scheduler, self.engine.scheduler.cache, budget
         self.live, self.history, self.reported_hashes = {}, [[]], set()
         self.steps_passed_over = Counter()
@@ -98,7 +100,10 @@ class EngineMachine(RuleBasedStateMachine):
         self.unchecked_schedule, self.scheduler.schedule = self.scheduler.schedule, self.schedule_and_check_progress
         if drafts:
             self.scheduler.speculator = Speculator(
-                drafter(drafts, rows, shape.is_hybrid), StepTimes((1, 2), (1, 1.01)), context_weight=0
+                drafter(drafts.replace("lookups", "ngram"), rows, shape.is_hybrid),
+                StepTimes((1, 2), (1, 1.01)),
+                context_weight=0,
+                runner_looks_up=looks_up,
             )
 
     def schedule_and_check_progress(self):
