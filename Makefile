@@ -45,7 +45,7 @@ kernel-check: .venv/.cuda-check-installed
 
 # Checks and times the kernels on a GPU. It installs nothing, so that it also runs without a network.
 gpu-check:
-	PYTHONPATH=kernels:loadtest:protos:worker $(GPU_PYTHON) -m trunkline_loadtest.gpu $(ARGS)
+	PYTHONPATH=cli:kernels:loadtest:protos:router:worker $(GPU_PYTHON) -m trunkline_loadtest.gpu $(ARGS)
 
 # Runs the chart, the dashboard, the alerts, the load tests and the examples against real programs, all on loopback.
 deploy-check: setup-deploy

@@ -7,6 +7,6 @@ from moved import import_any
 
 plan = import_any("trunkline_loadtest.gpu.plan", "gpu_check.plan")
 report = import_any("trunkline_loadtest.gpu.report", "gpu_check.report")
-report.call_isolated = lambda *_: [plan.against_target("a finding", 0.5, 0.7, "the peak")]
+report.call_isolated = report.iterate_isolated = lambda *_: [plan.against_target("a finding", 0.5, 0.7, "the peak")]
 output = Path(sys.argv[1])
 report.run(plan.Plan(driver=None, sizes=plan.Sizes(), cache_dir=output.parent), output)
