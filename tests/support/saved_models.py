@@ -5,8 +5,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tests.support import CACHE_DIR
 from trunkline_protos.v1.worker_pb2 import InferRequest
+from trunkline_worker.config import BatchingConfig, EngineConfig, WorkerConfig
 from trunkline_worker.oneshot.backend import strings
+from trunkline_worker.startup.models import load_models
 
 END, PAD, YES, NO = 256, 257, 7, 9
 CHAT = (
@@ -38,6 +41,17 @@ def save_decoder(
     torch.manual_seed(0)
     kind.from_config(family(**sizes | config)).save_pretrained(folder)
     return folder
+
+
+def load_all(*folders, name=None, batching=(), **flags):
+    """Load models as a worker does. By default they run in float32."""
+    flags = {"device": "cpu", "dtype": "float32", "threads": 1, "served_model_name": name and (name,)} | flags
+    engine, batching = EngineConfig("", CACHE_DIR, **flags), BatchingConfig(**{"max_batch_size": 4, **dict(batching)})
+    return load_models(WorkerConfig(models=tuple(map(str, folders)), engine=engine, batching=batching))
+
+
+def load(folder, **options):
+    return load_all(folder, **options).one_shots[0]
 
 
 def call(model, output, options=(), truncate=True, **columns):

@@ -8,7 +8,6 @@ from trunkline_protos.kserve.kserve_pb2 import InferParameter
 from trunkline_protos.v1.inference_pb2 import TextOptions
 from trunkline_protos.v1.worker_pb2 import InferRequest
 from trunkline_router.config import Account
-from trunkline_router.generate.truncation import SIDES
 from trunkline_router.oneshot.validation import value_of
 from trunkline_router.workers.oneshot_model import TEXT_OPTIONS, TEXT_TASKS, ServedOneShotModel
 
@@ -82,8 +81,8 @@ def _changes_answer(name: str, value: Any, model: ServedOneShotModel, tokenizes:
         raise invalid(field, f"expected {_EXPECTED[kind]}")
     if name == "add_special_tokens" and (value or tokenizes):
         return not value
-    if name == "truncation_side" and value not in SIDES:
-        raise invalid(field, f"expected {' or '.join(SIDES)}")
+    if name == "truncation_side" and value not in ("left", "right"):
+        raise invalid(field, "expected left or right")
     if model.task not in tasks and (name, value) != ("truncation_side", "right"):
         raise invalid(field, f"it does not apply to {model.name}, whose task is {model.task}")
     if name == "dimensions":

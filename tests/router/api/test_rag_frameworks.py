@@ -5,7 +5,6 @@ import json
 import subprocess
 from pathlib import Path
 
-import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -13,6 +12,7 @@ from sentence_transformers.sentence_transformer import modules
 from tests.support import ROOT, oneshots
 from tests.support.agent_model import AgentModel
 from tests.support.cluster import until
+from tests.support.saved_models import load
 
 QUESTION = "a blue mug"
 # The first is longer than the embedder takes, as LlamaIndex's default chunks are for MiniLM.
@@ -25,8 +25,7 @@ async def test_each_retrieves_reranks_and_answers(cluster, tmp_path):
     embedder.save(str(tmp_path / "embedder"), create_model_card=False)
     oneshots.save_encoder(tmp_path / "reranker", transformers.AutoModelForSequenceClassification, num_labels=1)
     chat = await AgentModel("It is blue.").start(cluster, router={"auto_truncate": True})
-    options = {"max_batch_size": 8, "dtype": torch.float32}
-    models = [oneshots.load(tmp_path / name, name=name, **options)[0] for name in ("embedder", "reranker")]
+    models = [load(tmp_path / name, name=name) for name in ("embedder", "reranker")]
     cluster.router.add_worker((await oneshots.add_worker(cluster, models)).endpoint.grpc_address)
     await until(lambda: len(cluster.connections()) == 2)
 

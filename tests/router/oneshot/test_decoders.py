@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,15 +15,22 @@ from sentence_transformers.sentence_transformer import modules
 from tests.support import CACHE_DIR, oneshots
 from tests.support.checkpoints import edit_weights
 from tests.support.cluster import read_metrics, until
-from tests.support.saved_models import CHAT, NO, YES, call, save_decoder
+from tests.support.saved_models import CHAT, NO, YES, call, load, load_all, save_decoder
+from tests.support.stand_in.device import DEVICE, PretendDevice
+from tests.support.stand_in.gpu import StandInGpu, driver_of
 from trunkline_protos.errors import TrunklineError
-from trunkline_worker.config import EngineConfig, WorkerConfig
-from trunkline_worker.startup.models import load_models
+from trunkline_worker.config import BatchingConfig, EngineConfig, OneShotConfig
+from trunkline_worker.oneshot.device import DeviceContext
+from trunkline_worker.oneshot.loading.loader import load_one_shot_models
+from trunkline_worker.startup import pooling_engine
 
 LETTERS = random.Random(0)
 QUERY = "".join(LETTERS.choices("abcdefgh ", k=256))  # The tokenizer has a token for each byte.
 DOCUMENTS = [f"{index:02} " + "".join(LETTERS.choices("abcdefgh ", k=20 + index)) for index in range(32)]
 COLUMNS = {"query": [QUERY] * 32, "document": DOCUMENTS}
+PAIRS = [(QUERY, each) for each in DOCUMENTS]
+# The pairs share <query>, the query, <end> and <document>: 17 full pages, and 2 tokens that each of them computes.
+COMPUTED = 272 + sum(2 + len(each) + 1 for each in DOCUMENTS)
 
 
 def save_reranker(root, dtype=torch.float32):
@@ -52,46 +60,57 @@ def count_computed(model):
 
 @pytest.mark.parametrize("max_batch_size", [32, 5])
 async def test_32_documents_compute_their_query_once(cluster, folder, max_batch_size):
-    (model,) = oneshots.load(folder, max_batch_size=max_batch_size)
+    model = load(folder, batching={"max_batch_size": max_batch_size})
     computed, worker = count_computed(model), await oneshots.serve(cluster, [model])
     reply = await cluster.client.score(QUERY, DOCUMENTS)
-    assert reply.scores == pytest.approx(
-        CrossEncoder(str(folder)).predict([(QUERY, each) for each in DOCUMENTS]), abs=1e-4
-    )
-    shared = len("<query>") + 256 + 1 + len("<document>")  # 17 full pages, and 2 tokens that each document computes.
-    assert sum(computed) == 272 + sum(shared - 272 + len(each) + 1 for each in DOCUMENTS)
+    assert reply.scores == pytest.approx(CrossEncoder(str(folder)).predict(PAIRS), abs=1e-4)
+    assert sum(computed) == COMPUTED
     assert (reply.usage.cached_tokens, reply.usage.prompt_tokens) == (31 * 272, sum(computed) + 31 * 272)
     metrics = await read_metrics(worker.endpoint.http_address)
     assert metrics["trunkline_batcher_cached_tokens_total"] == 31 * 272
 
 
 async def test_a_salt_keeps_prefixes_apart(cluster, folder):
-    await oneshots.serve(cluster, oneshots.load(folder, max_batch_size=4))
+    await oneshots.serve(cluster, [load(folder)])
     replies = [await cluster.client.rerank(QUERY, ["a"], cache_salt=salt) for salt in "aba"]
     assert [each.usage.cached_tokens for each in replies] == [0, 0, 272]
 
 
 def test_the_same_bits_alone_in_a_batch_and_after_evictions(tmp_path):
     folder = save_reranker(tmp_path, torch.bfloat16)
-    roomy, tight = (load_with(folder, pooling_kv_cache_tokens=size).one_shots[0] for size in (None, 352))
+    roomy, tight = (load(folder, dtype="auto", pooling_kv_cache_tokens=size) for size in (None, 352))
     together = call(roomy, "score", **COLUMNS)
     alone = [call(roomy, "score", query=[QUERY], document=[each])[0] for each in DOCUMENTS[::8]]
     assert np.array_equal(alone, together[::8])
     assert np.array_equal(call(tight, "score", **COLUMNS), together)
     exact = CrossEncoder(str(folder), model_kwargs={"dtype": torch.float32})
-    assert together[:, 0] == pytest.approx(exact.predict([(QUERY, each) for each in DOCUMENTS]), abs=0.01)
+    assert together[:, 0] == pytest.approx(exact.predict(PAIRS), abs=0.01)
     with pytest.raises(TrunklineError, match=r"document\[0\]: it has 375 tokens.*--pooling-kv-cache-tokens"):
         call(tight, "score", query=[QUERY], document=["a" * 100])
 
 
-def load_with(*folders, **flags):
-    engine = EngineConfig("", CACHE_DIR, device="cpu", threads=1, **flags)
-    return load_models(WorkerConfig(models=tuple(map(str, folders)), engine=engine))
+def test_on_the_gpu_runner(folder):
+    """The device is a stand-in, on which the operations run on the torch reference."""
+    gpu = StandInGpu(DEVICE)
+    with PretendDevice(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pooling_engine, "EngineConfig", partial(EngineConfig, kernels="torch"))
+        opener = partial(pooling_engine.open_decoder, EngineConfig("", CACHE_DIR, threads=1), driver=driver_of(gpu))
+        context = DeviceContext(
+            device=torch.device("cpu"), dtype=None, threads=1, cache_dir=CACHE_DIR, open_decoder=opener
+        )
+        (model,) = load_one_shot_models(
+            OneShotConfig(models=(str(folder),), batching=BatchingConfig(max_batch_size=2)), context
+        )
+        computed = count_computed(model)
+        gpu.counts.clear()
+        found = call(model, "score", **COLUMNS)
+    assert (sum(computed), gpu.counts["waits"]) == (COMPUTED, len(computed))
+    assert found[:, 0] == pytest.approx(CrossEncoder(str(folder)).predict(PAIRS), abs=1e-4)
 
 
 def test_two_decoders_start_beside_a_language_model(tmp_path, folder):
     classifier = save_decoder(tmp_path, transformers.AutoModelForSequenceClassification, num_labels=3)
-    models = load_with(folder, folder.with_name("base"), classifier, max_model_len=64, kv_cache_tokens=128)
+    models = load_all(folder, folder.with_name("base"), classifier, max_model_len=64, kv_cache_tokens=128)
     assert (models.language.kv_cache_tokens, [each.task for each in models.one_shots]) == (
         128,
         ["rerank", "classify-text"],
@@ -106,7 +125,7 @@ async def test_a_text_that_gives_nan_fails_alone(cluster, tmp_path):
     folder = save_reranker(tmp_path)
     token = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("Z")
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][token].fill_(torch.nan))
-    await oneshots.serve(cluster, oneshots.load(folder, max_batch_size=2, max_queue_delay_microseconds=10**7))
+    await oneshots.serve(cluster, [load(folder, batching={"max_batch_size": 2, "max_queue_delay_microseconds": 10**7})])
     calls = (cluster.client.score(QUERY, each) for each in ("Z", "a"))
     bad, good = await asyncio.gather(*calls, return_exceptions=True)
     assert "NaN" in str(bad)
@@ -114,7 +133,7 @@ async def test_a_text_that_gives_nan_fails_alone(cluster, tmp_path):
 
 
 async def test_a_request_survives_its_workers_death(cluster, folder):
-    (doomed,), (spare,) = (oneshots.load(folder, max_batch_size=8) for _ in range(2))
+    doomed, spare = load(folder), load(folder)
     event, sizes = oneshots.gate(doomed)
     first = await oneshots.serve(cluster, [doomed])
     scoring = asyncio.create_task(cluster.client.score(QUERY, DOCUMENTS, use_activation=False))

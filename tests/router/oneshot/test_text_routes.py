@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from tests.support import oneshots
 from tests.support.cluster import until
+from tests.support.saved_models import load
 from trunkline_protos.errors import TrunklineError
 from trunkline_worker.oneshot.backend import OneShotModel
 
@@ -34,7 +35,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(folders):
-    return [oneshots.load(path, name=name, max_batch_size=4, dtype=torch.float32)[0] for name, path in folders.items()]
+    return [load(path, name=name) for name, path in folders.items()]
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +151,7 @@ async def test_a_query_and_its_documents_are_cut_apart(post, reranker):
 async def test_an_embedder_scores_by_its_saved_similarity(cluster, tmp_path, embedder, similarity):
     theirs = SentenceTransformer(modules=list(embedder)[:2], prompts=embedder.prompts, similarity_fn_name=similarity)
     theirs.save(str(tmp_path), create_model_card=False)
-    await oneshots.serve(cluster, oneshots.load(tmp_path, max_batch_size=4, dtype=torch.float32))
+    await oneshots.serve(cluster, [load(tmp_path)])
     expected = theirs.similarity(theirs.encode_query(["mug"]), theirs.encode_document(TEXTS))[0]
     assert (await cluster.client.score("mug", TEXTS)).scores == pytest.approx(expected.tolist(), abs=1e-3)
 

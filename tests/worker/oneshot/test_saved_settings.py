@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from tests.support import oneshots
 from tests.support.checkpoints import edit_config
-from tests.support.saved_models import CHAT, END, NO, PARTS, USERS_ONLY, YES, call, save_decoder
+from tests.support.saved_models import CHAT, END, NO, PARTS, USERS_ONLY, YES, call, load, save_decoder
 from trunkline_protos.errors import TrunklineError
 from trunkline_worker.config import StartupError
 from trunkline_worker.oneshot.loading.kinds import find_kind
@@ -23,16 +23,12 @@ TEXTS = ["blue mug", "A long text " * 2, "é", "Blue " * 99]
 PAIRS = [("a mug", each) for each in TEXTS]
 PROMPTS = {"query": "Query: a ", "document": "text: ", "clustering": "long "}
 MODEL_FILE, MODULE_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
-ON_ENGINE = "on the language-model engine"
+ON_ENGINE = "on the language-model engine with"
 
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     return oneshots.save_encoder(tmp_path_factory.mktemp("encoder"))
-
-
-def load(folder):
-    return oneshots.load(folder, max_batch_size=4, dtype=torch.float32)[0]
 
 
 def saved(folder, kind, parts, **options):

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from trunkline_protos import tensors
 from trunkline_protos.kserve.kserve_pb2 import ModelConfig
 from trunkline_protos.v1.worker_pb2 import InferRequest, TextModelInfo
+from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.step import Runner
 from trunkline_worker.oneshot.queue import BatchLimits, Item
 
 Tensors = dict[str, NDArray[Any]]
@@ -45,6 +47,23 @@ class TakesTextOptions(ABC):
     @abstractmethod
     def prepare_call(self, inputs: Tensors, call: InferRequest) -> Iterable[Item]:
         """Like `Backend.prepare`, with all of the request's options."""
+
+
+class UnsupportedDecoderError(Exception):
+    """The language-model engine cannot run a decoder, which therefore runs on transformers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderEngine:
+    """The parts of a language-model engine that start-up has loaded for a one-shot model."""
+
+    runner: Runner
+    new_scheduler: Callable[[], Scheduler]  # Each one starts with an empty prefix cache.
+    max_length: int  # The longest text that its KV cache holds.
+
+
+# Takes a model's folder, its transformers config, its longest text and a quantization.
+OpenDecoder = Callable[[Path, Any, int, str], DecoderEngine]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,8 +20,8 @@ from trunkline_worker.oneshot.device import DeviceContext, to_array
 from trunkline_worker.oneshot.encoder.loading import load_encoder
 from trunkline_worker.oneshot.encoder.passes import PackedEncoder
 from trunkline_worker.oneshot.loading.kinds import ModelKind
-from trunkline_worker.oneshot.texts.heads import label_activation, labels_of
-from trunkline_worker.oneshot.texts.loading import load_text_model
+from trunkline_worker.oneshot.loading.text_heads import label_activation, labels_of
+from trunkline_worker.oneshot.loading.text_model import load_text_model
 
 _FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors")
 # Those patterns also match other runtimes' exports. An offline cache needs only these, where the repository has them.

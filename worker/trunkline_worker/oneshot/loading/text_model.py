@@ -14,16 +14,17 @@ from torch import Tensor
 
 from trunkline_protos.v1.worker_pb2 import TextModelInfo
 from trunkline_worker.config import StartupError
-from trunkline_worker.oneshot.backend import TOKEN_COUNT, LoadedBackend, Tensors
-from trunkline_worker.oneshot.backends.pooling import read_modules
+from trunkline_worker.oneshot.backend import TOKEN_COUNT, LoadedBackend, Tensors, UnsupportedDecoderError
 from trunkline_worker.oneshot.backends.text import Network, TextBackend, split_rows
 from trunkline_worker.oneshot.device import DeviceContext, to_array
 from trunkline_worker.oneshot.encoder.passes import PackedEncoder
 from trunkline_worker.oneshot.loading.kinds import ModelKind
+from trunkline_worker.oneshot.loading.text_heads import Head, read_head
 from trunkline_worker.oneshot.texts import saved
 from trunkline_worker.oneshot.texts.answers import VALUES, Row
-from trunkline_worker.oneshot.texts.heads import Head, read_head
+from trunkline_worker.oneshot.texts.decoder import DecoderRunner, read_head_rows
 from trunkline_worker.oneshot.texts.model import RowRunner, TextModel
+from trunkline_worker.oneshot.texts.pooling import read_modules
 from trunkline_worker.oneshot.texts.reader import ReaderConfig, TextReader
 from trunkline_worker.oneshot.texts.tokenizer_files import load_reader_config
 
@@ -50,20 +51,19 @@ def load_text_model(
     reader, uses_type_ids = load_reader_config(source, config, settings, module, input_names, infers_template)
 
     head_on = partial(read_head, kind, modules, config, settings, module)
-    head, runner, kv_cache_tokens = head_on(torch.device("cpu")), None, None
+    head = head_on(torch.device("cpu"))
     description = head.description + ", chat template" * bool(reader.template)
-    if started := _start_engine(source, kind, config, head, reader, context):
-        runner, kv_cache_tokens = started
-        description += f", on the language-model engine with a KV cache for texts of {kv_cache_tokens} tokens"
+    if decoder := _start_engine(source, kind, config, head, reader, context):
+        description += ", on the language-model engine with its prefix cache"
     elif context.device.type != "cpu":
         head = head_on(context.device)
     backend = TextModel(
         reader=TextReader(reader),
-        runner=runner or _load_runner(source, head, reader, uses_type_ids, context, load_network),
+        runner=decoder or _load_runner(source, head, reader, uses_type_ids, context, load_network),
         answer=head.answer,
         info=TextModelInfo(similarity=settings.similarity, labels=head.labels),
         pools_prompt=head.pooling is None or head.pooling.include_prompt,
-        kv_cache_tokens=kv_cache_tokens,
+        kv_cache_tokens=decoder.max_length if decoder else None,
     )
     if reader.template or settings.truncate_dim or module.fixed_length:
         # Release 0.1.0 ignored these, so its workers must not pass for the same revision.
@@ -80,38 +80,33 @@ def load_text_model(
 
 def _start_engine(
     folder: Path, kind: ModelKind, config: Any, head: Head, reader: ReaderConfig, context: DeviceContext
-) -> tuple[RowRunner, int] | None:
-    """Load a decoder on the engine, if only its last token's state matters. Also returns the longest text it takes."""
-    if config.model_type not in _ENGINE_TYPES or not any(folder.glob("model*.safetensors")):
+) -> DecoderRunner | None:
+    """Load a decoder on the language-model engine, if only its last token's state matters."""
+    if config.model_type not in _ENGINE_TYPES or context.open_decoder is None:
         return None
-    from trunkline_worker.oneshot.texts.decoder import DecoderRunner, read_head_rows
-
+    longest = max([reader.text.max_length, *reader.lengths.values()])
     try:
         if kind is ModelKind.TOKEN_CLASSIFIER or (head.pooling and head.pooling.modes != ["lasttoken"]):
-            raise StartupError("it needs the state of every token")
-        finish: Callable[[Tensor], Tensor]
-        if pooling := head.pooling:
-            finish, pad_id = lambda state: pooling.pool(state[None]), None
-        elif head.score_tokens:
-            names = ["lm_head.weight", *["embed_tokens.weight"] * config.tie_word_embeddings]
-            rows = read_head_rows(folder, names, head.score_tokens)
-            finish, pad_id = partial(torch.mv, rows[:1] - rows[1:].sum(0)), None
-        else:  # transformers classifies the last token that is not the padding token.
-            finish, pad_id = partial(torch.mv, read_head_rows(folder, ["score.weight"])), config.pad_token_id
-        longest = max(reader.text.max_length, *reader.lengths.values(), 1)
-        runner = DecoderRunner(folder, config, context, max_length=longest, head=finish, pad_id=pad_id)
-    except StartupError as error:
-        if context.flags and context.flags.pooling_kv_cache_tokens and "--kv-cache-tokens" in str(error):
-            raise StartupError(str(error).replace("--kv-cache-tokens", "--pooling-kv-cache-tokens")) from error
-        logger.info("%s runs on transformers, with no prefix cache: %s", folder, error)
+            raise UnsupportedDecoderError("it needs the state of every token")
+        if "quantization_config" in vars(config) and head.pooling is None:
+            raise UnsupportedDecoderError("its head may be quantized")
+        engine = context.open_decoder(folder, config, longest, context.quantization)
+    except UnsupportedDecoderError as error:
+        logger.info("%s cannot run on the language-model engine, so it has no prefix cache: %s", folder, error)
         return None
-    if runner.max_length < longest:
+    if engine.max_length < longest:
         logger.warning(
-            "The model takes texts of %d tokens, but its KV cache holds only %d; raise --pooling-kv-cache-tokens",
-            longest,
-            runner.max_length,
+            "%s takes texts of %d tokens, but its KV cache holds only %d; raise --pooling-kv-cache-tokens",
+            *(folder, longest, engine.max_length),
         )
-    return runner, runner.max_length
+    if pooling := head.pooling:
+        return DecoderRunner(engine, lambda state: pooling.pool(state[None]))
+    if head.score_tokens:
+        names = ["lm_head.weight", *["embed_tokens.weight"] * config.tie_word_embeddings]
+        rows = read_head_rows(folder, names, head.score_tokens)
+        return DecoderRunner(engine, partial(torch.mv, rows[:1] - rows[1:].sum(0)))
+    # transformers classifies the last token that is not the padding token.
+    return DecoderRunner(engine, partial(torch.mv, read_head_rows(folder, ["score.weight"])), config.pad_token_id)
 
 
 def _load_runner(
@@ -126,7 +121,7 @@ def _load_runner(
             output = head.pooling(output, [len(row.ids) for row in rows], [row.prompt_length for row in rows])
         return {VALUES: to_array(output.float())}
 
-    return TextBackend(reader.text, network, finish, context, uses_type_ids)
+    return TextBackend(reader.text.pad_id, network, finish, context, uses_type_ids)
 
 
 @dataclass(frozen=True)
@@ -140,6 +135,8 @@ class _LogitRunner:
 
     @classmethod
     def load(cls, folder: Path, head: Head, context: DeviceContext) -> "_LogitRunner":
+        if context.quantization:
+            raise StartupError(f"--quantization {context.quantization}: {folder} runs on transformers")
         dtype = context.dtype or (torch.float32 if context.device.type == "cpu" else "auto")
         module, loading_info = head.loader.from_pretrained(
             folder,

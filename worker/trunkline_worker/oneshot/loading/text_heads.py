@@ -12,10 +12,16 @@ from torch import Tensor
 
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.settings import Settings
-from trunkline_worker.oneshot.backends import pooling as modules_of
-from trunkline_worker.oneshot.backends.pooling import Pooling, activation_named
 from trunkline_worker.oneshot.loading.kinds import ModelKind
 from trunkline_worker.oneshot.texts import answers
+from trunkline_worker.oneshot.texts.pooling import (
+    EMBEDDING,
+    SCORES,
+    Pooling,
+    activation_named,
+    read_pooling,
+    read_score_tokens,
+)
 from trunkline_worker.oneshot.texts.saved import ModelSettings, TransformerSettings
 
 _ENCODER_DECODERS = ("t5", "mt5", "umt5")  # Only their encoders embed.
@@ -51,7 +57,7 @@ def read_head(
         if kind is not ModelKind.RERANKER or names != ["Transformer", "LogitScore"]:
             raise StartupError(f"modules.json: text-generation needs Transformer and LogitScore; found {names}")
         activation = _activation(config, model, torch.nn.Sigmoid())
-        tokens = modules_of.read_score_tokens(modules[1][1], config.get_text_config().vocab_size)
+        tokens = read_score_tokens(modules[1][1], config.get_text_config().vocab_size)
         return Head(
             loader=transformers.AutoModelForCausalLM,
             answer=answers.ScoreAnswer(activation),
@@ -76,7 +82,7 @@ def _pooling_head(
     kind: ModelKind, modules: list[tuple[str, Path]], config: Any, model: ModelSettings, device: torch.device
 ) -> Head:
     is_reranker = kind is ModelKind.RERANKER
-    pooling = modules_of.read_pooling(modules, device, modules_of.SCORES if is_reranker else modules_of.EMBEDDING)
+    pooling = read_pooling(modules, device, SCORES if is_reranker else EMBEDDING)
     answer: answers.Answer = answers.EmbeddingAnswer(normalizes=pooling.normalizes, truncate_dim=model.truncate_dim)
     description = f"pooling {pooling.description}" + f", first {model.truncate_dim} values" * bool(model.truncate_dim)
     if is_reranker:
