@@ -13,7 +13,7 @@ from trunkline_protos.kserve import kserve_pb2
 from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.telemetry.spans import PhaseSpans, parent_from
 from trunkline_protos.v1 import worker_pb2
-from trunkline_worker.oneshot.backend import OneShotModel
+from trunkline_worker.oneshot.backend import CACHED_TOKEN_COUNT, OneShotModel
 from trunkline_worker.oneshot.batcher import BatchedRequest, Batcher
 from trunkline_worker.oneshot.preprocessing import Preprocessor
 from trunkline_worker.oneshot.queue import Item
@@ -34,6 +34,7 @@ class _ServedVersion:
         # Each model has its own threads, so that slow preprocessing for one does not delay the others.
         self.preprocessor = Preprocessor(count_threads())
         self.held_tokens = 0  # What the routers charged for the unfinished requests.
+        self.cached_tokens = 0
         self.recent_seconds = 0.0
         self.recent_tokens = 0.0
 
@@ -85,6 +86,7 @@ class OneShotService:
                 device=latest.device,
                 row_seconds=latest.row_seconds,
                 aliases=latest.aliases,
+                text=latest.text_info,
             )
 
     def loads(self) -> dict[str, worker_pb2.OneShotLoad]:
@@ -157,7 +159,7 @@ async def _run_request(
         nonlocal num_bytes
         inputs = tensors.read_inputs(call.request)
         num_bytes = sum(len(text) for each in inputs.values() for text in each.flat) if model.takes_text else 0
-        return model.backend.prepare(inputs, call.truncate)
+        return model.prepare(inputs, call)
 
     items = await served.preprocessor.collect(call.tenant, prepare)
     if is_large := num_bytes > LARGE_REQUEST_BYTES:
@@ -194,6 +196,11 @@ async def _run_request(
     served.observe_speed(batched, call.charge)
     prompt_tokens = sum(item.length for item in items) if model.takes_text else 0
     reply = worker_pb2.InferResponse(response=response, prompt_tokens=prompt_tokens)
+    if model.text_info is not None:
+        reply.cached_tokens = sum(
+            each[CACHED_TOKEN_COUNT].item() for each in batched.outputs.values() if CACHED_TOKEN_COUNT in each
+        )
+        served.cached_tokens += reply.cached_tokens
     reply.batching.wait_seconds = wait_seconds
     reply.batching.size = batched.batch_rows
     reply.batching.padding_tokens = batched.padding_tokens
@@ -221,3 +228,5 @@ def _metric_rows(versions: Sequence[_ServedVersion]) -> Iterator[MetricRow]:
     if batchers[0].model.takes_text:
         yield "batcher_tokens_total", "Tokens computed, including padding.", sum(each.tokens for each in totals)
         yield "batcher_padding_tokens_total", "Padding tokens computed.", sum(each.padding_tokens for each in totals)
+        cached_tokens = sum(served.cached_tokens for served in versions)
+        yield "batcher_cached_tokens_total", "Tokens that a decoder took from its prefix cache.", cached_tokens

@@ -1,6 +1,6 @@
-"""The backend of embedding models, rerankers and text classifiers: tokenize, and run an encoder."""
+"""Runs an encoder on tokenized texts, for embedding models, rerankers and classifiers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,43 +8,32 @@ import torch
 from torch import Tensor
 
 from trunkline_worker.oneshot.backend import TOKEN_COUNT, Tensors
-from trunkline_worker.oneshot.backends.tokenizing import TextConfig, TextTokenizer
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.encoder.passes import PackedEncoder
-from trunkline_worker.oneshot.queue import Item
-
-SAMPLE_TOKENS = 32
 
 # Computes a model's first output from a padded batch's input_ids, token_type_ids and attention_mask.
 Network = Callable[[dict[str, Tensor]], Tensor]
-# Turns that output, and the batch that it came from, into the named outputs.
-Finish = Callable[[Tensor, dict[str, Tensor]], Tensors]
+# Turns that output, and the payloads that it came from, into the named outputs.
+Finish = Callable[[Tensor, Sequence[Any]], Tensors]
 
 
 class TextBackend:
-    """Each text, or pair of texts, is one item, so a request's texts may run in different batches."""
+    """Each payload starts with a text's token ids and token type ids."""
 
     def __init__(
         self,
-        config: TextConfig,
+        pad_id: int,
         network: Network | PackedEncoder,
         finish: Finish,
         context: DeviceContext,
         uses_type_ids: bool = True,
     ) -> None:
         self.is_packed = isinstance(network, PackedEncoder)
-        self._config = config
+        self._pad_id = pad_id
         self._network = network
         self._finish = finish
         self._uses_type_ids = uses_type_ids
         self._context = context
-        self._tokenizer = TextTokenizer(config)
-
-    def prepare(self, inputs: Tensors, truncate: bool) -> Iterator[Item]:
-        columns = [list(inputs[name].flat) for name in self._config.input_names]
-        for ids, type_ids in self._tokenizer.encode(columns, truncate):
-            # Arrays take an eighth of the memory of lists while the item waits.
-            yield Item(payload=(np.array(ids, np.int32), np.array(type_ids, np.uint8)), length=len(ids))
 
     def run(self, payloads: Sequence[Any]) -> list[Tensors]:
         network = self._network
@@ -52,31 +41,26 @@ class TextBackend:
             return network.run(payloads, self._uses_type_ids, self._finish_packed)
         with self._context.own_stream():
             batch = self._pad(payloads)
-            return self._outputs(payloads, network(batch), batch)
+            return self._outputs(payloads, network(batch))
 
     def _finish_packed(self, payloads: Sequence[Any], output_for: Callable[[Tensor], Tensor]) -> list[Tensors]:
         batch = self._pad(payloads)
-        return self._outputs(payloads, output_for(batch["attention_mask"]), batch)
+        return self._outputs(payloads, output_for(batch["attention_mask"]))
 
-    def _outputs(self, payloads: Sequence[Any], output: Tensor, batch: dict[str, Tensor]) -> list[Tensors]:
+    def _outputs(self, payloads: Sequence[Any], output: Tensor) -> list[Tensors]:
         lengths = np.array([[len(payload[0])] for payload in payloads], np.int32)
-        return split_rows(self._finish(output, batch) | {TOKEN_COUNT: lengths})
+        return split_rows(self._finish(output, payloads) | {TOKEN_COUNT: lengths})
 
     def _pad(self, payloads: Sequence[Any]) -> dict[str, Tensor]:
         batch = np.zeros((3, len(payloads), max(len(payload[0]) for payload in payloads)), np.int64)
         input_ids, token_type_ids, attention_mask = batch  # Views of one array, which needs one copy to the device.
-        input_ids.fill(self._config.pad_id)
+        input_ids.fill(self._pad_id)
         for row, (ids, types, *_) in enumerate(payloads):
             input_ids[row, : len(ids)] = ids
             token_type_ids[row, : len(ids)] = types if self._uses_type_ids else 0
             attention_mask[row, : len(ids)] = 1
         names = "input_ids", "token_type_ids", "attention_mask"
         return dict(zip(names, torch.from_numpy(batch).to(self._context.device).unbind(), strict=True))
-
-    def sample(self) -> Item:
-        length = min(SAMPLE_TOKENS, self._config.max_length)
-        ids = (self._tokenizer.sample_ids * length)[:length]
-        return Item(payload=(ids, [0] * length), length=length)
 
 
 def split_rows(outputs: Tensors) -> list[Tensors]:
