@@ -110,6 +110,14 @@ class EngineConfig(ModelFlags):
         default_help="sized from the available memory",
         scope=Scope.LANGUAGE,
     )
+    pooling_kv_cache_tokens: int | None = flag(
+        None,
+        token_count(1),
+        "the size in tokens of the KV cache of each decoder that embeds, reranks or classifies",
+        metavar="N",
+        default_help="its longest text or 16,384, in at most an eighth of the memory",
+        scope=Scope.ONE_SHOT,
+    )
     disable_hybrid_kv_cache_manager: bool = flag(
         False, switch, "keep every KV cache page of sliding-window layers, also behind the window", scope=Scope.LANGUAGE
     )

@@ -14,6 +14,7 @@ from torch import Tensor
 from trunkline_kernels.encoder.operations import EncoderKernels
 from trunkline_worker.models.encoder.config import EncoderConfig
 from trunkline_worker.models.weights.precision import Precision
+from trunkline_worker.oneshot.backend import OpenDecoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class DeviceContext:
     uses_kernels: bool = False  # If set, the Numba kernels use the threads, and torch runs on one.
     quantization: str = ""  # For the encoders that run on our kernels.
     open_gpu_kernels: Callable[[EncoderConfig, Precision], EncoderKernels] | None = None
+    open_decoder: OpenDecoder | None = None
     _streams: threading.local = field(default_factory=threading.local)
 
     @property

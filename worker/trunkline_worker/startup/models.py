@@ -1,6 +1,7 @@
 """Loads everything that one worker serves: one-shot models, and at most one language model."""
 
 from dataclasses import replace
+from functools import partial
 
 from trunkline_worker.config import OneShotConfig, StartupError, WorkerConfig
 from trunkline_worker.oneshot.backend import OneShotModel
@@ -21,6 +22,7 @@ def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
     if others or config.repositories:
         from trunkline_worker.oneshot.loading.budget import load_within_budget
         from trunkline_worker.startup.encoder_kernels import open_encoder_kernels
+        from trunkline_worker.startup.pooling_engine import open_decoder
 
         one_shot_config = OneShotConfig(
             models=others,
@@ -29,7 +31,9 @@ def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
             names={model: engines[model].served_model_name or () for model in others},
             hubs={model: engines[model].hub for model in others},
         )
-        one_shots, engine = load_within_budget(one_shot_config, engine, open_encoder_kernels, bool(languages))
+        one_shots, engine = load_within_budget(
+            one_shot_config, engine, open_encoder_kernels, bool(languages), partial(open_decoder, engine)
+        )
     if not languages:
         return Models(None, one_shots)
     return Models(load_model(replace(config, engine=engine).engine_for(languages[0]), connect=connect), one_shots)

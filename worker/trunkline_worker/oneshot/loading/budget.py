@@ -12,7 +12,7 @@ from trunkline_kernels.driver import DRIVER
 from trunkline_kernels.encoder.operations import EncoderKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, OneShotConfig, StartupError
-from trunkline_worker.oneshot.backend import OneShotModel
+from trunkline_worker.oneshot.backend import OneShotModel, OpenDecoder
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.loading.loader import load_one_shot_models
 from trunkline_worker.runtime.devices import find_gpu
@@ -24,6 +24,7 @@ def load_within_budget(
     engine: EngineConfig,
     open_gpu_kernels: Callable[..., EncoderKernels] | None = None,
     has_language_model: bool = True,
+    open_decoder: OpenDecoder | None = None,
 ) -> tuple[list[OneShotModel], EngineConfig]:
     """Load the one-shot models. Returns them, and the engine's config with their memory taken off its budget.
 
@@ -41,6 +42,7 @@ def load_within_budget(
         threads=engine.threads or resources.count_threads(),
         cache_dir=engine.cache_dir,
         quantization=quantization,
+        open_decoder=open_decoder,
         open_gpu_kernels=open_gpu_kernels
         and partial(open_gpu_kernels, DRIVER, device.index, engine.cache_dir / "kernels"),
     )

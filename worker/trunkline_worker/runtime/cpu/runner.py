@@ -76,6 +76,10 @@ class CpuRunner:
     def wait(self) -> StepResult:
         return self._results.popleft()
 
+    def final_states(self, rows: Sequence[int]) -> Tensor:
+        """The hidden state of each row's last token in the newest plan."""
+        return self._space.hidden[[self._newest[1][row] - 1 for row in rows]]
+
     def _sample(
         self, targets: list[tuple[NewSequence, int]], indices: list[int], masks: Masks
     ) -> tuple[list[int], list[Logprob | None]]:
