@@ -157,6 +157,9 @@ class RouterConfig:
         "the maximum number of connections to each port; a low hard limit on open files lowers it",
         metavar="N",
     )
+    auto_truncate: bool = flag(
+        False, switch, "truncate a text that is too long for a one-shot model, unless its request says not to"
+    )
     vllm_metrics: bool = flag(
         False, switch, "also report metrics under vLLM's names, such as vllm:num_requests_waiting"
     )

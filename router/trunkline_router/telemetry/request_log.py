@@ -11,7 +11,14 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer, format_trace_id, s
 
 from trunkline_protos.telemetry.metrics import Histogram
 from trunkline_protos.telemetry.spans import PhaseSpans, headers_of, parent_from
-from trunkline_protos.v1.inference_pb2 import EmbedResponse, GenerateResponse, RerankResponse, SamplingParams
+from trunkline_protos.v1.inference_pb2 import (
+    ClassifyResponse,
+    EmbedResponse,
+    GenerateResponse,
+    RerankResponse,
+    SamplingParams,
+    ScoreResponse,
+)
 from trunkline_router.caller import Caller
 from trunkline_router.scheduling.admission import REASONS, RefusalError
 from trunkline_router.telemetry.vllm_totals import VllmRequest, VllmTotals
@@ -19,7 +26,7 @@ from trunkline_router.workers.connection import LOSSES
 
 logger = logging.getLogger("trunkline_router.requests")
 
-TimedResponse = GenerateResponse | EmbedResponse | RerankResponse
+TimedResponse = GenerateResponse | EmbedResponse | RerankResponse | ScoreResponse | ClassifyResponse
 
 UNREAD = "unread request"  # In place of the operation, for a body that could not be parsed.
 

@@ -2,7 +2,7 @@
 
 {{/* The path prefixes of the router's HTTP APIs. Its other paths, such as /metrics and the probes, stay private. */}}
 {{- define "trunkline.apiPaths" -}}
-/v1 /v2 /tokenize /detokenize /version
+/v1 /v2 /tokenize /detokenize /version /rerank /score /classify /pooling
 {{- end }}
 
 {{/* Fails if a path prefix or pattern matches every path. Takes the value's name, its settings and the path. */}}

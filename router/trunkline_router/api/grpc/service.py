@@ -41,7 +41,15 @@ class InferenceService:
     async def Rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
         return await embeddings.rerank(self._dispatcher, request, caller)
 
+    async def Score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
+        return await embeddings.score(self._dispatcher, request, caller)
+
+    async def Classify(self, request: pb.ClassifyRequest, caller: Caller) -> pb.ClassifyResponse:
+        return await embeddings.classify(self._dispatcher, request, caller)
+
     async def Tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
+        if embeddings.is_text_model(self._dispatcher, request.model):
+            return pb.TokenizeResponse(token_ids=(await embeddings.tokenize(self._dispatcher, request, caller))[0])
         return pb.TokenizeResponse(token_ids=await self._dispatcher.tokenize(request, caller))
 
     async def ListModels(self, request: pb.ListModelsRequest, caller: Caller) -> pb.ListModelsResponse:

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from trunkline_protos.errors import context_too_long
 from trunkline_protos.v1.inference_pb2 import GenerateResponse
+from trunkline_router.api import embeddings
 from trunkline_router.api.http import HttpServer, Route
 from trunkline_router.api.json_body import JsonFields
 from trunkline_router.api.json_reply import json_pieces, write_pieces
@@ -128,9 +129,13 @@ class OpenAIRoutes:
         given, with_strings = await self._http.read_json(
             request, lambda body: (read_tokenize(body, context), body.flag("return_token_strs"))
         )
-        model, tokens = self._dispatcher.registry.find(given.model), await self._dispatcher.tokenize(given, caller)
-        texts = (model.tokenizer.pieces.raw(token).decode(errors="replace") for token in tokens)
-        head = {"count": len(tokens), "max_model_len": model.max_model_len}
+        if embeddings.is_text_model(self._dispatcher, given.model):
+            tokens, pieces, max_model_len = await embeddings.tokenize(self._dispatcher, given, caller)
+        else:
+            model, tokens = self._dispatcher.registry.find(given.model), await self._dispatcher.tokenize(given, caller)
+            pieces, max_model_len = map(model.tokenizer.pieces.raw, tokens), model.max_model_len
+        texts = (piece.decode(errors="replace") for piece in pieces)
+        head = {"count": len(tokens), "max_model_len": max_model_len}
         if len(tokens) <= _MAX_INLINE_TOKENS:
             return web.json_response(head | {"tokens": tokens, "token_strs": list(texts) if with_strings else None})
         body = {**head, "tokens": iter(tokens), "token_strs": texts if with_strings else None}
