@@ -1,6 +1,7 @@
 """The interface to the GPU driver. Tests replace it with a simulated GPU, and run everything above it unchanged."""
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from torch import Tensor
 Argument = Tensor | int | float | None  # None is a null pointer. Numbers are 32 bits wide.
 Grid = tuple[int, int, int]
 Launch = Callable[[Grid, int, Sequence[Argument]], None]  # Takes the grid, the threads in a block, the arguments.
+
+_SHARED_KIB = {(8, 0): 164, (8, 6): 100, (8, 7): 164, (8, 9): 100, (9, 0): 228, (10, 0): 228}  # By compute capability.
 
 
 class DriverError(Exception):
@@ -98,7 +101,7 @@ class TorchGpu:
                 name=found.name,
                 architecture=10 * found.major + found.minor,
                 num_multiprocessors=found.multi_processor_count,
-                shared_bytes=found.shared_memory_per_multiprocessor,
+                shared_bytes=_shared_bytes(found),
                 uuid=f"GPU-{found.uuid}",
             )
         # Graphs share a memory pool and are never destroyed: that would free the cuBLAS workspace that all use.
@@ -142,6 +145,12 @@ class TorchGpu:
         return Memory(total=total, free=free, held=self._cuda.memory_reserved(self.device), peak=peak)
 
 
+def _shared_bytes(properties: Any) -> int:
+    """torch 2.6 does not report a multiprocessor's shared memory, so there it is taken from NVIDIA's tables."""
+    known = _SHARED_KIB.get((properties.major, properties.minor), min(_SHARED_KIB.values()))
+    return int(getattr(properties, "shared_memory_per_multiprocessor", known * 1024))
+
+
 def _count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
@@ -152,9 +161,10 @@ class Driver:
 
     count: Callable[[], int]
     open: Callable[[int], Gpu]
+    clock: Callable[[], float] | None = None  # Times kernels. A simulated GPU has none, so its kernels are not timed.
 
 
-DRIVER = Driver(_count_gpus, TorchGpu)
+DRIVER = Driver(_count_gpus, TorchGpu, time.perf_counter)
 
 
 def load_function(binary: Binary, current_stream: Callable[[], int]) -> Launch:

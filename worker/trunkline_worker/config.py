@@ -89,6 +89,12 @@ class EngineConfig(ModelFlags):
         default_help="off",
         scope=Scope.LANGUAGE,
     )
+    batch_invariant: bool = flag(
+        False,
+        switch,
+        "on a GPU, give bit-identical results however a request is batched, cached or speculated; a CPU always does",
+        scope=Scope.LANGUAGE,
+    )
     kv_cache_dtype: str = flag(
         "auto",
         OneOf(*_DTYPES, "int8", "fp8", aliases=_DTYPE_ALIASES | {"fp8_e4m3": "fp8"}),
@@ -103,6 +109,14 @@ class EngineConfig(ModelFlags):
         metavar="N",
         default_help="sized from the available memory",
         scope=Scope.LANGUAGE,
+    )
+    pooling_kv_cache_tokens: int | None = flag(
+        None,
+        token_count(1),
+        "the size in tokens of the KV cache of each decoder that embeds, reranks or classifies",
+        metavar="N",
+        default_help="its longest text or 16,384, in at most an eighth of the memory",
+        scope=Scope.ONE_SHOT,
     )
     disable_hybrid_kv_cache_manager: bool = flag(
         False, switch, "keep every KV cache page of sliding-window layers, also behind the window", scope=Scope.LANGUAGE
