@@ -55,7 +55,7 @@ def test_a_model_matches_transformers_in_a_graph_and_outside_one(
     texts = encoders.random_texts(3, 13, 6, 9)  # 13 and 9 are launched, and 6 and 3 replay the graph.
     with PretendDevice():
         encoder = load_on(gpu, tmp_path, kernel_cache, loader, quantization=quantization)
-        found = encoders.outputs_of(encoder, texts, DEVICE)
+        found = encoders.outputs_of(encoder, texts)
     assert (gpu.counts["captures"], gpu.counts["replays"], gpu.counts["attend_bidirectional"]) == (1, 1, 6)
     assert encoders.lowest_cosine(found, encoders.reference_outputs(model, texts)) > (0.995 if quantization else 0.9995)
 

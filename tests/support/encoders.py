@@ -61,11 +61,10 @@ def load(folder, loader=STATES, **options):
     return loaded and loaded[0]
 
 
-def outputs_of(encoder, texts, device="cpu"):
-    def finish(some, output_for):
-        lengths = torch.tensor([len(ids) for ids, _ in some])
-        output = output_for((torch.arange(max(lengths)) < lengths[:, None]).long().to(device)).float().cpu().numpy()
-        return [row[:length] if row.ndim == 2 else row for row, length in zip(output, lengths.tolist(), strict=True)]
+def outputs_of(encoder, texts):
+    def finish(some, output):
+        rows = zip(output.float().cpu().numpy(), some, strict=True)
+        return [row[: len(ids)] if row.ndim == 2 else row for row, (ids, _) in rows]
 
     return encoder.run(texts, True, finish)
 

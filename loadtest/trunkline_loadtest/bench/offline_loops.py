@@ -18,7 +18,7 @@ from trunkline_worker.resources import count_threads
 
 Loop = Callable[[Sequence[str]], object]  # Tokenizes a batch, runs the model and takes each text's mean.
 _BATCH_TOKENS = (128, 256, 512, 1024, 2048)
-_INPUTS = ("input_ids", "attention_mask")
+_INPUTS = ["input_ids", "attention_mask"]
 
 
 def load_loops(model: str, onnx_file: Path | None, progress: Callable[[str], None]) -> dict[str, Loop]:

@@ -10,7 +10,7 @@ from trunkline_kernels.encoder.operations import TAIL_SERIES, TAIL_SLOPE
 
 
 @helper
-def _gelu(x: Vector) -> Vector:
+def gelu(x: Vector) -> Vector:
     size = maximum(x, 0.0 - x)
     t = 1.0 / fma(size, splat(TAIL_SLOPE), splat(1.0))
     series = fma(t, splat(TAIL_SERIES[4]), splat(TAIL_SERIES[3]))
@@ -30,12 +30,12 @@ def multiply_and_gelu(
     for row in range(min(block_rows, num_rows - first_row)):
         for i in range(0, PANEL, LANES):
             target = out + ((first_row + row) * width + column + i)
-            store_up_to(target, width - column - i, _gelu(load(scratch + (row * PANEL + i))))
+            store_up_to(target, width - column - i, gelu(load(scratch + (row * PANEL + i))))
 
 
 def gated_gelu(task: int, scratch: Floats, x: Floats, out: Floats, width: int) -> None:
     """out [tokens, width] = gelu(gate) * up, where x is [gate, up]. Each task is one token."""
     gate = x + 2 * task * width
     for i in range(0, width, LANES):
-        value = _gelu(load_up_to(gate + i, width - i, 0.0)) * load_up_to(gate + (width + i), width - i, 0.0)
+        value = gelu(load_up_to(gate + i, width - i, 0.0)) * load_up_to(gate + (width + i), width - i, 0.0)
         store_up_to(out + (task * width + i), width - i, value)

@@ -1,8 +1,10 @@
 """An encoder's forward pass over packed texts. The weights can be shared by several kernels of one kind."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,9 +104,18 @@ class Encoder:
             kernels.linear(inner, layer.down, delta)
             kernels.norm(residual, delta, layer.mlp_norm, hidden)
 
-    def output(self, kernels: Kernels, states: Tensor, mask: Tensor) -> Tensor:
-        """Return transformers' first output, in new memory. states: [texts, tokens, width]. mask: [texts, tokens]."""
-        return states.clone() if self._head is None else self._head.logits(kernels, states, mask)
+    @property
+    def has_head(self) -> bool:
+        return self._head is not None
+
+    def output(self, kernels: Kernels, states: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Return transformers' first output for the texts at the start of `states`: padded, and in new memory."""
+        mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        rows = torch.from_numpy(mask.cumsum() - 1).to(states.device)  # Padding repeats its text's last token.
+        padded = states.index_select(0, rows).view(*mask.shape, -1)
+        if self._head is None:
+            return padded
+        return self._head.logits(kernels, padded, torch.from_numpy(mask).to(states.device))
 
 
 def _read_places(config: EncoderConfig, weights: EncoderWeights) -> Tensor:

@@ -38,14 +38,10 @@ class TextBackend:
     def run(self, payloads: Sequence[Any]) -> list[Tensors]:
         network = self._network
         if isinstance(network, PackedEncoder):
-            return network.run(payloads, self._uses_type_ids, self._finish_packed)
+            return network.run(payloads, self._uses_type_ids, self._outputs)
         with self._context.own_stream():
             batch = self._pad(payloads)
             return self._outputs(payloads, network(batch))
-
-    def _finish_packed(self, payloads: Sequence[Any], output_for: Callable[[Tensor], Tensor]) -> list[Tensors]:
-        batch = self._pad(payloads)
-        return self._outputs(payloads, output_for(batch["attention_mask"]))
 
     def _outputs(self, payloads: Sequence[Any], output: Tensor) -> list[Tensors]:
         lengths = np.array([[len(payload[0])] for payload in payloads], np.int32)

@@ -10,7 +10,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from trunkline_kernels.encoder.operations import EncoderKernels
 from trunkline_worker.models.encoder.network import Buffers, Encoder
@@ -30,23 +33,28 @@ class _Lane:
     def __init__(self, encoder: Encoder, kernels: EncoderKernels, capacity: int) -> None:
         self._encoder = encoder
         self._kernels = kernels
-        self._buffers = buffers = Buffers(encoder.config, kernels, capacity)
-        self._recording = lru_cache(_MAX_RECORDINGS)(
-            lambda count: kernels.record(partial(encoder.forward, kernels, buffers, count))
-        )
+        buffers = Buffers(encoder.config, kernels, capacity)
+
+        @lru_cache(_MAX_RECORDINGS)
+        def recording(count: int) -> tuple[NDArray[np.int32], Callable[[], None], Tensor]:
+            replay = kernels.record(partial(encoder.forward, kernels, buffers, count))
+            return buffers.inputs_of(count).numpy(), replay, buffers.states_of(count)
+
+        self._recording = recording
 
     def run(self, texts: Sequence[Text], uses_type_ids: bool, finish: FinishTexts) -> list[Tensors]:
         if torch.get_num_threads() > 1:
             torch.set_num_threads(1)  # Its idle threads would spin against the kernels' own.
-        count, outputs = count_tokens(texts), []
-        pack_inputs(texts, self._encoder.config, uses_type_ids, self._buffers.inputs_of(count).numpy())
-        self._recording(count)()
-        # torch's sums and activations round differently in batches of different shapes, so each text finishes alone.
+        encoder, lengths = self._encoder, [len(text[0]) for text in texts]
+        inputs, replay, states = self._recording(sum(lengths))
+        pack_inputs(texts, encoder.config, uses_type_ids, inputs)
+        replay()
         with torch.inference_mode():
-            parts = self._buffers.states_of(count)[None].split_with_sizes([len(text[0]) for text in texts], dim=1)
-            for text, states in zip(texts, parts, strict=True):
-                outputs += finish([text], partial(self._encoder.output, self._kernels, states))
-        return outputs
+            if not encoder.has_head:
+                return finish(texts, encoder.output(self._kernels, states, lengths))
+            # torch's activations round differently in batches of different shapes, so a head takes each text alone.
+            parts = zip(texts, states.split_with_sizes(lengths), strict=True)
+            return [finish([text], encoder.output(self._kernels, own, [len(own)]))[0] for text, own in parts]
 
 
 class CpuEncoder(PackedEncoder):

@@ -61,10 +61,6 @@ class GpuEncoder(PackedEncoder):
         while texts:
             size = max(1, _PASS_TOKENS // len(texts[0][0]))
             group, texts = texts[:size], texts[size:]
-            outputs += finish(group, partial(self._padded_output, states))
+            outputs += finish(group, self._encoder.output(self._kernels, states, [len(text[0]) for text in group]))
             states = states[count_tokens(group) :]
         return outputs
-
-    def _padded_output(self, states: Tensor, mask: Tensor) -> Tensor:
-        rows = mask.flatten().cumsum(0) - 1  # Padding repeats its text's last token.
-        return self._encoder.output(self._kernels, states.index_select(0, rows).view(*mask.shape, -1), mask)

@@ -8,8 +8,8 @@ from torch import Tensor
 from trunkline_worker.models.encoder.positions import Text
 from trunkline_worker.oneshot.backend import Tensors
 
-# Takes some of the texts, and a function from their attention mask to their padded output. Returns each one's outputs.
-FinishTexts = Callable[[Sequence[Text], Callable[[Tensor], Tensor]], list[Tensors]]
+# Takes some of the texts and their padded output, and returns each one's outputs. No text's may depend on the others.
+FinishTexts = Callable[[Sequence[Text], Tensor], list[Tensors]]
 
 
 class PackedEncoder(ABC):
