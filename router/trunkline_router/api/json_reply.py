@@ -25,6 +25,14 @@ class LargeItems:
     items: Iterable[Any]
 
 
+def _as_list(value: LargeItems | Iterator[Any]) -> list[Any]:
+    return list(value.items if isinstance(value, LargeItems) else value)
+
+
+# Encodes a small value at once, which gives the same text as `json_pieces` several times faster.
+json_text = json.JSONEncoder(separators=(",", ":"), default=_as_list).encode
+
+
 def json_pieces(value: Any) -> Iterator[str]:
     """Yield the value's JSON in pieces. Iterators are consumed in the order in which they are written."""
     if isinstance(value, dict):

@@ -13,7 +13,7 @@ from trunkline_protos.errors import TrunklineError
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api import embeddings
 from trunkline_router.api.http import INLINE_BYTES, HttpServer, Route
-from trunkline_router.api.json_reply import LargeItems, json_pieces
+from trunkline_router.api.json_reply import LargeItems, json_text
 from trunkline_router.api.openai import text_fields
 from trunkline_router.api.openai.errors import render_error
 from trunkline_router.caller import Caller
@@ -125,7 +125,7 @@ class EmbeddingRoutes:
         """Send a reply whose data has `size` bytes. A large one is encoded only as fast as the client reads it."""
         if size > INLINE_BYTES:
             return await self._http.send_large_json(request, body, size)
-        return web.json_response(text="".join(json_pieces(body)))
+        return web.json_response(text=json_text(body))
 
 
 def _new_id(prefix: str) -> str:
