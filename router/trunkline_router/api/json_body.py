@@ -1,7 +1,7 @@
 """Typed access to a JSON request body. Null counts as absent, and every error names the field at fault."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -73,6 +73,11 @@ class JsonFields:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    @property
+    def unread(self) -> Set[str]:
+        """The keys with a value that have not been read yet."""
+        return self._unread.keys()
 
     def name(self, key: str) -> str:
         """Return the key's full path in the body, such as `messages[0].role`."""

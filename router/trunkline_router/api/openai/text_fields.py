@@ -97,6 +97,8 @@ def _read_texts(body: JsonFields, key: str) -> list[str]:
 def _read_shared(body: JsonFields, truncates: bool = False) -> dict[str, Any]:
     """`truncates` is the route's default."""
     body.skip("user", "request_id", "mm_processor_kwargs")
+    if body.unread <= {"model", "encoding_format"}:  # Looking for every option is a tenth of a short request's cost.
+        return {"model": body.text("model"), "truncate": truncates, "options": pb.TextOptions()}
     body.reject_unsupported(_UNSUPPORTED)
     options = pb.TextOptions(
         prompt_name=body.text("prompt_name"),
