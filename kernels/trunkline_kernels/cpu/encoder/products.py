@@ -108,7 +108,7 @@ def multiply(
     width: int,
     applies_gelu: int,
 ) -> None:
-    """out [rows, width] = x @ weight.T + bias. A task is one block of rows by one panel. scratch: [TILE_ROWS, PANEL]."""
+    """out [rows, width] = x @ weight.T + bias. A task is a block of rows by a panel. scratch: [TILE_ROWS, PANEL]."""
     num_panels = (width + PANEL - 1) // PANEL
     first, column = task // num_panels * block_rows, task % num_panels * PANEL
     end, panel = min(num_rows, first + block_rows), panels + column * num_chunks * LANES
