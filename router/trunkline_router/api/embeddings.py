@@ -104,7 +104,7 @@ def is_text_model(dispatcher: Dispatcher, name: str) -> bool:
 
 async def tokenize(
     dispatcher: Dispatcher, request: pb.TokenizeRequest, caller: Caller
-) -> tuple[list[int], list[bytes], int]:
+) -> tuple[list[int], Iterable[bytes], int]:
     """Return a one-shot model's token ids for a text, their strings, and the most tokens that the model takes."""
     reject_unknown_fields("request", request)
     model = dispatcher.registry.find_one_shot(request.model, _task_of(dispatcher, request.model, *TEXT_TASKS))
@@ -120,11 +120,11 @@ async def tokenize(
         ids, strings = (await dispatcher.infer(call, caller, model.task)).response.raw_output_contents
     except TrunklineError as error:
         raise renamed(error, "prompt" if error.field.endswith("[0]") else error.field) from None
-    return list(tensors.unpack("INT32", ids)), list(tensors.unpack(tensors.BYTES, strings)), model.max_model_len
+    return tensors.unpack("INT32", ids), (strings[start:end] for start, end in tensors.spans(strings)), model.max_model_len
 
 
 def floats(data: bytes | memoryview) -> list[float]:
-    return list(tensors.unpack("FP32", bytes(data)))
+    return tensors.unpack("FP32", bytes(data))
 
 
 def check_num_rows(field: str, rows: Sized) -> None:
