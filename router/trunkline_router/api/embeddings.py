@@ -117,10 +117,12 @@ async def tokenize(
     if request.HasField("add_special_tokens"):
         call.parameters["add_special_tokens"].bool_param = request.add_special_tokens
     try:
-        ids, strings = (await dispatcher.infer(call, caller, model.task)).response.raw_output_contents
+        ids, packed = (await dispatcher.infer(call, caller, model.task)).response.raw_output_contents
     except TrunklineError as error:
         raise renamed(error, "prompt" if error.field.endswith("[0]") else error.field) from None
-    return tensors.unpack("INT32", ids), (strings[start:end] for start, end in tensors.spans(strings)), model.max_model_len
+    (strings,) = tensors.unpack(tensors.BYTES, packed)
+    pieces = (strings[start:end] for start, end in tensors.spans(strings))
+    return tensors.unpack("INT32", ids), pieces, model.max_model_len
 
 
 def floats(data: bytes | memoryview) -> list[float]:
@@ -146,8 +148,14 @@ def _split(data: bytes, count: int) -> list[memoryview]:
 
 async def _score_by_similarity(dispatcher: Dispatcher, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
     """Embed the queries and the documents, each with their own prompt, and compare the vectors."""
-    _check(request, dispatcher.config.max_message_bytes)
-    model = dispatcher.registry.find_one_shot(request.model, "embed")
+    try:
+        _check(request, dispatcher.config.max_message_bytes)
+        if request.options.input_type:
+            raise invalid("options.input_type", "queries and documents each have their own")
+        model = dispatcher.registry.find_one_shot(request.model, "embed")
+    except TrunklineError as error:
+        dispatcher.record_unparsed(caller, error)
+        raise
     similarity = _SIMILARITIES[model.description.text.similarity or "cosine"]
 
     async def embed_side(field: str, input_type: str, max_tokens: int) -> tuple[pb.EmbedResponse, list[memoryview]]:

@@ -76,8 +76,8 @@ def as_parameters(options: TextOptions) -> dict[str, InferParameter]:
 def _changes_answer(name: str, value: Any, model: ServedOneShotModel, tokenizes: bool) -> bool:
     """Check one option. One that has no effect is left out, so that workers of an earlier release can serve it."""
     (kind, tasks), field = _OPTIONS[name], f"parameters.{name}"
-    is_valid = type(value) is kind and (len(value) <= MAX_OPTION_CHARS if kind is str else 0 <= value < 2**32)
-    if not is_valid:
+    size, limit = (len(value), MAX_OPTION_CHARS) if isinstance(value, str) else (value, 2**32 - 1)
+    if kind is not type(value) or not 0 <= size <= limit:
         raise invalid(field, f"expected {_EXPECTED[kind]}")
     if name == "add_special_tokens" and (value or tokenizes):
         return not value

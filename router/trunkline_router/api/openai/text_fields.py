@@ -103,9 +103,9 @@ def _read_shared(body: JsonFields, truncates: bool = False) -> dict[str, Any]:
         input_type=body.text("input_type"),
         instruction=_read_instruction(body),
         truncation_side=body.text("truncation_side"),
-        max_tokens_per_query=body.integer("max_tokens_per_query"),
-        max_tokens_per_doc=body.integer("max_tokens_per_doc"),
-        dimensions=body.integer("dimensions", 1),
+        max_tokens_per_query=body.integer("max_tokens_per_query") or 0,
+        max_tokens_per_doc=body.integer("max_tokens_per_doc") or 0,
+        dimensions=body.integer("dimensions", 1) or 0,
         add_special_tokens=body.get("add_special_tokens", bool),
         cache_salt=body.text("cache_salt"),
     )

@@ -97,7 +97,9 @@ def _start_engine(
     if engine.max_length < longest:
         logger.warning(
             "%s takes texts of %d tokens, but its KV cache holds only %d; raise --pooling-kv-cache-tokens",
-            *(folder, longest, engine.max_length),
+            folder,
+            longest,
+            engine.max_length,
         )
     if pooling := head.pooling:
         return DecoderRunner(engine, lambda state: pooling.pool(state[None]))

@@ -74,7 +74,7 @@ class LabelAnswer:
         return {
             "logits": values,
             "probabilities": _activated(values, self.activation, row),
-            "label": strings([self.labels[values.argmax()].encode()])[:, None],
+            "label": strings([self.labels[int(values.argmax())].encode()])[:, None],
         }
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from trunkline_protos.errors import invalid
+from trunkline_protos.tensors import pack_strings
 from trunkline_protos.v1.inference_pb2 import TextOptions
 from trunkline_protos.v1.worker_pb2 import InferRequest, TextModelInfo
 from trunkline_worker.oneshot.backend import TakesTextOptions, Tensors, strings
@@ -93,8 +94,9 @@ class TextModel(TakesTextOptions):
 
 
 def _tokens_of(reading: Reading, data: bytes) -> Tensors:
+    """The strings are packed into one here, because a reply of one item is encoded on the event loop."""
     encoding = reading.encode_whole(data)
     return {
         "token_ids": np.array([encoding.ids], np.int32),
-        "token_strings": strings([token.encode() for token in encoding.tokens])[None],
+        "token_strings": strings([pack_strings(map(str.encode, encoding.tokens))]),
     }
