@@ -86,6 +86,13 @@ class TextTokenizer:
             raise ValueError("its tokenizer's post-processor is not supported")
         self.sample_ids: list[int] = self._tokenizer.encode(samples[0]).ids
 
+    def without_special_tokens(self) -> "TextTokenizer":
+        """Return a cheap copy that adds nothing to the texts."""
+        other = copy.copy(self)
+        other._segments = [segment for segment in self._segments if segment.column is not None]
+        other._num_special, other._budget = 0, self._config.max_length
+        return other
+
     def with_settings(self, *, max_length: int, truncates_left: bool, prompt: str) -> "TextTokenizer":
         """Return a cheap copy for one request."""
         if max_length < self._num_special:

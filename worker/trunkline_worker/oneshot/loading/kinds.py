@@ -74,7 +74,7 @@ def find_kind(model: str, hub: HubOptions | None = None) -> ModelKind:
     if architecture.endswith("Model") and "bert" in architecture.lower() and "LMHead" not in architecture:
         return ModelKind.EMBEDDING
     if what := _describe_unserved(architecture, config):
-        may_pool = architecture.endswith(("ForMaskedLM", "ForPreTraining")) or what.endswith("no head")
+        may_pool = "vocab_size" in config and architecture.endswith(("ForMaskedLM", "ForPreTraining", "Model"))
         advice = f"{_POOL}; otherwise, {_EXPORT}" if may_pool else _EXPORT
         raise StartupError(f"{model} is {what} ({architecture[:100]}), which is not served; {advice}")
     return ModelKind.LANGUAGE

@@ -36,11 +36,8 @@ class TextReader:
 
     def __init__(self, config: ReaderConfig) -> None:
         self.config = config
-        self.tokenizer = _without_special_tokens(config.text) if config.template else TextTokenizer(config.text)
-
-    @cached_property
-    def bare_tokenizer(self) -> TextTokenizer:
-        return _without_special_tokens(self.config.text)
+        names = config.text.input_names  # A template makes one text of a pair.
+        self.tokenizer = TextTokenizer(replace(config.text, input_names=names[-1:] if config.template else names))
 
     def for_request(self, options: TextOptions, truncate: bool) -> "Reading":
         return Reading(self, options, truncate or bool(options.truncate_prompt_tokens))
@@ -64,7 +61,7 @@ class Reading:
         self._is_left = options.truncation_side == "left" if options.truncation_side else config.text.truncates_left
         self._cuts = (options.max_tokens_per_query, options.max_tokens_per_doc)[-len(self._names) :]
         self._is_bare = options.HasField("add_special_tokens") and not options.add_special_tokens
-        tokenizer = reader.bare_tokenizer if self._is_bare and not config.template else reader.tokenizer
+        tokenizer = reader.tokenizer.without_special_tokens() if self._is_bare or config.template else reader.tokenizer
         self.tokenizer = tokenizer.with_settings(
             max_length=self._max_length, truncates_left=self._is_left, prompt="" if config.template else self.prompt
         )
@@ -80,7 +77,7 @@ class Reading:
         text, template = decode(f"{self._names[0]}[0]", data, self._longest, False, False), self._config.template
         if not self._is_bare and len(self._names) == 1:
             text = template.render([text], self.prompt, self._variables) if template else self.prompt + text
-        return self.tokenizer.encode_whole(text, add_special_tokens=not self._is_bare)
+        return self.tokenizer.encode_whole(text, add_special_tokens=not (self._is_bare or template))
 
     def count_prompt_tokens(self) -> int:
         """How many of a row's first tokens belong to the prompt. The library counts none inside a chat template."""
@@ -146,10 +143,3 @@ def _task_of(input_type: str, prompts: Mapping[str, str]) -> str:
     if input_type and input_type not in _TASKS and input_type not in prompts:
         raise invalid("parameters.input_type", f"expected one of {', '.join({**prompts, **_TASKS})}")
     return _TASKS.get(input_type, "")
-
-
-def _without_special_tokens(config: TextConfig) -> TextTokenizer:
-    """Return a tokenizer of single texts that adds nothing to them."""
-    tokenizer = tokenizers.Tokenizer.from_str(config.tokenizer.to_str())
-    tokenizer.post_processor = tokenizers.processors.Sequence([])
-    return TextTokenizer(replace(config, tokenizer=tokenizer, input_names=config.input_names[-1:]))
