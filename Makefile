@@ -6,7 +6,8 @@ DEPLOY_TOOLS := .venv/deploy-tools
 PROTOS := $(wildcard protos/trunkline_protos/*/*.proto)
 HAS_NVIDIA_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 GPU_PYTHON ?= $(if $(wildcard .venv/.cuda-installed),$(BIN)/python,$(PYTHON))
-TEST_TOOLS := .venv/.dev-installed .venv/tritonclient/.installed .venv/agents/.installed .venv/packers/.installed
+TEST_TOOLS := .venv/.dev-installed .venv/tritonclient/.installed .venv/agents/.installed .venv/packers/.installed \
+	.venv/rag/.installed
 WITH_DEPLOY_TOOLS = PATH="$(CURDIR)/$(DEPLOY_TOOLS)/bin:$(CURDIR)/$(BIN):$$PATH"
 
 .PHONY: run install test lint stubs stubs-check e2e-check package-check kernel-check gpu-check deploy-check compat-check \
@@ -125,6 +126,12 @@ $(PROTOC_ENV)/.installed: .venv/.created pyproject.toml
 .venv/tritonclient/.installed .venv/agents/.installed: .venv/%/.installed: .venv/.created pyproject.toml
 	$(PYTHON) -m venv --without-pip .venv/$*
 	$(BIN)/pip --python .venv/$*/bin/python install --quiet --group $*
+	@touch $@
+
+# Its test imports a small part of these packages, so they are not compiled.
+.venv/rag/.installed: .venv/.created pyproject.toml
+	$(PYTHON) -m venv --without-pip .venv/rag
+	$(BIN)/pip --python .venv/rag/bin/python install --quiet --no-compile --group rag
 	@touch $@
 
 .venv/coding-agents/.installed: .venv/.created pyproject.toml

@@ -11,6 +11,7 @@ _TESTS = Path(__file__).parent
 # The first folder that holds a file gives its stage. Files elsewhere go by the helpers that they import.
 _FOLDERS = {"e2e": "e2e", "kernels": "kernels", "worker/core": "", "worker/service": "", "worker": "models"}
 _FOLDERS["router/api/test_agent_frameworks.py"] = "e2e"  # It starts a process of its own.
+_FOLDERS["router/api/test_rag_frameworks.py"] = "e2e"
 _STARTS_PROCESSES = re.compile(r"(?m)^\s*from tests\.support\b.*\bprocesses\b")
 _LOADS_MODELS = re.compile(r"(?m)^\s*from tests\.support\b.*\b(checkpoints|oneshots|load|SMOLLM)\b")
 
