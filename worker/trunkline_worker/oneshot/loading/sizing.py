@@ -16,6 +16,7 @@ MAX_INSTANCES = 64
 MAX_DELAY_MICROSECONDS = 60_000_000
 _LARGEST_ROWS = 256
 _UNMEASURED_ROWS, _UNMEASURED_SECONDS = 8, 0.01  # Assumed for a model that cannot be timed.
+_LONG_TOKENS = 4096  # A slow model's batch takes no more, unless it is one text, so that it never seems to hang.
 _BATCH_SECONDS = 0.15  # A longer batch adds little throughput, and delays the requests that arrive during it.
 
 
@@ -77,7 +78,7 @@ def measure(backend: Backend, config: ModelConfig, has_batch_size: bool, max_len
         seconds = rows * _UNMEASURED_SECONDS
     row_seconds, tokens = seconds / rows, math.inf
     if max_length:  # A text model's batches are limited by tokens, so that they can hold more short texts.
-        tokens = rows * max_length if has_batch_size else max(rows * length, max_length)
+        tokens = rows * max_length if has_batch_size else max(rows * length, min(max_length, _LONG_TOKENS))
         rows = rows if has_batch_size else _LARGEST_ROWS
     if not has_batch_size:
         config.max_batch_size = rows = max([rows, *batching.preferred_batch_size])
