@@ -73,6 +73,7 @@ KINDS: Mapping[str, tuple[str, Callable[[Draw], Arguments]]] = {
     "tools": ("generate", lambda draw: draw.chat(tools=[_TOOL], tool_choice="required")),
     "batch pool": ("generate", lambda draw: draw.completion(pool="batch")),
     "embed": ("embed", lambda draw: {"texts": draw.texts(16)}),
+    "embed options": ("embed", lambda draw: {"texts": draw.texts(4), "instruction": draw.text(), "dimensions": 8}),
     "rerank": ("rerank", lambda draw: {"query": draw.text(), "documents": draw.texts(16)}),
 }
 

@@ -16,6 +16,7 @@ from trunkline_router.api.openai.requests import MAX_PROMPTS
 from trunkline_router.chat.conversation import MAX_CHAT_PARTS, MAX_MESSAGES, MAX_TOOLS
 from trunkline_router.generate.prompt import MAX_TOKENIZE_TOKENS
 from trunkline_router.grammar.builder import MAX_CHOICE_VALUES, MAX_GRAMMAR_BYTES
+from trunkline_router.oneshot.text_options import MAX_OPTION_CHARS
 from trunkline_router.oneshot.validation import MAX_ROWS
 from trunkline_router.text.strict_json import MAX_JSON_KEYS, MAX_JSON_VALUES
 
@@ -63,6 +64,11 @@ SHAPES = (
         unit="documents", usual=20, near=MAX_ROWS, past=200,
         make=lambda _, size: rerank(words(7000), ["a mug"] * size, truncate=True),
         make_past=lambda _, size: rerank(words(7000), ["a mug"] * size),
+    ),
+    Shape(
+        name="embed-instruction", description="an instruction before each of 64 texts, truncated", task="embed",
+        unit="characters", usual=200, near=MAX_OPTION_CHARS, past=MAX_OPTION_CHARS + 1,
+        make=lambda _, size: Post("/v1/embeddings", {"input": ["a"] * 64, "instruction": "a" * size, "truncate": True}),
     ),
     Shape(
         name="embed-long", description="texts of 130,000 characters, truncated; past the limit, not", task="embed",
