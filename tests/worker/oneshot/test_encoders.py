@@ -10,7 +10,9 @@ import torch
 from tests.support import CACHE_DIR, encoders, oneshots
 from tests.support.checkpoints import edit_config, edit_weights
 from tests.support.encoders import FAMILIES, SEQUENCE, STATES, TOKENS, outputs_of, random_texts, reference_outputs
+from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.cpu.encoder.backend import CpuEncoderKernels
+from trunkline_kernels.cpu.jit.types import Dot
 from trunkline_kernels.encoder import cases
 from trunkline_worker.config import EngineConfig, OneShotConfig, StartupError
 from trunkline_worker.oneshot.loading.budget import load_within_budget
@@ -102,3 +104,14 @@ def test_quantization_is_for_encoders_only_without_a_language_model_and_changes_
     only_a_file = OneShotConfig(models=(str(oneshots.save_onnx(tmp_path / "squares.onnx")),))
     with pytest.raises(StartupError, match="--quantization applies to none of these models"):
         load_within_budget(only_a_file, engine, has_language_model=False)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 9, 13, 200])
+def test_the_int16_product_cannot_overflow_and_keeps_a_nan_in_its_row(kernel_cache, rows):
+    """Every input is parallel to a weight row, which gives the largest sum."""
+    kernels = CpuEncoderKernels(2, kernel_cache, Dots(int16=Dot.NATIVE))
+    weight = (torch.rand(37, 3001, generator=torch.Generator().manual_seed(0)) + 1).half()
+    x, out = weight[torch.arange(rows + 1) % 37].float(), torch.empty(rows + 1, 37)
+    x[-1, 7] = torch.nan
+    kernels.linear(x, kernels.matrix(weight), out)
+    torch.testing.assert_close(out, x @ weight.float().T, rtol=1e-4, atol=0, equal_nan=True)

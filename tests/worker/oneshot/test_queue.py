@@ -77,3 +77,9 @@ def test_tenants_take_turns_whatever_their_priorities_and_the_batch_pool_goes_la
 def test_a_batch_is_shared_with_a_tenant_that_is_far_behind_in_arrival():
     queue = filled([Item(payload=None, tenant=tenant) for tenant in "a" * 5000 + "b"], max_rows=4)
     assert [item.tenant for item in queue.take(0)] == ["a", "b", "a", "a"]
+
+
+def test_a_packed_batch_takes_any_lengths_in_their_turn_up_to_its_tokens():
+    items = [Item(payload=None, length=length) for length in (5, 30, 2, 9, 1, 41)]
+    queue = filled(items, max_rows=8, max_tokens=40, is_packed=True)
+    assert [[item.length for item in queue.take(0)] for _ in range(3)] == [[5, 30, 2], [9, 1], [41]]

@@ -163,7 +163,7 @@ async def _run_request(
         num_bytes = sum(len(text) for each in inputs.values() for text in each.flat) if model.takes_text else 0
         return model.prepare(inputs, call)
 
-    if model.takes_text and _is_tiny(call):
+    if model.takes_text and _is_tiny(call, model.max_length):
         items = served.preprocessor.collect_now(prepare)
     else:
         items = await served.preprocessor.collect(call.tenant, prepare)
@@ -212,10 +212,11 @@ async def _run_request(
     return reply
 
 
-def _is_tiny(call: worker_pb2.InferRequest) -> bool:
-    """The charge comes first, because measuring a large request would copy it."""
-    is_short = call.charge <= _MAX_INLINE_BYTES and call.request.inputs[0].shape[0] <= _MAX_INLINE_ITEMS
-    return is_short and call.request.ByteSize() <= _MAX_INLINE_BYTES
+def _is_tiny(call: worker_pb2.InferRequest, max_length: int) -> bool:
+    """Measuring a large request would copy it, so the charge goes first: below its cap, it is size / 4."""
+    rows = call.request.inputs[0].shape[0]
+    is_short = rows <= _MAX_INLINE_ITEMS and call.charge < min(_MAX_INLINE_BYTES // 4, rows * max_length)
+    return is_short and call.ByteSize() <= _MAX_INLINE_BYTES
 
 
 def _add_duration(duration: kserve_pb2.StatisticDuration, seconds: float, count: int = 1) -> None:

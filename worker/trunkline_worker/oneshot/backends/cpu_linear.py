@@ -1,4 +1,4 @@
-"""Runs an encoder's linear layers on the Numba kernels, on a CPU with few cores.
+"""Runs the linear layers of a model that stays on transformers on the Numba kernels, on a CPU with few cores.
 
 torch's threads meet at a barrier after every operation, so all of them stall whenever the router or this process's
 event loop takes a core. The kernels' thread pool does not. The encoder's other operations are left with one torch

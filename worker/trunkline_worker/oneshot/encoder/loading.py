@@ -38,7 +38,7 @@ def load_encoder(folder: Path, loader: Any, context: DeviceContext) -> tuple[Pac
     """
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     try:
-        return _load(folder, config, _TASKS[loader.__name__], context), config
+        return _load(folder, config, loader.__name__, context), config
     except (UnsupportedEncoderError, StartupError) as error:
         if context.quantization:
             problem = f"{folder} cannot run on Trunkline's encoder kernels: {error}"
@@ -47,8 +47,10 @@ def load_encoder(folder: Path, loader: Any, context: DeviceContext) -> tuple[Pac
         return None
 
 
-def _load(folder: Path, hub_config: Any, task: Task, context: DeviceContext) -> PackedEncoder:
+def _load(folder: Path, hub_config: Any, loader: str, context: DeviceContext) -> PackedEncoder:
     config, checkpoint = read_config(hub_config), open_checkpoint(folder)
+    if (task := _TASKS.get(loader)) is None:
+        raise UnsupportedEncoderError(f"it is loaded as {loader}")
     # float16 is eight times finer than bfloat16, and an encoder's norms keep its activations in range.
     precision = Precision(context.dtype or torch.float16, context.quantization)
 
