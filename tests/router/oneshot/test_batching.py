@@ -176,7 +176,7 @@ async def test_long_texts_and_the_right_model_for_each_call(cluster, encoder):
     for options, param in (
         ({"input": ["a " * 31]}, "input[0]"),
         ({"input": [[1]]}, "input"),
-        ({"input": "a", "dimensions": 3}, "dimensions"),
+        ({"input": "a", "dimensions": 25}, "dimensions"),
     ):
         with pytest.raises(openai.BadRequestError) as caught:
             await sdk.embeddings.create(model="tiny", **options)

@@ -75,18 +75,26 @@ def damaged(draw, data):
 def openai_posts(draw):
     extras = {
         "encoding_format": st.just("base64"),
-        "dimensions": st.just(24),
-        "truncate_prompt_tokens": st.just(-1),
+        "truncate_prompt_tokens": st.integers(-1, 33),
+        "truncation_side": st.just("left"),
+        "max_tokens_per_doc": st.integers(0, 40),
+        "instruction": texts,
+        "use_activation": st.booleans(),
         "return_documents": st.booleans(),
         "pool": st.just("batch"),
         "model": st.just(""),
     }
     body = draw(embed_fields | rerank_fields) | draw(st.fixed_dictionaries({}, optional=extras))
     if "texts" in body:
-        body["input"] = body.pop("texts")
-    elif draw(st.booleans()):
-        body["documents"] = [{"text": each} for each in body["documents"]]
-    return "/v1/embeddings" if "input" in body else "/v1/rerank", damaged(draw, with_odd_values(draw, body)), {}
+        path = draw(st.sampled_from(["/v1/embeddings", "/v2/embed", "/classify", "/pooling", "/tokenize"]))
+        body |= {"input": body["texts"], "prompt": body["texts"][0]}
+        body |= draw(
+            st.fixed_dictionaries({}, optional={"dimensions": st.integers(1, 25), "input_type": st.just("query")})
+        )
+    else:
+        path = draw(st.sampled_from(["/v1/rerank", "/v2/rerank", "/score"]))
+        body |= {"queries": body["query"], "documents": [{"text": each} for each in body["documents"]]}
+    return path, damaged(draw, with_odd_values(draw, body)), {}
 
 
 @st.composite
@@ -130,7 +138,8 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     oneshots.save_encoder(folder / "embedder")
     oneshots.save_encoder(folder / "reranker", transformers.AutoModelForSequenceClassification, num_labels=1)
-    paths = {name: folder / name for name in ("embedder", "reranker")}
+    oneshots.save_encoder(folder / "tagger", transformers.AutoModelForTokenClassification)
+    paths = {name: folder / name for name in ("embedder", "reranker", "tagger")}
     for name, kind in ONNX_TYPES.items():
         graph = f"({kind}[B, N] x) => ({kind}[B, N] y) {{ y = Identity(x) }}"
         paths[name] = oneshots.save_onnx(folder / f"{name}.onnx", graph)

@@ -62,16 +62,16 @@ def served(worker):
 
 def gate_preprocessing(cluster, model):
     """Make each item of a request with several texts wait for an event. Returns it, and the items begun so far."""
-    event, begun, prepare = threading.Event(), [], model.backend.prepare
+    event, begun, prepare = threading.Event(), [], model.backend.prepare_call
 
-    def gated(inputs, truncate):
-        for item in prepare(inputs, truncate):
+    def gated(inputs, call):
+        for item in prepare(inputs, call):
             if len(inputs["text"]) > 1:
                 begun.append(item)
                 event.wait()
             yield item
 
-    model.backend.prepare = gated
+    model.backend.prepare_call = gated
     cluster.stack.callback(event.set)
     return event, begun
 
@@ -80,7 +80,7 @@ async def test_a_single_text_does_not_wait_for_another_tenants_batches(cluster, 
     gate, sizes = oneshots.gate(embedder[0])
     cluster.stack.callback(gate.set)
     worker, lengths, run = await oneshots.serve(cluster, embedder), [], embedder[0].backend.run
-    embedder[0].backend.run = lambda payloads: (lengths.append(len(payloads[0][0])), run(payloads))[1]
+    embedder[0].backend.run = lambda payloads: (lengths.append(max(len(row.ids) for row in payloads)), run(payloads))[1]
     large = embed(cluster, "a", ["a"] * 200)
     await until(lambda: sizes)
     small = embed(cluster, "b", ["a long text"])
@@ -143,7 +143,7 @@ async def test_what_the_router_can_tell_is_refused_before_a_worker_sees_it(clust
     for path, body, message in (
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input: expected 1 to 2048"),
         ("/v1/embeddings", {"input": ["a"] * 2048}, "the reply has at least 1638400 bytes"),
-        ("/v1/embeddings", {"input": "a", "dimensions": 3}, "have 200 dimensions"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 201}, "have 200 dimensions"),
         ("/v1/rerank", {"query": "a", "documents": [1] * 2049}, "documents: expected 1 to 2048"),
         ("/v1/rerank", {"query": "漢" * 400, "documents": ["a"] * 1000}, "repeated once for each document"),
         (infer, {"inputs": [texts], "outputs": classes}, "409600 classes"),

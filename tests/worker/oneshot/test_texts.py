@@ -11,19 +11,11 @@ from sentence_transformers.sentence_transformer import modules
 
 from tests.support import oneshots
 from tests.support.checkpoints import edit_config, edit_weights
+from tests.support.saved_models import call, load
 from trunkline_worker.config import StartupError
-from trunkline_worker.oneshot.backend import strings
 
 TEXTS = ["blue mug", "a long text " * 9, "", "Blue " * 99]
 OLDER = {"cls": "cls_token", "mean": "mean_tokens", "lasttoken": "lasttoken"}
-
-
-def run(model, output, **columns):
-    """Run the texts in one padded batch, and return one of the outputs."""
-    items = model.backend.prepare(
-        {name: strings([text.encode() for text in each]) for name, each in columns.items()}, True
-    )
-    return np.concatenate([part[output] for part in model.backend.run([item.payload for item in items])])
 
 
 @pytest.fixture(scope="module")
@@ -54,23 +46,23 @@ def test_values_and_norms_match_whatever_the_neighbours(tmp_path, encoder, caplo
         flags = {f"pooling_mode_{key}": each == mode for each, key in OLDER.items()}
         (tmp_path / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 24, **flags}))
     with caplog.at_level(logging.INFO):
-        (model,) = oneshots.load(tmp_path, max_batch_size=4)
+        model = load(tmp_path)
     expected = SentenceTransformer(str(tmp_path)).encode(TEXTS)
-    np.testing.assert_allclose(run(model, "embedding", text=TEXTS), expected, atol=1e-4)
-    np.testing.assert_allclose(run(model, "embedding", text=TEXTS[:1]), expected[:1], atol=1e-4)
+    np.testing.assert_allclose(call(model, "embedding", text=TEXTS), expected, atol=1e-4)
+    np.testing.assert_allclose(call(model, "embedding", text=TEXTS[:1]), expected[:1], atol=1e-4)
     assert f"pooling {mode}" in caplog.text
 
 
 def test_a_default_prompt_and_a_bare_encoder(tmp_path, encoder):
     save(tmp_path, encoder, prompts={"query": "query: "}, default_prompt_name="query")
     for folder in (tmp_path, encoder):
-        found = run(oneshots.load(folder, max_batch_size=4)[0], "embedding", text=TEXTS)
+        found = call(load(folder), "embedding", text=TEXTS)
         np.testing.assert_allclose(found, SentenceTransformer(str(folder)).encode(TEXTS), atol=1e-4)
 
 
 def test_a_reranker_with_the_default_sigmoid(tmp_path):
     oneshots.save_encoder(tmp_path, transformers.AutoModelForSequenceClassification, num_labels=1)
-    found = run(oneshots.load(tmp_path, max_batch_size=4)[0], "score", query=["mug"] * 4, document=TEXTS)
+    found = call(load(tmp_path), "score", query=["mug"] * 4, document=TEXTS)
     np.testing.assert_allclose(
         found[:, 0], CrossEncoder(str(tmp_path)).predict([("mug", each) for each in TEXTS]), atol=1e-5
     )
