@@ -24,6 +24,7 @@ COMMANDS = {
     "bench embed": ("bench.embed", "Compare an embedding server under load with other servers and an offline loop."),
     "bench fleet": ("bench.fleet", "Simulate a fleet with the real router and scheduler, and modelled step times."),
     "bench router": ("bench.router", "Measure the router's overhead, using fake workers that take no time."),
+    "bench gpu-step": ("bench.gpu_step", "Measure the host's share of a GPU's step, with a driver that does nothing."),
     "bench scheduler": ("bench.scheduler", "Measure the overhead of the scheduler and radix cache, with a fake model."),
     "bench isolation": ("bench.isolation", "Measure what costly requests cost, and how they delay another tenant."),
     "bench chaos": ("bench.chaos", "Check that no answer fails or changes as local workers are killed and frozen."),
