@@ -15,7 +15,7 @@ from tests.support import CACHE_DIR, ROOT
 from tests.support.stand_in.gpu import StandInGpu, driver_of
 from trunkline_kernels.cases import QUANTIZED_CASES
 from trunkline_kernels.cuda.checks import expert_cases
-from trunkline_loadtest.gpu import primitives, report
+from trunkline_loadtest.gpu import primitives, report, serving
 from trunkline_loadtest.gpu.plan import Plan, Sizes, attempt, verdict
 
 pytestmark = pytest.mark.xdist_group("rehearsal")  # Groups start first, and this one is long.
@@ -34,11 +34,17 @@ TINY = Sizes(
     experts_per_token=2,
     expert_size=16,
     vocab_size=200,
-    decode_batch=4,
-    decode_context=48,
-    prefill_tokens=32,
-    prompt_tokens=14,
-    output_tokens=5,
+    decode_batch=2,
+    decode_context=32,
+    full_batch=4,
+    long_context=64,
+    short_chunk=16,
+    product_rows=(1, 16),
+    step_tokens=4,
+    recurrent_head_dim=32,
+    prefill_tokens=16,
+    prompt_tokens=3,
+    output_tokens=4,
     bandwidth_bytes=1 << 16,
     repeats=1,
 )
@@ -47,13 +53,18 @@ TINY = Sizes(
 def run_bare(folder, *arguments):
     """sitecustomize reaches the child processes too."""
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
-    environment = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(":"),
+        "HF_HUB_OFFLINE": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     return subprocess.run(arguments, env=environment, cwd=ROOT, capture_output=True, text=True)
 
 
 def statuses(path):
     sections = json.loads(path.read_text())["sections"]
-    return {name: [finding["status"] for finding in findings] for name, findings in sections.items()}
+    targets = {"met": "target", "missed": "target"}  # Which of the two depends on the machine.
+    return {name: [targets.get(each["status"], each["status"]) for each in found] for name, found in sections.items()}
 
 
 def test_every_section_runs(tmp_path):
@@ -63,10 +74,21 @@ def test_every_section_runs(tmp_path):
     found = statuses(tmp_path / "report.json")
     assert found["primitives"] == ["measured", *["passed"] * 4]
     assert set(found["kernels, torch.bfloat16, head 64"]) == {"passed"}
-    assert found["quantised"] == ["passed"] * (len(QUANTIZED_CASES) + 2) + ["measured"] * 13
-    assert found["experts"] == ["passed"] * len(expert_cases(is_quantized=True)) + ["measured"] * 3
-    assert found["model"][:4] == ["passed", "passed", "measured", "measured"]
-    assert [status in ("met", "missed") for status in found["attention"][1:] + found["model"][4:]] == [True] * 4
+    assert found["quantised"] == ["passed"] * (len(QUANTIZED_CASES) + 2) + ["measured"] * 10
+    assert found["experts"] == ["passed"] * len(expert_cases(is_quantized=True)) + ["measured"] * 4
+    assert found["hybrid"] == ["passed"] * 3 + ["measured"]
+    assert found["model"] == ["passed", *["target"] * 3, "passed", "measured", "measured"]
+    assert found["attention"] == ["measured", "target", "target", *["measured"] * 4]
+    assert found["steps"] == ["measured", "measured", "target", "target", "passed", "target"]
+    assert found["serving"] == ["skipped"] * 2
+
+
+def test_it_serves_through_the_router_where_the_packages_are_present():
+    flags = "--device=cpu", "--kernels=torch", "--threads=1"
+    plan = Plan(driver_of(StandInGpu()), TINY, CACHE_DIR / "kernels", dict(os.environ), flags)
+    served, on_two_gpus = (check(name) for name, check in serving.checks(plan))
+    assert (served.status, on_two_gpus.status) == ("passed", "skipped")
+    assert min(served.values[f"{protocol} with 4"] for protocol in ("gRPC", "HTTP")) > 0
 
 
 def test_the_command_says_when_there_is_no_gpu(tmp_path):
@@ -75,20 +97,32 @@ def test_the_command_says_when_there_is_no_gpu(tmp_path):
     assert "needs a GPU" in result.stderr
 
 
-def test_the_limits_up_to_the_model_add_up_to_less_than_ten_minutes():
-    assert sum(seconds for _, seconds, _ in report.sections(Plan(None, Sizes(rare_head_dims=()), Path()))) < 600
+def passes(name):
+    return verdict(name, True, "")
 
 
-def test_one_failure_does_not_hide_the_rest(tmp_path):
-    findings = [attempt("raises", lambda name: 1 / 0), attempt("next", lambda name: verdict(name, True, ""))]
-    chosen = [("crashes", 60, partial(os._exit, 1)), ("goes on", 60, partial(list, findings))]
+def troubled_checks():
+    return [("first", passes), ("raises", lambda name: 1 / 0), ("crashes", lambda name: os._exit(1)), ("last", passes)]
+
+
+def test_a_crash_costs_only_its_own_check(tmp_path):
+    chosen = [("troubled", 600, troubled_checks), ("no set-up", 600, partial(os._exit, 1))]
     assert not report.run(Plan(None, TINY, tmp_path), tmp_path / "report.json", chosen)
-    assert statuses(tmp_path / "report.json") == {"crashes": ["FAILED"], "goes on": ["FAILED", "passed"]}
+    expected = {"troubled": ["passed", "FAILED", "FAILED", "passed"], "no set-up": ["FAILED"]}
+    assert statuses(tmp_path / "report.json") == expected
+
+
+def test_nothing_starts_that_could_pass_the_deadline(tmp_path):
+    seconds_left = iter([700, 700, 600, 600]).__next__
+    chosen = [("cut short", 600, troubled_checks), ("not started", 600, troubled_checks)]
+    assert report.run(Plan(None, TINY, tmp_path), tmp_path / "report.json", chosen, seconds_left)
+    assert statuses(tmp_path / "report.json") == {"cut short": ["passed", "skipped"], "not started": ["skipped"]}
 
 
 def test_the_probes_notice_a_wrong_layout(tmp_path):
     gpu = StandInGpu(edit=lambda binary: binary.ptx.replace(".trans", "").replace("lg2", "ex2"))
-    assert [each.status for each in primitives.check(Plan(driver_of(gpu), TINY, tmp_path))[1:]] == ["FAILED"] * 4
+    checks = primitives.checks(Plan(driver_of(gpu), TINY, tmp_path))
+    assert [attempt(*each).status for each in checks[1:]] == ["FAILED"] * 4
 
 
 if __name__ == "__main__":

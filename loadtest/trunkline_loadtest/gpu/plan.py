@@ -1,7 +1,7 @@
 """The sizes that the GPU check runs at, its findings, and the timing helpers that its sections share."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from trunkline_kernels.driver import Driver, Gpu
-from trunkline_kernels.operations import AttentionSpec
+from trunkline_kernels.operations import AttentionSpec, Kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +30,32 @@ class Sizes:
     vocab_size: int = 128256
     decode_batch: int = 64
     decode_context: int = 2048
+    full_batch: int = 256
+    long_context: int = 32768  # Also the models' context limit.
+    short_chunk: int = 32
+    product_rows: tuple[int, ...] = (1, 16, 128, 512)
+    step_tokens: int = 2048
+    recurrent_head_dim: int = 128
     prefill_tokens: int = 4096
     prompt_tokens: int = 128
     output_tokens: int = 128
     bandwidth_bytes: int = 2**31
     repeats: int = 50
+
+    def config(self, model_type: str, **changes: object) -> dict[str, Any]:
+        """A config.json of this shape."""
+        return {
+            "model_type": model_type,
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.num_heads * self.head_dim,
+            "intermediate_size": self.intermediate_size,
+            "num_hidden_layers": self.num_layers,
+            "num_attention_heads": self.num_heads,
+            "num_key_value_heads": self.num_kv_heads,
+            "head_dim": self.head_dim,
+            "max_position_embeddings": self.long_context,
+            **changes,
+        }
 
     def attention_spec(self) -> AttentionSpec:
         return AttentionSpec(
@@ -47,14 +68,23 @@ class Plan:
     driver: Driver
     sizes: Sizes
     cache_dir: Path
+    environment: Mapping[str, str] = field(default_factory=dict)  # For the router and worker that it starts.
+    worker_flags: tuple[str, ...] = ("--device=cuda",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     name: str
-    status: Literal["passed", "FAILED", "met", "missed", "measured"]
+    status: Literal["passed", "FAILED", "met", "missed", "measured", "skipped"]
     summary: str
     values: dict[str, Any] = field(default_factory=dict)
+
+
+Check = tuple[str, Callable[[str], Finding]]  # A finding's name, and what makes the finding from it.
+
+
+def measured(name: str, summary: str, **values: Any) -> Finding:
+    return Finding(name=name, status="measured", summary=summary, values=values)
 
 
 def verdict(name: str, passed: bool, summary: str, **values: Any) -> Finding:
@@ -90,6 +120,16 @@ def seconds_each(gpu: Gpu, operation: Callable[[], object], repeats: int) -> flo
         gpu.mark()()
         rounds.append((time.perf_counter() - start) / repeats)
     return min(rounds)
+
+
+def graph_seconds(gpu: Gpu, kernels: Kernels, operation: Callable[[], object], repeats: int) -> float:
+    """The time of an operation in a CUDA graph, as a step runs it. Launching it from Python can take longer."""
+
+    def repeat() -> None:
+        for _ in range(repeats):
+            operation()
+
+    return seconds_each(gpu, kernels.record(repeat), 1) / repeats
 
 
 def measure_bandwidth(gpu: Gpu, sizes: Sizes) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import HALVES, Compiler, Variant
 from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP, Floats, Halves, advance, f32
-from trunkline_loadtest.gpu.plan import Finding, Plan, attempt, verdict
+from trunkline_loadtest.gpu.plan import Check, Finding, Plan, verdict
 
 _TILE_BYTES = 16 * 16 * 2
 
@@ -45,7 +45,7 @@ def probe_lanes(halves: Halves, out: Floats) -> None:
     ptx.store_vector(halves, VECTOR * lane, values)
 
 
-def check(plan: Plan) -> list[Finding]:
+def checks(plan: Plan) -> list[Check]:
     gpu, compiler = plan.driver.open(0), Compiler(plan.cache_dir)
     generator = torch.Generator().manual_seed(0)
 
@@ -76,13 +76,9 @@ def check(plan: Plan) -> list[Finding]:
         return verdict(name, not wrong, f"{wrong} values are wrong", inputs=x.tolist(), outputs=out.tolist())
 
     card = {**asdict(gpu.card), "driver": gpu.driver_version()}
+    summary = ", ".join(f"{key} {value}" for key, value in card.items())
     probes = {"cp.async, ldmatrix and mma": products, "vectors, rounding, shuffles and functions": lanes}
     return [
-        Finding(
-            name="card",
-            status="measured",
-            summary=", ".join(f"{key} {value}" for key, value in card.items()),
-            values=card,
-        ),
-        *(attempt(f"{name}, {dtype}", partial(probe, dtype)) for name, probe in probes.items() for dtype in HALVES),
+        ("card", lambda name: Finding(name=name, status="measured", summary=summary, values=card)),
+        *((f"{name}, {dtype}", partial(probe, dtype)) for name, probe in probes.items() for dtype in HALVES),
     ]

@@ -1,5 +1,7 @@
 """Makes a CPU build of torch act as if it had "cuda:0": real values, with a GPU's rules about where they are."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -36,6 +38,7 @@ class PretendDevice(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits = []
+        self.calls = Counter()  # Of the operations on the device.
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__
@@ -53,6 +56,7 @@ class PretendDevice(TorchFunctionMode):
             is_on_device, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
         if is_on_device and (len(sides) > 1 or makes_the_host_wait(name, tensors)):
             self.waits.append(name)
+        self.calls[name] += is_on_device
         result = function(*args, **kwargs)
         if is_on_device and name != "copy_":
             for leaf in tree_leaves(result):

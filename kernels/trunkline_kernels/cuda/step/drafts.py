@@ -32,14 +32,14 @@ def look_up_drafts(
     tokens = advance(token_table, row * table_width)
     start = last_positions[row] if chunk[2] else positions[first]
 
-    best_length, best_end, end = 0, start, thread + 1
+    best_length, best_end, end = 0, start, i32(thread + 1)
     while num_drafts and end <= start:
         length = 0
         while length < min(end, MAX_NGRAM) and tokens[end - 1 - length] == tokens[start - length]:
             length += 1
         if length >= best_length:
             best_length, best_end = length, end
-        end += ptx.num_threads()
+        end = i32(end + ptx.num_threads())
     longest = block_max(f32(best_length))
     source = i32(block_max(f32(best_end) if f32(best_length) == longest else f32(0)))
 

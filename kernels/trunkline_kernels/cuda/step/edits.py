@@ -10,7 +10,7 @@ import math
 
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
-from trunkline_kernels.cuda.jit.primitives import Floats, Ints, advance, f32
+from trunkline_kernels.cuda.jit.primitives import Floats, Ints, advance, f32, i32
 from trunkline_kernels.step import (
     ALLOWED,
     BAN_WORDS,
@@ -58,12 +58,12 @@ def count_tokens(
         token = thread
         while token < vocab_size:
             counts[token] = 0
-            token += stride
+            token = i32(token + stride)
         ptx.barrier()
         position, own = min(rules[NUM_PROMPT_TOKENS], end), thread
         while own < position:
             counts[tokens[own]] = 1
-            own += stride
+            own = i32(own + stride)
     ptx.barrier()
     while position < end:
         if tokens[position] & stride - 1 == thread:  # One thread owns each count, so no atomics are needed.
@@ -130,7 +130,7 @@ def edit_logits(
         bias = advance(rules, HEADER_WORDS + BIAS_WORDS * entry)
         if low <= bias[0] < high:
             logits[bias[0]] += ptx.float_from_bits(bias[1])
-        entry += stride
+        entry = i32(entry + stride)
     ptx.barrier()
 
     entry = thread
@@ -138,14 +138,14 @@ def edit_logits(
         ban = advance(rules, HEADER_WORDS + BIAS_WORDS * rules[NUM_BIASES] + BAN_WORDS * entry)
         if low <= ban[0] < high and _applies(ban, rules, tokens, position):
             logits[ban[0]] += f32(-math.inf)  # Two threads may do this to one token, with the same result.
-        entry += stride
+        entry = i32(entry + stride)
     ptx.barrier()
 
     has_penalties, allowed, mask_index = rules[HAS_PENALTIES], rules[ALLOWED], mask_indices[own]
     if not has_penalties and not allowed and mask_index < 0:
         return
     mask, first_draft = advance(masks, mask_index * (vocab_size + 31 >> 5)), num_counted[row]
-    token = low + thread
+    token = i32(low + thread)
     while token < high:
         if (allowed and _is_masked(advance(rules, allowed), token)) or (mask_index >= 0 and _is_masked(mask, token)):
             logits[token] += f32(-math.inf)
@@ -156,4 +156,4 @@ def edit_logits(
                 draft += 1
             if count:
                 logits[token] = _penalized(logits[token], count, rules)
-        token += stride
+        token = i32(token + stride)

@@ -19,7 +19,12 @@ from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, Table, ranges
 from trunkline_worker.runtime.window_tables import WindowTables
 
-_PREFIX_PAGES = (15, 63, 255, 1023)  # A page id names its whole prefix. Sequences are sorted by the ids at these places.
+_PREFIX_PAGES = (
+    15,
+    63,
+    255,
+    1023,
+)  # A page id names its whole prefix. Sequences are sorted by the ids at these places.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -226,13 +226,18 @@ class GpuRunner:
         slices, upload = [], self._staging.upload
         for start in range(0, len(places), _SCORED_PER_SLICE):
             indices, cells, num_top, has_rank = zip(*places[start : start + _SCORED_PER_SLICE], strict=True)
-            logits, token_ids = self._compute_logits(upload(indices, torch.int32)), table.take(upload(cells, torch.int64))
+            logits, token_ids = (
+                self._compute_logits(upload(indices, torch.int32)),
+                table.take(upload(cells, torch.int64)),
+            )
             ranks = compute_ranks(logits, token_ids) * upload(has_rank, torch.int32) if any(has_rank) else None
             slices.append(self._score(logits, token_ids, num_top, ranks))
             del logits  # Otherwise it would be held beside the next slice.
         return slices
 
-    def _score(self, logits: Tensor, token_ids: Tensor, num_top: Sequence[int], ranks: Tensor | None = None) -> _Scoring:
+    def _score(
+        self, logits: Tensor, token_ids: Tensor, num_top: Sequence[int], ranks: Tensor | None = None
+    ) -> _Scoring:
         scores, download = compute_scores(self._score_kernel, logits, token_ids, max(num_top)), self._staging.download
         on_host = Scores(download(scores.logprobs), download(scores.top_ids), download(scores.top_logprobs))
         return partial(read_scores, download(token_ids), on_host, num_top, None if ranks is None else download(ranks))
