@@ -18,6 +18,7 @@ from types import FunctionType
 
 from trunkline_kernels.cuda import attention_plan as plan
 from trunkline_kernels.cuda import flash
+from trunkline_kernels.cuda.flash import MAX_LANE_ROWS, MAX_SCORES, MAX_SUMS
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.floats import fma
@@ -28,6 +29,7 @@ from trunkline_kernels.cuda.tiles import fetch_queries, fetch_tile, remainder, r
 
 MERGED_COLUMNS = 4  # By one thread at a time.
 _MERGED_AT_ONCE = 8  # This many splits are read with no branch between them, so that their loads overlap.
+_MERGED_VALUES = MERGED_COLUMNS * _MERGED_AT_ONCE
 _LOG2_E = math.log2(math.e)
 
 
@@ -137,9 +139,9 @@ def _run_task(
         fetch_queries(queries, qkv_heads * head_dim, group, first_row, num_rows, head_dim, warps, block_rows)
         fetch_tile(arriving, cache, start, bounds, shape, is_quantized)
 
-    sums, scores = ptx.registers(flash.MAX_SUMS), ptx.registers(flash.MAX_SCORES)
-    highest, totals = ptx.registers(flash.MAX_LANE_ROWS), ptx.registers(flash.MAX_LANE_ROWS)
-    saved_highest, saved_totals = ptx.registers(flash.MAX_LANE_ROWS), ptx.registers(flash.MAX_LANE_ROWS)
+    sums, scores = ptx.registers(MAX_SUMS), ptx.registers(MAX_SCORES)
+    highest, totals = ptx.registers(MAX_LANE_ROWS), ptx.registers(MAX_LANE_ROWS)
+    saved_highest, saved_totals = ptx.registers(MAX_LANE_ROWS), ptx.registers(MAX_LANE_ROWS)
     flash.reset_statistics(saved_highest, saved_totals)
     has_saved = False
     while True:  # Once for each segment in batch-invariant mode, and otherwise once.
@@ -217,7 +219,7 @@ def merge(
     token, width = ptx.block_x(), i32(num_heads * value_dim)
     first_slot, num_splits = slots[2 * token], slots[2 * token + 1]
     column = i32((ptx.block_y() * ptx.num_threads() + ptx.thread_index()) * MERGED_COLUMNS)
-    sums, loaded = ptx.registers(MERGED_COLUMNS), ptx.registers(MERGED_COLUMNS * _MERGED_AT_ONCE)
+    sums, loaded = ptx.registers(MERGED_COLUMNS), ptx.registers(_MERGED_VALUES)
     new_highest, new_totals = ptx.registers(_MERGED_AT_ONCE), ptx.registers(_MERGED_AT_ONCE)
     while num_splits != 1 and column < width:
         head, highest, total, done = divide(column, value_dim), f32(flash.INITIAL_MAX), f32(0), i32(0)
