@@ -160,17 +160,19 @@ class KVLayer:
 
 @dataclass(frozen=True)
 class Spans:
-    """The lengths of a batch's sequences, kept on the host so that launching attention never waits for the GPU."""
+    """The lengths of a batch's sequences. A recording reads only `starts`, and the batch's `positions`.
+
+    A batch may be padded: with empty sequences, by repeating the last of `starts`, and with tokens after that one.
+    Those are at position 0 of a row that no sequence uses. `sizes` and `lengths` may leave the padding out.
+    """
 
     sizes: tuple[int, ...]  # Each sequence's tokens in the batch.
-    lengths: tuple[
-        int, ...
-    ]  # Each sequence's context length, those tokens included. Recorded kernels read `positions`.
+    lengths: tuple[int, ...]  # Each sequence's context length, those tokens included.
     starts: Tensor  # int32 [sequences + 1]: the running sum of sizes
 
     @cached_property
     def num_decoding(self) -> int:
-        """How many sequences at the start of the batch have one token. They share one decode attention call."""
+        """How many sequences at the start of the batch have one token. The reference attends for them together."""
         return next((index for index, size in enumerate(self.sizes) if size > 1), len(self.sizes))
 
 

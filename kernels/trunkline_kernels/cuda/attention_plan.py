@@ -153,10 +153,10 @@ def _write_tasks(
 
 @helper
 def _clear(table: Ints, first: int, end: int, stride: int) -> None:
-    index = first + ptx.thread_index()
-    while index < end:
-        table[index * stride] = 0
-        index += ptx.num_threads()
+    for step in range(_ceil_div(end - first, ptx.num_threads())):
+        index = first + step * ptx.num_threads() + ptx.thread_index()
+        if index < end:
+            table[index * stride] = 0
 
 
 def plan_attention(

@@ -64,14 +64,11 @@ class PagedAttention:
         num_threads = WARP + ((spec.num_heads + 1) << lane_bits)
         launcher.launch(variant, (count, ceil_div(num_threads, variant.threads), 1), arguments)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        spec: AttentionSpec,
-        batch: ForwardBatch,
-        cache: KVLayer,
-        out: Tensor,
-        max_size: int = UNLIMITED,
+    def attend(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor) -> None:
+        self.attend_up_to(UNLIMITED, qkv, spec, batch, cache, out)
+
+    def attend_up_to(
+        self, max_size: int, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor
     ) -> None:
         """The outputs of a sequence with more than `max_size` tokens are left alone."""
         launcher, variants, count = self._launcher, self._variants, len(qkv)

@@ -99,6 +99,8 @@ def every_variant() -> list[Variant]:
     sets += [attention_variants(torch.bfloat16, size).all() for size in (32, 80, 96, 128, 256, 512)]
     sets += [attention_variants(torch.bfloat16, size, quantized_kv=True).all() for size in (80, 128, 256, 512)]
     sets += [attention_variants(torch.bfloat16, 576, quantized_kv, 512).all() for quantized_kv in (False, True)]
+    invariant = ((64, False, 0), (128, False, 0), (128, True, 0), (256, False, 0), (576, False, 512))
+    sets += [attention_variants(torch.bfloat16, *kind, is_invariant=True).all() for kind in invariant]
     sets.append([soft_cap_variant(dtype) for dtype in HALVES])
     sets += [every_product_variant(), every_recurrent_variant()]
     return list(dict.fromkeys(variant for each in sets for variant in each))
