@@ -1,6 +1,7 @@
 """The operations on an NVIDIA GPU. Each launches its CUDA kernel, or falls back to torch if support.py refuses it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from trunkline_kernels.cuda import sampling, support, variants
 from trunkline_kernels.cuda.jit.primitives import VECTOR
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
-from trunkline_kernels.cuda.paged import PagedAttention
+from trunkline_kernels.cuda.library_attention import ChosenAttention
 from trunkline_kernels.cuda.products import Products
 from trunkline_kernels.cuda.recurrent_calls import RecurrentCalls, recurrent_refusal
 from trunkline_kernels.driver import Gpu
@@ -54,7 +55,7 @@ class CudaKernels:
         self._recurrent = RecurrentCalls(self._launcher)
         self._norm, self._activate = variants.norm_variant(dtype), variants.activate_variant(dtype)
         self._soft_cap = variants.soft_cap_variant(dtype)
-        self._attention: dict[tuple[torch.dtype, int, int], PagedAttention] = {}  # By KV type, head size, latent rank.
+        self._attention: dict[tuple[torch.dtype, int, int], ChosenAttention] = {}  # By KV type, head size, latent rank.
 
     def disable(self, faults: Mapping[str, str]) -> None:
         """Stop using kernels, each for a reason. A name is an operation, or a candidate such as "linear/numba"."""
@@ -91,13 +92,16 @@ class CudaKernels:
     ) -> KVLayer:
         key = dtype, head_dim, latent_rank
         if key not in self._attention and not support.attention_refusal(self.activation_dtype, *key):
-            self._attention[key] = PagedAttention(self._launcher, head_dim, dtype, latent_rank)
+            self._attention[key] = ChosenAttention(self._launcher, head_dim, dtype, latent_rank)
         return self._torch.kv_layer(num_pages, num_kv_heads, head_dim, dtype, latent_rank)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Runs the operations once first: cuBLAS sets itself up on first use, which a capture forbids."""
-        operations()
-        return self._launcher.gpu.capture(operations)
+        with ExitStack() as stack:
+            for attention in self._attention.values():
+                stack.enter_context(attention.recording())
+            operations()
+            return self._launcher.gpu.capture(operations)
 
     def in_order(self, action: Callable[[], object]) -> None:
         action()  # A graph captures torch's launches along with ours.

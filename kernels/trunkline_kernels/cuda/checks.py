@@ -8,6 +8,7 @@ from torch import Tensor
 from trunkline_kernels import cases
 from trunkline_kernels.attention_cases import ATTENTION_CASES, ROTARY_CASES, PagedCase, all_options_case
 from trunkline_kernels.cases import Case, MismatchError, QuantizedCase, SampleCase, Setup
+from trunkline_kernels.context_cases import ContextCase
 from trunkline_kernels.cuda.products import FEW_ROWS
 from trunkline_kernels.cuda.recurrent_calls import recurrent_refusal
 from trunkline_kernels.cuda.support import attention_refusal, store_kv_refusal, width_refusal
@@ -111,6 +112,21 @@ def latent_cases(*, dtype: torch.dtype, kv_dtype: torch.dtype, num_heads: int, h
         heads=num_heads, rank=rank, rope_dim=head_dim - rank, lengths=(1, 18, 40), is_exact=kv_dtype is not dtype
     )
     return [*HEAD_LINEAR_CASES, own]
+
+
+def context_cases(
+    *,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    rank: int,
+    is_invariant: bool,
+) -> list[ContextCase]:
+    """Split and shared contexts in a model's own shape, unless attention will run on the reference anyway."""
+    case = ContextCase(heads=heads, kv_heads=kv_heads, head_dim=head_dim, latent_rank=rank, is_invariant=is_invariant)
+    return [] if attention_refusal(dtype, kv_dtype, head_dim, rank) else [case]
 
 
 def recurrent_cases(shape: RecurrentShape) -> list[RecurrentCase]:

@@ -184,6 +184,15 @@ def _cases(shape: CheckedShape) -> list[Case]:
             head_dim=shape.head_dim,
             rank=shape.latent_rank,
         )
+    cases += checks.context_cases(
+        dtype=shape.dtype,
+        kv_dtype=shape.kv_dtype,
+        heads=shape.num_heads,
+        kv_heads=shape.num_kv_heads,
+        head_dim=shape.head_dim,
+        rank=shape.latent_rank,
+        is_invariant=shape.batch_invariant,
+    )
     for each in shape.recurrent:
         cases += checks.recurrent_cases(each)
     if shape.has_experts:
