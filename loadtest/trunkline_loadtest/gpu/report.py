@@ -1,4 +1,4 @@
-"""Runs each section in a process of its own, most valuable first. A crash or a hang costs only the check that had it."""
+"""Runs each section in a process of its own, most valuable first. A crash or a hang costs only one check."""
 
 import contextlib
 import json
