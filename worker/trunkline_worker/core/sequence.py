@@ -79,6 +79,11 @@ class Sequence:
 
     def accept(self, result: ChunkResult) -> SequenceOutput:
         """Append a chunk's sampled tokens, up to the first stop token or the length limit."""
+        token_ids, logprobs, _, invalid_logits = result
+        goes_on = len(token_ids) == 1 and len(self.token_ids) + 1 < self.max_length and not invalid_logits
+        if goes_on and self.prompt_logprobs is None and token_ids[0] not in self.stop_token_ids:  # Nearly every token.
+            self.token_ids += token_ids
+            return SequenceOutput(self.id, token_ids, logprobs, (), self.num_cached_tokens or 0, None)
         count = 0
         finish = self._cause_of_failure() if result.invalid_logits else None
         while finish is None and count < len(result.token_ids) and len(self.token_ids) < self.max_length:
