@@ -101,7 +101,7 @@ def test_a_steps_launches_do_not_grow_with_the_batch(llama):
     gpu, totals = StandInGpu(DEVICE), []
     with PretendDevice() as device:
         engine = load_on(gpu, llama, **LIMITS | {"max_num_batched_tokens": 8}).engine
-        run(engine, *(sequence([9], 1, **EDITS) for _ in range(2)))
+        run(engine, sequence([9], 1, **EDITS))
         for count in (2, 4):
             gpu.counts.clear()
             device.calls.clear()
@@ -114,19 +114,16 @@ def test_a_steps_launches_do_not_grow_with_the_batch(llama):
 def requests():
     shared = [5, 6, 5, 5, 6, 7] * 3
     return [
-        sequence(shared, 9, logprobs=2, seed=1, **EDITS),
+        sequence(shared, 13, logprobs=2, seed=1, **EDITS),
         sequence(shared + random_tokens(3), 4, logprobs=1),
     ]
 
 
-@pytest.mark.parametrize("family", ["llama", "hybrid", "experts"])
-def test_invariant_bits_with_a_graph_and_overlap_in_every_step(tmp_path, family):
-    model_type, settings = {
-        "llama": ("llama", SHAPE),
-        "hybrid": HYBRID_MODELS["gated DeltaNet"],
-        "experts": ("qwen3_moe", SHAPE | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
-    }[family]
-    folder, gpu = make_checkpoint(tmp_path, model_type, torch.bfloat16, **settings), StandInGpu()
+def test_invariant_bits_with_a_graph_and_overlap_in_every_step(tmp_path):
+    """The model has a recurrent layer, attention and experts. check_rehearsal.py compares the bits of a Llama."""
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    settings = HYBRID_MODELS["gated DeltaNet"][1] | experts | {"shared_expert_intermediate_size": 16}
+    folder, gpu = make_checkpoint(tmp_path, "qwen3_5_moe_text", torch.bfloat16, **settings), StandInGpu()
     engine = load_on(gpu, folder, batch_invariant=True, speculative="ngram", **LIMITS).engine
     always_speculate(engine)
     speculator, engine.scheduler.speculator, alone = engine.scheduler.speculator, None, []

@@ -56,7 +56,7 @@ class PretendDevice(TorchFunctionMode):
             is_on_device, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
         if is_on_device and (len(sides) > 1 or makes_the_host_wait(name, tensors)):
             self.waits.append(name)
-        self.calls[name] += is_on_device
+        self.calls[name] += is_on_device and name != "__get__"
         result = function(*args, **kwargs)
         if is_on_device and name != "copy_":
             for leaf in tree_leaves(result):

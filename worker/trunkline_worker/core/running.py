@@ -133,6 +133,22 @@ class PlanBuilder:
         running.num_tokens += samples
         running.last_step = self._step
 
+    def add_decodes(self, decoding: list[RunningSequence]) -> None:
+        """`add_chunk` for sequences that have one uncomputed token, as far as the budget goes.
+
+        A full batch spends most of its scheduling time here, so the usual case skips all that it does not need.
+        """
+        step, is_plain = self._step, not (self._is_pipeline or self._cache.shape.state_pages)
+        for running in decoding[: self.token_budget]:
+            sequence, end = running.sequence, running.num_tokens
+            is_usual = sequence.num_prompt_tokens < end < sequence.max_length and sequence.grammar is None
+            if not (is_plain and is_usual) or running.table.changed or running.num_unverified:
+                self.add_chunk(running)
+                continue
+            self.chunks.append((running, Chunk(running.row, end - 1, end, None, True)))
+            self.token_budget -= 1
+            running.num_scheduled, running.num_tokens, running.last_step = end, end + 1, step
+
     def remove(self, running: RunningSequence) -> None:
         """Take out a sequence that is being preempted, so that its row and pages can be used in this very step."""
         self.token_budget += sum(chunk.end - chunk.start for each, chunk in self.chunks if each is running)

@@ -172,12 +172,8 @@ class Scheduler:
 
     def _schedule_pool(self, plan: PlanBuilder, pool: Pool, ready: list[RunningSequence], may_admit: bool) -> bool:
         """Add a pool's decodes, then its prefills, then its waiting sequences. Returns whether more may be admitted."""
-        prefills = []
-        for running in ready:
-            if running.is_prefilling:
-                prefills.append(running)
-            elif plan.token_budget > 0:
-                plan.add_chunk(running)
+        prefills = [each for each in ready if each.is_prefilling]
+        plan.add_decodes([each for each in ready if not each.is_prefilling] if prefills else ready)
         # Other tenants get every second step, so that a long prompt does not keep them out for its whole prefill.
         if may_admit and pool.waiting and prefills and prefills[0].last_step == self._step - 1:
             may_admit = self._schedule_waiting(plan, pool, skipped={each.sequence.tenant for each in prefills})
@@ -271,7 +267,8 @@ class Scheduler:
         elif chunk.end >= len(sequence.token_ids):
             output = sequence.accept(result)
             self.totals.generated_tokens += len(output.token_ids)
-            num_computed = min(chunk.end, len(sequence.token_ids) - bool(output.token_ids))  # Less if drafts failed.
+            if output.token_ids:
+                num_computed = len(sequence.token_ids) - 1  # The KV of rejected draft tokens will be overwritten.
             if chunk.num_drafts:
                 self.totals.draft_tokens += chunk.num_drafts
                 self.totals.accepted_draft_tokens += len(output.token_ids) - 1
@@ -281,7 +278,8 @@ class Scheduler:
                 running.awaits_result = False
                 running.num_scheduled = num_computed
                 running.num_tokens = len(sequence.token_ids)
-        sequence.num_ever_computed = max(sequence.num_ever_computed, num_computed)
+        if num_computed > sequence.num_ever_computed:  # `max` is slower, and this runs for every token.
+            sequence.num_ever_computed = num_computed
         self.cache.cache_pages(running.table, num_computed)
         return output
 

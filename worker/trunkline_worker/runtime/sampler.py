@@ -8,6 +8,7 @@ from hashlib import blake2b
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, SamplingBatch, Scores
@@ -17,6 +18,7 @@ from trunkline_worker.core.step import Logprob, Masks, NewSequence, Sampling
 Upload = Callable[[Sequence[float], torch.dtype], Tensor]
 
 _GREEDY_TEMPERATURE = 1e-4
+_NOISE_INPUT = struct.Struct("<qII")
 _RANKED_AT_ONCE = 32  # Rows. Counting takes more memory than their logits.
 # For each value of a mask's byte, what is added to the logits of its eight tokens.
 _BYTE_BIASES = array("f", [0 if byte >> bit & 1 else -math.inf for byte in range(256) for bit in range(8)])
@@ -24,8 +26,15 @@ _BYTE_BIASES = array("f", [0 if byte >> bit & 1 else -math.inf for byte in range
 
 def noise_key(sampling: Sampling, position: int) -> int:
     """The seed of one position's noise. There is no generator state, so any worker in any batch draws the same."""
-    digest = blake2b(struct.pack("<qII", sampling.seed, sampling.choice, position), digest_size=8).digest()
+    digest = blake2b(_NOISE_INPUT.pack(sampling.seed, sampling.choice, position), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def noise_keys(settings: Sequence[Sampling], positions: Sequence[int]) -> NDArray[np.int64]:
+    """`noise_key` for a whole batch, in half the time."""
+    pack, places = _NOISE_INPUT.pack, zip(settings, positions, strict=True)
+    digests = [blake2b(pack(each.seed, each.choice, at), digest_size=8).digest() for each, at in places]
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def sampling_columns(targets: Sequence[tuple[NewSequence, int]]) -> Iterator[Sequence[float]]:

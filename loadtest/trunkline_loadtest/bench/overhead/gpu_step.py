@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trunkline_kernels.driver import Binary, Card, Launch, Memory
+from trunkline_kernels.driver import Argument, Binary, Card, Grid, Launch, Memory
 from trunkline_loadtest.bench.random_models import DTYPE, Server, load_random
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.figures import Figure
@@ -31,9 +31,9 @@ COSTLY_SAMPLING = Sampling(
 )
 _MODEL = {
     "model_type": "llama",
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 64,
+    "vocab_size": 16,
+    "hidden_size": 32,
+    "intermediate_size": 32,
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
     "max_position_embeddings": 32768,
@@ -54,7 +54,11 @@ class _IdleGpu:
         return 0
 
     def load(self, binary: Binary) -> Launch:
-        return lambda *_: None
+        def sample(grid: Grid, threads: int, arguments: Sequence[Argument]) -> None:
+            assert isinstance(tokens := arguments[-1], Tensor)
+            tokens.zero_()
+
+        return sample if binary.entry == "sample" else lambda *_: None
 
     def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         return lambda: None

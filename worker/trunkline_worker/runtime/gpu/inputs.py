@@ -25,6 +25,7 @@ _PREFIX_PAGES = (
     255,
     1023,
 )  # A page id names its whole prefix. Sequences are sorted by the ids at these places.
+_PREFIX_UNIT = 16  # Those places are each the last of this many pages.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class GpuInputs:
         self._state_positions = zeros(num_rows, 2)
         self._has_state = bool(layout.shape.state_pages)
 
-        # The page tables are worked out on the host, and only their changes are uploaded.
+        # Sliding windows' page tables are worked out on the host. Of every table, only the changes are uploaded.
         self._plain = torch.zeros(num_rows, num_pages, dtype=torch.int32)
         self._windows = WindowTables(layout, self._plain, lambda values, dtype: torch.tensor(values, dtype=dtype))
         on_host = {id(table): table for table in (self._plain, *self._windows.by_block)}
@@ -118,7 +119,8 @@ class GpuInputs:
         positions, rows, cells = on_host[: 3 * count].reshape(3, count)[:, :num_real]
         positions[:], rows[:] = ranges(starts, sizes), np.repeat(columns.rows[order], sizes)
         cells[:] = rows * self.token_table.shape[1] + positions
-        on_host[3 * count + 1 :] = np.pad(ends, (0, num_sequences - len(ends)), constant_values=num_real)
+        on_host[3 * count + 1 :] = num_real
+        on_host[3 * count + 1 :][: len(ends)] = ends
         self._staging.fill(self._places, on_host)
 
         places, token_ids = self._places[: 3 * count].view(3, count), self._token_ids[:count]
@@ -135,13 +137,18 @@ class GpuInputs:
         return batch, ends[order.argsort()]
 
     def _update_pages(self, chunk: Chunk, pages: Sequence[int]) -> None:
-        rows = [table[chunk.row] for table in self._host_tables]
-        before = [row.copy() for row in rows]
-        known, self._known_pages[chunk.row] = self._known_pages[chunk.row], pages
+        row, known = chunk.row, self._known_pages[chunk.row]
         start = len(known) if pages[: len(known)] == known else 0  # Comparing is ten times as fast as converting.
-        rows[0][start : len(pages)] = pages[start:]
+        self._known_pages[row] = pages
+        if start < len(pages):
+            self._pages.write(row, start, pages[start:])
+        if not start or len(pages) % _PREFIX_UNIT == 0:
+            self._prefixes[:, row] = [pages[index] if index < len(pages) else 0 for index in _PREFIX_PAGES]
+        if len(self._host_tables) == 1:
+            return
+        plain, *derived = (table[row] for table in self._host_tables)
+        plain[start : len(pages)], before = pages[start:], [each.copy() for each in derived]
         self._windows.update(chunk)
-        for index, (old, new) in enumerate(zip(before, rows, strict=True)):
+        for index, (old, new) in enumerate(zip(before, derived, strict=True), start=1):
             if len(changed := (old != new).nonzero()[0]):
-                self._pages.write(index * len(self._plain) + chunk.row, changed[0], new[changed[0] : changed[-1] + 1])
-        self._prefixes[:, chunk.row] = [pages[index] if index < len(pages) else 0 for index in _PREFIX_PAGES]
+                self._pages.write(index * len(self._plain) + row, changed[0], new[changed[0] : changed[-1] + 1])

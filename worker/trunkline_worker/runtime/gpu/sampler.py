@@ -12,7 +12,7 @@ from trunkline_worker.core.step import Masks, NewSequence, Sampling, StepPlan
 from trunkline_worker.runtime.gpu.inputs import Columns
 from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, Table, ranges
-from trunkline_worker.runtime.sampler import edits_logits, noise_key, sampling_columns
+from trunkline_worker.runtime.sampler import edits_logits, noise_keys, sampling_columns
 
 
 def rules_of(sequence: NewSequence) -> Rules:
@@ -116,8 +116,9 @@ class BatchedSampler:
         lowest, sizes = first_positions - max_rejected, counts + max_rejected
         row_of_key, keys = np.repeat(rows, sizes), np.zeros(sizes.sum(), np.int64)
         is_random = self._settings[0, row_of_key] != 0
-        places = zip(row_of_key[is_random].tolist(), ranges(lowest, sizes)[is_random].tolist(), strict=True)
-        keys[is_random] = [noise_key(self._sampling[row], position) for row, position in places]
+        if is_random.any():
+            settings = [self._sampling[row] for row in row_of_key[is_random].tolist()]
+            keys[is_random] = noise_keys(settings, ranges(lowest, sizes)[is_random].tolist())
         uploaded = self._staging.upload(keys, torch.int64)
         if not max_rejected.any():
             return uploaded
