@@ -27,7 +27,9 @@ def pad_batch(batch: ForwardBatch, num_tokens: int, num_sequences: int) -> Forwa
     assert batch.spans is not None
     positions, rows = (functional.pad(each, (0, num_tokens)) for each in (batch.positions, batch.rows))
     starts = torch.cat([batch.spans.starts, batch.spans.starts[-1:].expand(num_sequences)])
-    return replace(batch, token_ids=positions, positions=positions, rows=rows, spans=replace(batch.spans, starts=starts))
+    return replace(
+        batch, token_ids=positions, positions=positions, rows=rows, spans=replace(batch.spans, starts=starts)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +78,9 @@ class ContextCase:
     def page_table(self, setup: Setup) -> tuple[Tensor, int]:
         """Also returns the number of pages."""
         counts = [-(-end // PAGE_SIZE) for _, _, end in self.step]
-        num_pages = sum(count - shared // PAGE_SIZE for count, (_, _, shared) in zip(counts, self.contexts, strict=True))
+        num_pages = sum(
+            count - shared // PAGE_SIZE for count, (_, _, shared) in zip(counts, self.contexts, strict=True)
+        )
         free, table = setup.normal(num_pages).argsort().int(), torch.zeros(len(counts), max(counts), dtype=torch.int32)
         for row, (count, (_, _, shared)) in enumerate(zip(counts, self.contexts, strict=True)):
             kept = shared // PAGE_SIZE

@@ -1,7 +1,7 @@
 """The compiled kernels, interpreted behind their real launch wrappers, against the reference."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -130,43 +130,6 @@ def test_caps_and_clamps_do_not_hide_an_overflow():
         assert torch.equal(out.isnan(), x.isnan())
 
 
-@pytest.mark.parametrize(("multiprocessors", "merges"), [(1, 0), (132, 1)])
-def test_decode_splits_contexts_only_to_fill_the_chip(multiprocessors, merges):
-    gpu = StandInGpu(card=replace(SMALL_CARD, num_multiprocessors=multiprocessors))
-    compare(make_kernels(gpu), PagedCase(heads=4, kv_heads=4, head_dim=64, lengths=(20, 33, 40)))
-    assert (gpu.counts["decode"], gpu.counts["merge"]) == (1, merges)
-
-
-@dataclass(frozen=True)
-class MixedLengths:
-    """One decode step over pages that are already full."""
-
-    lengths: tuple[int, ...]
-
-    def run(self, setup):
-        kernels, num_pages = setup.kernels, -(-max(self.lengths) // 16)
-        cache = kernels.kv_layer(num_pages, 4, 64, setup.kv_dtype)
-        for pool in (cache.keys, cache.values):
-            pool.copy_(setup.activations(setup.normal(*pool.shape)))
-        page_table = setup.normal(len(self.lengths), num_pages).argsort().int()
-        batch = make_batch(setup, [(row, end - 1, end) for row, end in enumerate(self.lengths)], page_table)
-        qkv = setup.activations(setup.normal(len(self.lengths), 12 * 64))
-        spec = AttentionSpec(num_heads=4, num_kv_heads=4, head_dim=64, scale=0.2)
-        return setup.output_of(lambda out: kernels.attend(qkv, spec, batch, cache, out), len(qkv), 4 * 64)
-
-
-def test_a_long_context_is_split_even_when_the_batch_fills_the_chip():
-    gpu = StandInGpu(card=replace(SMALL_CARD, num_multiprocessors=1))
-    assert compare(make_kernels(gpu), MixedLengths((5, 1024, 1025, 2100))) <= 0.5
-    assert gpu.grids["decode"] == (4, 4, 3)
-
-
-def test_one_sequence_fills_an_h100():
-    gpu = StandInGpu(card=H100)
-    assert compare(make_kernels(gpu), MixedLengths((2040,))) <= 0.5
-    assert gpu.grids["decode"] == (4, 1, 64)
-
-
 def test_a_vocabulary_that_takes_the_largest_block():
     assert compare(make_kernels(StandInGpu()), SampleCase(16_411)) == 0
 
@@ -203,8 +166,8 @@ def test_a_vocabulary_that_takes_the_largest_block():
             MismatchError,
             "times",
         ),
-        ("decode", r"0f3E800000", "0f00000000", all_options_case(64), MismatchError, "times"),  # The sink's weight.
-        ("prefill", r"0f3E800000", "0f00000000", all_options_case(64), MismatchError, "times"),
+        ("merge", r"0f3FB8AA3B", "0f00000000", all_options_case(64), MismatchError, "times"),  # The sink's log2(e).
+        ("prefill", r"0f3FB8AA3B", "0f00000000", all_options_case(64), MismatchError, "times"),
         ("sample", r"(shr\.u64.*), 27;", r"\1, 26;", SampleCase(53), MismatchError, "tokens differ"),
         ("sample", r"0f3F800000", "0f3F000000", SampleCase(53), MismatchError, "tokens differ"),
     ],

@@ -111,7 +111,9 @@ class Planner:
     def _resident_blocks(self, variant: Variant, most: int) -> int:
         """How many blocks the GPU holds at once, if other limits than shared memory allow `most` a multiprocessor."""
         card = self._launcher.gpu.card
-        return card.num_multiprocessors * min(most, card.shared_bytes // (variant.shared_bytes + _RESERVED_SHARED_BYTES))
+        return card.num_multiprocessors * min(
+            most, card.shared_bytes // (variant.shared_bytes + _RESERVED_SHARED_BYTES)
+        )
 
 
 def _most_tiles(num_jobs: int, num_rows: int, tile_rows: int) -> int:

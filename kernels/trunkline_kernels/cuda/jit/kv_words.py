@@ -5,7 +5,17 @@ from typing import Any
 from numba.cuda import cgutils, types
 from numba.cuda.core.errors import RequireLiteralValue
 
-from trunkline_kernels.cuda.jit.primitives import _F32, _FRAGMENT, _I32, _global, _pack, _primitive, _ptx, _slots
+from trunkline_kernels.cuda.jit.primitives import (
+    _F32,
+    _FRAGMENT,
+    _I32,
+    _global,
+    _pack,
+    _primitive,
+    _ptx,
+    _slots,
+    _unpack,
+)
 
 _SIGN_EXTENSIONS = 0x9180, 0xB3A2  # `prmt` selectors that extend a word's low two bytes, or its high two, to 16 bits.
 _NEGATIVE_ZERO = 0x8000  # Adding it changes nothing, and sm_80 can multiply bfloat16 pairs only in an fma.
@@ -58,20 +68,29 @@ def _unit(half: str, is_fp8: bool) -> float:
 
 @_primitive
 def widen_codes(like: Any, words: Any, scale: Any, is_fp8: Any) -> Any:
-    """Return the 16 codes in words[:4] times `scale`, as two fragments. The scale is first rounded to 16 bits."""
+    """Return the 16 codes in words[:4] times `scale`, as two fragments.
+
+    The scale is split into two 16-bit parts. Rounded to one, its error would be the same in all of a key's elements,
+    and would add up in the key's scores.
+    """
     if not isinstance(is_fp8, types.BooleanLiteral):
         raise RequireLiteralValue("the kind of code must be a literal")
-    kind = like.dtype.name, is_fp8.literal_value
+    half = like.dtype.name
+    kind = half, is_fp8.literal_value
 
     def emit(builder: Any, _like: Any, source: Any, factor: Any, _is_fp8: Any) -> Any:
         factor = builder.fmul(factor, _F32(_unit(*kind)))
-        factors, pairs = _pack(builder, like, factor, factor), []
+        high = _pack(builder, like, factor, factor)
+        rest = builder.fsub(factor, _unpack(builder, half, high)[0])
+        low, pairs = _pack(builder, like, rest, rest), []
         for slot in _slots(builder, source, 4):
             word = builder.bitcast(builder.load(slot), _I32)
             for selector in _SIGN_EXTENSIONS:
                 (codes,) = _ptx(builder, f"prmt.b32 $0, $1, 0, {selector};", [_I32], [word], pure=True)
                 values = _exact_values(builder, *kind, codes)
-                pairs.append(_fma(builder, like.dtype.name, values, factors, _twice(_NEGATIVE_ZERO)))
+                pairs.append(
+                    _fma(builder, half, values, high, _fma(builder, half, values, low, _twice(_NEGATIVE_ZERO)))
+                )
         return cgutils.pack_array(builder, [cgutils.pack_array(builder, pairs[i : i + 4]) for i in (0, 4)])
 
     return types.UniTuple(_FRAGMENT, 2)(like, words, types.float32, is_fp8), emit
