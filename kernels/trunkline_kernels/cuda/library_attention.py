@@ -6,7 +6,7 @@ host, so it never happens in a CUDA graph. It has no sinks, and takes no 8-bit o
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 
 import torch
@@ -61,8 +61,15 @@ class PrefillProblem:
 
     def candidates(self, launcher: Launcher) -> list[Candidate]:
         paged = PagedAttention(launcher, self.head_dim, launcher.dtype, latent_rank=0)
+
+        def as_a_later_layer(
+            qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor, *_: object
+        ) -> None:
+            """A step plans once for all its layers, so only the first run should pay for that."""
+            paged.attend(qkv, replace(spec), batch, cache, out)
+
         return [
-            Candidate(name="numba", run=lambda *arguments: paged.attend(*arguments[:-2]), is_invariant=True),
+            Candidate(name="numba", run=as_a_later_layer, is_invariant=True),
             Candidate(name="flash", run=_attend_with_flash, can_capture=False),
         ]
 
