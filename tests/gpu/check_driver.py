@@ -4,6 +4,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from tests.support.stand_in.device import PretendDevice
+from trunkline_kernels.driver import TorchGpu
 
 SCRIPT = """
 import torch
@@ -23,6 +29,16 @@ for attempt in (
     except DriverError as error:
         print(error)
 """
+
+
+def test_a_card_opens_with_the_properties_of_torch_2_6(monkeypatch):
+    properties = SimpleNamespace(name="L4", major=8, minor=9, multi_processor_count=58, uuid="0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    with PretendDevice():
+        assert TorchGpu(0).card.shared_bytes == 100 * 1024
+        properties.shared_memory_per_multiprocessor = 5
+        assert TorchGpu(0).card.shared_bytes == 5
 
 
 def test_arguments_streams_and_errors_cross_the_boundary(tmp_path):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn import functional
 
 from tests.support import CACHE_DIR
 from tests.support.ptx.machine import Order
@@ -13,7 +14,15 @@ from tests.support.stand_in.gpu import StandInGpu
 from trunkline_kernels.cases import MismatchError, Setup
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare
-from trunkline_kernels.recurrent_cases import DELTA_NET, MAMBA, RECURRENT_CASES, RecurrentCase, RecurrentReplayCase
+from trunkline_kernels.operations import Spans
+from trunkline_kernels.recurrent_cases import (
+    DELTA_NET,
+    MAMBA,
+    RECURRENT_CASES,
+    RecurrentCase,
+    RecurrentReplayCase,
+    make_recurrent_batch,
+)
 from trunkline_kernels.reference import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
@@ -65,6 +74,22 @@ def test_a_graph_is_captured_on_the_device():
     with PretendDevice():
         assert compare(make_kernels(gpu), RecurrentReplayCase(MAMBA)) <= 0.13
     assert (gpu.counts["captures"], gpu.counts["replays"], gpu.counts["scan"]) == (1, 3, 4)
+
+
+def test_empty_sequences_and_padding_tokens_change_nothing():
+    case, outputs = RecurrentCase(DELTA_NET), []
+    for num_padding in (0, 3):
+        setup = make_setup()
+        spec, (memory, cache), x = case.layer(setup), case.memory(setup), setup.activations(setup.normal(13, 118))
+        batch = make_recurrent_batch(setup, case.passes[0])
+        positions, rows = (functional.pad(each, (0, num_padding)) for each in (batch.positions, batch.rows))
+        spans = Spans((), (), functional.pad(batch.spans.starts, (0, num_padding), value=10))
+        out = x.new_empty(len(rows), DELTA_NET.value_size)
+        setup.kernels.recur(
+            x[: len(rows)], spec, replace(batch, positions=positions, rows=rows, spans=spans), cache, out
+        )
+        outputs.append((out[:10], memory, cache.pending))
+    torch.testing.assert_close(*outputs, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

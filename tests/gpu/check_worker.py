@@ -97,7 +97,7 @@ def test_a_model_gives_the_references_tokens_with_graphs_and_overlap(qwen, check
     assert device.waits == []
     assert gpu.counts["waits"] == len(steps) - 1
     assert gpu.most_marks_ahead == 2
-    assert gpu.counts["replays"] >= 10
+    assert gpu.counts["replays"] == gpu.counts["waits"]
     assert all(gpu.counts[variant.kernel.__name__] for variant in model_variants(torch.float16, 64))
 
 

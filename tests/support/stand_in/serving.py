@@ -1,18 +1,29 @@
 """Loads and drives a worker's engine on the stand-in GPU."""
 
+from unittest.mock import patch
+
 import torch
 
 from tests.support import CACHE_DIR
 from tests.support.engines import random_tokens, sequence
 from tests.support.stand_in.gpu import driver_of
 from trunkline_worker.config import EngineConfig
+from trunkline_worker.startup import rank
 from trunkline_worker.startup.engine import load_model
 
 
 def load_on(gpu, model, cache_dir=CACHE_DIR, **options):
-    """A self-check, if one is due, gets a copy of `gpu` in its own process."""
+    """A self-check, if one is due, gets a copy of `gpu` in its own process.
+
+    Each graph costs an interpreted pass, so there are only two: for a full decode batch, and for the largest step.
+    """
     defaults = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 96, "threads": 1}
-    return load_model(EngineConfig(str(model), cache_dir, **defaults | options), driver_of(gpu))
+    with patch.object(rank, "bucket_sizes", _two_buckets):
+        return load_model(EngineConfig(str(model), cache_dir, **defaults | options), driver_of(gpu))
+
+
+def _two_buckets(limits):
+    return {min(limits.max_num_seqs, limits.max_num_batched_tokens), limits.max_num_batched_tokens}
 
 
 def requests():

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,9 +14,12 @@ from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import SMALL_CARD, StandInGpu
 from tests.support.stand_in.serving import load_on, logprobs_of, requests
 from trunkline_kernels.driver import Memory
+from trunkline_kernels.reference import TorchKernels
 from trunkline_worker.config import ProcessSlot, StartupError
+from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.core.sequence import FinishReason
 from trunkline_worker.core.speed import calibrate
+from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.gpu.staging import Staging
 
 PAGE_BYTES = 2 * 2 * 16 * 2 * 12 * 4  # Layers, keys and values, tokens, heads, head size, float32.
@@ -122,6 +126,24 @@ def test_the_kv_cache_gets_what_the_measured_peak_leaves(tiny, caplog, free_page
     model = load_on(gpu_with(free_pages), tiny, kernels="torch", max_num_seqs=100, **options)
     assert model.engine.scheduler.cache.num_pages == expected
     assert ("is free" in caplog.text) == (free_pages < 1000)
+
+
+def test_the_context_and_the_graphs_count_against_the_kv_cache(tiny, monkeypatch):
+    def reading(outside, held):
+        pages = {"total": 1000, "free": 1000 - outside - held, "held": held, "peak": 480}
+        return Memory(**{name: count * PAGE_BYTES for name, count in pages.items()})
+
+    monkeypatch.setattr(TorchKernels, "can_capture", True)
+    # A graph adds 2 pages outside the allocator and 30 to its pool. There are seven, and the one that is measured.
+    gpu = StandInGpu(memories=[*[reading(10, 400)] * 3, reading(12, 430)])
+    model = load_on(gpu, tiny, kernels="torch", max_num_seqs=100)
+    assert model.engine.scheduler.cache.num_pages == 900 - 480 - 10 - 30 - 8 * 2
+
+
+def test_padding_wastes_little_of_a_graph():
+    sizes = bucket_sizes(SchedulerConfig(max_num_seqs=256, max_num_batched_tokens=2048))
+    assert (sizes[:5], sizes[-1]) == ([1, 2, 4, 8, 16], 1024)
+    assert all(larger <= 1.125 * smaller for smaller, larger in pairwise(sizes) if smaller >= 64)
 
 
 def test_a_context_that_will_not_fit_is_told_what_will(tiny):

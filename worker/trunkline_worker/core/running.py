@@ -37,9 +37,10 @@ class RunningSequence:
 
     def has_work(self) -> bool:
         """Whether it has a position to compute now. The last token of an output never goes through the model."""
-        sequence = self.sequence
-        last = max(sequence.max_length - 1, sequence.num_prompt_tokens)
-        return not self.awaits_result and self.num_scheduled < min(self.num_tokens, last) and not self.awaits_mask
+        sequence, position = self.sequence, self.num_scheduled
+        if self.awaits_result or position >= self.num_tokens or (sequence.grammar is not None and self.awaits_mask):
+            return False
+        return position < sequence.max_length - 1 or position < sequence.num_prompt_tokens
 
     def assume_accepted(self, num_drafts: int) -> None:
         """Plan on as if these draft tokens will be accepted, so that the next chunk need not wait for the result."""

@@ -128,9 +128,9 @@ class Scheduler:
 
     def update(self, result: StepResult) -> list[SequenceOutput]:
         """Apply the result of the oldest plan in flight, and release the sequences that it finished."""
-        outputs = []
+        outputs, current = [], set(self.running.values())
         for (running, chunk), chunk_result in zip(self._in_flight.popleft(), result.chunks, strict=True):
-            if self._is_running(running) and (output := self._update_sequence(running, chunk, chunk_result)):
+            if running in current and (output := self._update_sequence(running, chunk, chunk_result)):
                 outputs.append(output)
                 if output.finish is not None:
                     self._release(running)
@@ -189,7 +189,12 @@ class Scheduler:
         if not may_preempt and not (plan.token_budget and self._free_rows):
             return False
         # A batch-priority sequence may stall at any time, so an interactive one never waits for its pages.
-        producers = [each for each in self.running.values() if is_batch or not each.sequence.is_batch]
+        producers = [
+            each
+            for each in self.running.values()
+            if len(each.sequence.token_ids) >= each.table.last_node.end * page_size + page_size
+            and (is_batch or not each.sequence.is_batch)
+        ]
         being_computed = {page for each in producers for page in each.next_uncached_page(page_size)}
         for sequence in pool.candidates(self._count_cached_pages, skipped):
             hashes = sequence.hashes(page_size)
@@ -264,17 +269,17 @@ class Scheduler:
             running.has_late_mask = running.awaits_result = False
             running.num_tokens = len(sequence.token_ids)
             running.num_scheduled = num_computed = running.num_tokens - 1
-        elif chunk.end >= len(sequence.token_ids):
+        elif num_computed >= len(sequence.token_ids):
             output = sequence.accept(result)
-            self.totals.generated_tokens += len(output.token_ids)
-            if output.token_ids:
+            self.totals.generated_tokens += (count := len(output.token_ids))
+            if count:
                 num_computed = len(sequence.token_ids) - 1  # The KV of rejected draft tokens will be overwritten.
-            if chunk.num_drafts:
-                self.totals.draft_tokens += chunk.num_drafts
-                self.totals.accepted_draft_tokens += len(output.token_ids) - 1
-            if chunk.num_drafts and not chunk.tail_token_ids:
-                running.correct(chunk.num_drafts, len(output.token_ids) - 1)
-            elif chunk.num_drafts or num_computed == running.num_scheduled:  # No later chunk is in flight.
+            if num_drafts := chunk.num_drafts:
+                self.totals.draft_tokens += num_drafts
+                self.totals.accepted_draft_tokens += count - 1
+            if num_drafts and not chunk.tail_token_ids:
+                running.correct(num_drafts, count - 1)
+            elif num_drafts or num_computed == running.num_scheduled:  # No later chunk is in flight.
                 running.awaits_result = False
                 running.num_scheduled = num_computed
                 running.num_tokens = len(sequence.token_ids)

@@ -5,6 +5,8 @@ A step's chunks are handled as NumPy columns, because a Python loop over 256 of 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, Table, ranges
 from trunkline_worker.runtime.window_tables import WindowTables
 
+_NUMBERS = attrgetter("row", "start", "end", "samples", "num_drafts", "max_rejected")
 _PREFIX_PAGES = (
     15,
     63,
@@ -40,9 +43,8 @@ class Columns:
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> "Columns":
-        fields = dict(zip(Chunk._fields, zip(*chunks, strict=True), strict=True))
-        names = "row", "start", "end", "samples", "num_drafts", "max_rejected"
-        rows, starts, ends, samples, num_drafts, max_rejected = np.array([fields[name] for name in names], np.int64)
+        numbers = np.fromiter(chain.from_iterable(map(_NUMBERS, chunks)), np.int64, 6 * len(chunks))
+        rows, starts, ends, samples, num_drafts, max_rejected = numbers.reshape(-1, 6).T
         return cls(
             rows=rows, starts=starts, sizes=ends - starts, num_sampled=samples + num_drafts, max_rejected=max_rejected
         )

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +17,24 @@ _ALIGNMENT = 16
 Values = Sequence[float] | NDArray[np.integer]
 
 
+class _Block:
+    """Keeps a view for each type, in torch and in NumPy. Making them takes longer than filling them."""
+
+    def __init__(self, gpu: Gpu, num_bytes: int) -> None:
+        self.num_bytes = num_bytes
+        memory = gpu.pinned(num_bytes)
+        views = [memory.view(dtype) for dtype in (torch.uint8, torch.int32, torch.int64, torch.float32)]
+        self.views: dict[torch.dtype, tuple[Tensor, NDArray[Any]]] = {
+            each.dtype: (each, each.numpy()) for each in views
+        }
+
+
 class Staging:
     """One buffer for each step in flight. A buffer is reused only after its step has been waited for."""
 
     def __init__(self, gpu: Gpu, depth: int) -> None:
         self._gpu = gpu
-        self._buffers = deque([gpu.pinned(_BLOCK_BYTES)] for _ in range(depth))
+        self._buffers = deque([_Block(gpu, _BLOCK_BYTES)] for _ in range(depth))
         self._used = 0
 
     def begin_step(self) -> None:
@@ -31,26 +44,33 @@ class Staging:
 
     def upload(self, values: Values, dtype: torch.dtype) -> Tensor:
         target = torch.empty(len(values), dtype=dtype, device=self._gpu.device)
-        self.fill(target, values)
+        self._gpu.copy(self._pin(values, dtype), target)
         return target
 
     def fill(self, target: Tensor, values: Values) -> None:
         """Set the start of a vector on the device."""
-        source = self._take(len(values), target.dtype)
-        source.numpy()[:] = values
-        self._gpu.copy(source, target[: len(values)])
+        self._gpu.copy(self._pin(values, target.dtype), target[: len(values)])
 
     def download(self, source: Tensor) -> Tensor:
         """A tensor on the host that holds the values once this step has been waited for."""
-        target = self._take(source.numel(), source.dtype).view(source.shape)
+        span = self._reserve(source.numel(), source.dtype)
+        target = self._buffers[0][-1].views[source.dtype][0][span].view(source.shape)
         self._gpu.copy(source, target)
         return target
 
-    def _take(self, count: int, dtype: torch.dtype) -> Tensor:
+    def _pin(self, values: Values, dtype: torch.dtype) -> Tensor:
+        span = self._reserve(len(values), dtype)
+        tensor, array = self._buffers[0][-1].views[dtype]
+        array[span] = values
+        return tensor[span]
+
+    def _reserve(self, count: int, dtype: torch.dtype) -> slice:
+        """Return the place of that many elements in the step's last block."""
         blocks, size = self._buffers[0], count * dtype.itemsize
-        if self._used + size > len(blocks[-1]):
-            blocks.append(self._gpu.pinned(2 * max(size, len(blocks[-1]))))
+        size += -size % _ALIGNMENT
+        if self._used + size > blocks[-1].num_bytes:
+            blocks.append(_Block(self._gpu, 2 * max(size, blocks[-1].num_bytes)))
             self._used = 0
-        start = self._used
-        self._used += size + -size % _ALIGNMENT
-        return blocks[-1][start : start + size].view(dtype)
+        start = self._used // dtype.itemsize
+        self._used += size
+        return slice(start, start + count)
