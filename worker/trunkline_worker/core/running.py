@@ -37,9 +37,10 @@ class RunningSequence:
 
     def has_work(self) -> bool:
         """Whether it has a position to compute now. The last token of an output never goes through the model."""
-        sequence = self.sequence
-        last = max(sequence.max_length - 1, sequence.num_prompt_tokens)
-        return not self.awaits_result and self.num_scheduled < min(self.num_tokens, last) and not self.awaits_mask
+        sequence, position = self.sequence, self.num_scheduled
+        if self.awaits_result or position >= self.num_tokens or (sequence.grammar is not None and self.awaits_mask):
+            return False
+        return position < sequence.max_length - 1 or position < sequence.num_prompt_tokens
 
     def assume_accepted(self, num_drafts: int) -> None:
         """Plan on as if these draft tokens will be accepted, so that the next chunk need not wait for the result."""
@@ -132,6 +133,22 @@ class PlanBuilder:
         running.num_scheduled = end
         running.num_tokens += samples
         running.last_step = self._step
+
+    def add_decodes(self, decoding: list[RunningSequence]) -> None:
+        """`add_chunk` for sequences that have one uncomputed token, as far as the budget goes.
+
+        A full batch spends most of its scheduling time here, so the usual case skips all that it does not need.
+        """
+        step, is_plain = self._step, not (self._is_pipeline or self._cache.shape.state_pages)
+        for running in decoding[: self.token_budget]:
+            sequence, end = running.sequence, running.num_tokens
+            is_usual = sequence.num_prompt_tokens < end < sequence.max_length and sequence.grammar is None
+            if not (is_plain and is_usual) or running.table.changed or running.num_unverified:
+                self.add_chunk(running)
+                continue
+            self.chunks.append((running, Chunk(running.row, end - 1, end, None, True)))
+            self.token_budget -= 1
+            running.num_scheduled, running.num_tokens, running.last_step = end, end + 1, step
 
     def remove(self, running: RunningSequence) -> None:
         """Take out a sequence that is being preempted, so that its row and pages can be used in this very step."""
