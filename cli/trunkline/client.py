@@ -111,15 +111,8 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[TextOptions],
     ) -> pb.RerankResponse:
-        request = text_request(
-            pb.RerankRequest,
-            options,
-            model=model,
-            query=query,
-            documents=listed(documents),
-            top_n=top_n,
-            truncate=truncate,
-        )
+        fields = {"query": query, "documents": listed(documents), "top_n": top_n}
+        request = text_request(pb.RerankRequest, options, model=model, truncate=truncate, **fields)
         with _typed_errors():
             return self._stub.Rerank(request, timeout=timeout, metadata=self._metadata)
 
@@ -133,14 +126,8 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[TextOptions],
     ) -> pb.ScoreResponse:
-        request = text_request(
-            pb.ScoreRequest,
-            options,
-            model=model,
-            queries=listed(queries),
-            documents=listed(documents),
-            truncate=truncate,
-        )
+        fields = {"queries": listed(queries), "documents": listed(documents)}
+        request = text_request(pb.ScoreRequest, options, model=model, truncate=truncate, **fields)
         with _typed_errors():
             return self._stub.Score(request, timeout=timeout, metadata=self._metadata)
 
@@ -154,14 +141,8 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[TextOptions],
     ) -> pb.ClassifyResponse:
-        request = text_request(
-            pb.ClassifyRequest,
-            options,
-            model=model,
-            texts=listed(texts),
-            token_probabilities=token_probabilities,
-            truncate=truncate,
-        )
+        fields = {"texts": listed(texts), "token_probabilities": token_probabilities}
+        request = text_request(pb.ClassifyRequest, options, model=model, truncate=truncate, **fields)
         with _typed_errors():
             return self._stub.Classify(request, timeout=timeout, metadata=self._metadata)
 
@@ -245,15 +226,8 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[TextOptions],
     ) -> pb.RerankResponse:
-        request = text_request(
-            pb.RerankRequest,
-            options,
-            model=model,
-            query=query,
-            documents=listed(documents),
-            top_n=top_n,
-            truncate=truncate,
-        )
+        fields = {"query": query, "documents": listed(documents), "top_n": top_n}
+        request = text_request(pb.RerankRequest, options, model=model, truncate=truncate, **fields)
         with _typed_errors():
             return cast(pb.RerankResponse, await self._stub.Rerank(request, timeout=timeout, metadata=self._metadata))
 
@@ -267,14 +241,8 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[TextOptions],
     ) -> pb.ScoreResponse:
-        request = text_request(
-            pb.ScoreRequest,
-            options,
-            model=model,
-            queries=listed(queries),
-            documents=listed(documents),
-            truncate=truncate,
-        )
+        fields = {"queries": listed(queries), "documents": listed(documents)}
+        request = text_request(pb.ScoreRequest, options, model=model, truncate=truncate, **fields)
         with _typed_errors():
             return cast(pb.ScoreResponse, await self._stub.Score(request, timeout=timeout, metadata=self._metadata))
 
@@ -288,14 +256,8 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[TextOptions],
     ) -> pb.ClassifyResponse:
-        request = text_request(
-            pb.ClassifyRequest,
-            options,
-            model=model,
-            texts=listed(texts),
-            token_probabilities=token_probabilities,
-            truncate=truncate,
-        )
+        fields = {"texts": listed(texts), "token_probabilities": token_probabilities}
+        request = text_request(pb.ClassifyRequest, options, model=model, truncate=truncate, **fields)
         with _typed_errors():
             return cast(
                 pb.ClassifyResponse, await self._stub.Classify(request, timeout=timeout, metadata=self._metadata)
