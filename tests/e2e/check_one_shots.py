@@ -21,6 +21,7 @@ from tests.support.oneshots import image_bytes, outputs_of, request
 from tests.support.processes import output_of, running, serving
 from trunkline import Client
 from trunkline_protos.kserve.kserve_pb2_grpc import GRPCInferenceServiceStub
+from trunkline_worker.oneshot.backend import strings
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 RERANKER, RESNET = "cross-encoder/ms-marco-MiniLM-L6-v2", "microsoft/resnet-50"
@@ -43,7 +44,7 @@ def server(tmp_path_factory):
     (root / "squares/config.pbtxt").write_text(CONFIG)
     (root / "squares/labels.txt").write_bytes(b"\xef\xbb\xbffirst\r\nmiddle\r\nlast\r\n")
     models = MINILM, MINILM_ONNX, RERANKER, SENTIMENT, RESNET, make_checkpoint(tmp_path_factory.mktemp("tiny"))
-    with serving(*models, "--model-repository", root) as server:
+    with serving(*models, "--model-repository", root, "--dtype", "float32") as server:
         yield server
 
 
@@ -83,6 +84,14 @@ def test_embeddings_through_the_openai_sdk(server, reference, encoding):
     assert reply.usage.prompt_tokens == reference.preprocess(texts)["attention_mask"].sum()
     alone = sdk.embeddings.create(model=MINILM, input=texts[3]).data[0].embedding
     np.testing.assert_allclose(alone, reply.data[3].embedding, atol=2e-6)
+
+
+def test_the_default_precision_keeps_the_cosine_and_the_bits_of_a_text(reference):
+    (model,) = oneshots.load(MINILM, max_batch_size=8)
+    rows = [item.payload for item in model.backend.prepare({"text": strings([*map(str.encode, TEXTS)])}, False)]
+    found = np.vstack([each["embedding"] for each in model.backend.run(rows)])
+    assert (found * reference.encode(TEXTS)).sum(axis=1).min() > 0.9995
+    np.testing.assert_array_equal(np.vstack([model.backend.run([row])[0]["embedding"] for row in rows]), found)
 
 
 def test_the_onnx_export_gives_the_same_means(server, library, reference):
@@ -150,8 +159,10 @@ def test_tritonclient(server, protocol):
 
 
 def test_the_benchmark_runs(server):
-    table = output_of("bench", "embed", server.address, "--model", MINILM, "--seconds", 0.2, "--repeat", 1)
+    flags = "--seconds", 0.1, "--repeat", 1, "--tokens", 16
+    table = output_of("bench", "embed", server.address, "--model", MINILM, *flags)
     assert "throughput over that of offline loop" in table
+    assert "ONNX Runtime" in table
 
 
 async def test_a_killed_worker_loses_no_request(tmp_path):

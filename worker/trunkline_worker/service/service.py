@@ -117,10 +117,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         except errors.TrunklineError as error:
             return worker_pb2.InferResponse(error=errors.to_proto(error))
 
-    async def InferStream(
-        self, request_iterator: AsyncIterator[worker_pb2.InferStreamRequest], context: _Context
-    ) -> None:  # type: ignore[override]
-        await serve_infer_stream(request_iterator, partial(self.Infer, context=context), context.write)
+    async def InferStream(self, messages: AsyncIterator[worker_pb2.InferStreamRequest], context: _Context) -> None:  # type: ignore[override]
+        await serve_infer_stream(messages, partial(self.Infer, context=context), context.write)
 
     async def Statistics(
         self, request: kserve_pb2.ModelStatisticsRequest, context: _Context

@@ -72,6 +72,7 @@ class InstantWorker(worker_pb2_grpc.WorkerServiceServicer):
         raise AssertionError
 
     Statistics = ReadMetrics = Infer
+    InferStream: Any = Infer
 
     async def _read(self, messages: AsyncIterator[worker_pb2.RouterMessage]) -> None:
         async for message in messages:
