@@ -76,7 +76,7 @@ class Encoder:
             _load_layer(config, layer, weights, attention(layer.reach, layer.rope_theta)) for layer in config.layers
         ]
         head = {Task.SEQUENCE: config.sequence_head, Task.TOKENS: config.token_head}.get(task)
-        self._head = head and _Head(head, weights, width, num_labels, is_per_token=task is Task.TOKENS)
+        self._head = _Head(head, weights, width, num_labels, is_per_token=task is Task.TOKENS) if head else None
 
     def forward(self, kernels: EncoderKernels, buffers: Buffers, count: int) -> None:
         """Compute the states of `count` tokens from their inputs. It only calls kernels, so it can be recorded."""
