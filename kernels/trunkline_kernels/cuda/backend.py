@@ -1,6 +1,8 @@
 """The operations on an NVIDIA GPU. Each launches its CUDA kernel, or falls back to torch if support.py refuses it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,9 +11,10 @@ from torch import Tensor
 from trunkline_kernels.cuda import sampling, support, variants
 from trunkline_kernels.cuda.jit.primitives import VECTOR
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
-from trunkline_kernels.cuda.paged import PagedAttention
+from trunkline_kernels.cuda.library_attention import ChosenAttention
 from trunkline_kernels.cuda.products import Products
 from trunkline_kernels.cuda.recurrent_calls import RecurrentCalls, recurrent_refusal
+from trunkline_kernels.cuda.step.calls import CudaStepKernels
 from trunkline_kernels.driver import Gpu
 from trunkline_kernels.fallback import Fallback
 from trunkline_kernels.operations import (
@@ -29,9 +32,11 @@ from trunkline_kernels.operations import (
 from trunkline_kernels.quantized import Quantized
 from trunkline_kernels.recurrent import Recurrence, StateLayer
 from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.step import StepKernels
 
 # The reference operations that never wait for the GPU, and whose shapes depend only on the batch size.
 _CAPTURABLE_FALLBACKS = {"activate", "gate", "norm", "norm_columns", "sample", "soft_cap", "store_kv", "store_latent"}
+_CAPTURABLE_FALLBACKS |= {"step_kernels"}  # They run outside the graphs.
 
 
 class CudaKernels:
@@ -41,19 +46,32 @@ class CudaKernels:
     A kernel is loaded when the first matrix or KV layer that needs it is made, or for experts in the warm-up.
     """
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path) -> None:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path, *, batch_invariant: bool = False) -> None:
         if reason := support.dtype_refusal(dtype):
             raise ValueError(reason)
         self.name = f"numba (sm_{gpu.card.architecture})"
         self.device, self.activation_dtype = gpu.device, dtype
         self._torch, self._fallback = TorchKernels(gpu.device, dtype), Fallback(self.in_order)
-        self._launcher = Launcher(gpu, dtype, cache_dir)
-        self._products = Products(self._launcher, self._torch, self._fallback, self.activate)
+        self._launcher = Launcher(gpu, dtype, cache_dir, batch_invariant=batch_invariant)
+        self.faults: dict[str, str] = {}  # What `disable` was given.
+        self._products = Products(self._launcher, self._torch, self._fallback, lambda *args: self.activate(*args))
         self._recurrent = RecurrentCalls(self._launcher)
         self._norm, self._activate = variants.norm_variant(dtype), variants.activate_variant(dtype)
         self._soft_cap = variants.soft_cap_variant(dtype)
-        self._launcher.load([self._norm, self._activate, self._soft_cap, variants.SAMPLE])
-        self._attention: dict[tuple[torch.dtype, int, int], PagedAttention] = {}  # By KV type, head size, latent rank.
+        self._attention: dict[tuple[torch.dtype, int, int], ChosenAttention] = {}  # By KV type, head size, latent rank.
+
+    def disable(self, faults: Mapping[str, str]) -> None:
+        """Stop using kernels, each for a reason. A name is an operation, or a candidate such as "linear/numba"."""
+        for name, reason in faults.items():
+            self.faults[name], self._launcher.is_lazy = reason, True
+            if "/" in name:
+                self._launcher.choices.disable(name)
+            else:
+                setattr(self, name, partial(self._fallback.run, reason, getattr(self._torch, name)))
+
+    @property
+    def launcher(self) -> Launcher:
+        return self._launcher
 
     @property
     def fallbacks(self) -> Mapping[str, str]:
@@ -77,13 +95,20 @@ class CudaKernels:
     ) -> KVLayer:
         key = dtype, head_dim, latent_rank
         if key not in self._attention and not support.attention_refusal(self.activation_dtype, *key):
-            self._attention[key] = PagedAttention(self._launcher, head_dim, dtype, latent_rank)
+            self._attention[key] = ChosenAttention(self._launcher, head_dim, dtype, latent_rank)
         return self._torch.kv_layer(num_pages, num_kv_heads, head_dim, dtype, latent_rank)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Runs the operations once first: cuBLAS sets itself up on first use, which a capture forbids."""
-        operations()
-        return self._launcher.gpu.capture(operations)
+        with ExitStack() as stack:
+            for attention in self._attention.values():
+                stack.enter_context(attention.recording())
+            operations()
+            return self._launcher.gpu.capture(operations)
+
+    def step_kernels(self) -> StepKernels | None:
+        """None once they are disabled."""
+        return CudaStepKernels(self._launcher)
 
     def in_order(self, action: Callable[[], object]) -> None:
         action()  # A graph captures torch's launches along with ours.

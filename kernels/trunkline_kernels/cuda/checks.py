@@ -8,8 +8,10 @@ from torch import Tensor
 from trunkline_kernels import cases
 from trunkline_kernels.attention_cases import ATTENTION_CASES, ROTARY_CASES, PagedCase, all_options_case
 from trunkline_kernels.cases import Case, MismatchError, QuantizedCase, SampleCase, Setup
+from trunkline_kernels.context_cases import ContextCase
 from trunkline_kernels.cuda.products import FEW_ROWS
 from trunkline_kernels.cuda.recurrent_calls import recurrent_refusal
+from trunkline_kernels.cuda.step.checks import StepCase
 from trunkline_kernels.cuda.support import attention_refusal, store_kv_refusal, width_refusal
 from trunkline_kernels.expert_cases import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.latent_cases import HEAD_LINEAR_CASES, LatentCase
@@ -83,7 +85,7 @@ def model_cases(
 ) -> list[Case]:
     """The table and a model's own shapes, leaving out attention if it will run on the reference anyway."""
     if attention_refusal(dtype, kv_dtype, head_dim):
-        return [*_rowwise_cases(), *cases.SAMPLE_CASES, SampleCase(vocab_size)]
+        return [*_rowwise_cases(), *cases.SAMPLE_CASES, SampleCase(vocab_size), StepCase()]
     own = PagedCase(
         heads=num_heads,
         kv_heads=num_kv_heads,
@@ -93,7 +95,7 @@ def model_cases(
         lengths=(1, 18, 70),
         num_cached=16,
     )
-    found = [*cases_for(head_dim), own, all_options_case(head_dim), SampleCase(vocab_size)]
+    found = [*cases_for(head_dim), own, all_options_case(head_dim), SampleCase(vocab_size), StepCase()]
     if kv_dtype is not dtype:
         found = [
             _for_8_bit_pages(case) if isinstance(case, PagedCase) else case
@@ -111,6 +113,21 @@ def latent_cases(*, dtype: torch.dtype, kv_dtype: torch.dtype, num_heads: int, h
         heads=num_heads, rank=rank, rope_dim=head_dim - rank, lengths=(1, 18, 40), is_exact=kv_dtype is not dtype
     )
     return [*HEAD_LINEAR_CASES, own]
+
+
+def context_cases(
+    *,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    rank: int,
+    is_invariant: bool,
+) -> list[ContextCase]:
+    """Split and shared contexts in a model's own shape, unless attention will run on the reference anyway."""
+    case = ContextCase(heads=heads, kv_heads=kv_heads, head_dim=head_dim, latent_rank=rank, is_invariant=is_invariant)
+    return [] if attention_refusal(dtype, kv_dtype, head_dim, rank) else [case]
 
 
 def recurrent_cases(shape: RecurrentShape) -> list[RecurrentCase]:

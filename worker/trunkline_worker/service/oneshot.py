@@ -13,7 +13,7 @@ from trunkline_protos.kserve import kserve_pb2
 from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.telemetry.spans import PhaseSpans, parent_from
 from trunkline_protos.v1 import worker_pb2
-from trunkline_worker.oneshot.backend import OneShotModel
+from trunkline_worker.oneshot.backend import CACHED_TOKEN_COUNT, OneShotModel
 from trunkline_worker.oneshot.batcher import BatchedRequest, Batcher
 from trunkline_worker.oneshot.preprocessing import Preprocessor
 from trunkline_worker.oneshot.queue import Item
@@ -21,6 +21,7 @@ from trunkline_worker.resources import count_threads
 from trunkline_worker.service import tensors
 
 _MAX_INLINE_ITEMS = 16  # A text model's response up to this size is encoded on the event loop. Others use a thread.
+_MAX_INLINE_BYTES = 1024  # Texts up to this size are tokenized on the event loop, in less time than a thread takes.
 _BACKGROUND_PRIORITY = 2**29  # Routers add 2**30 to the priority of a request in the batch pool.
 _DECAY = 0.98  # Each request multiplies the weight of earlier ones in the speed estimate by this.
 
@@ -34,6 +35,7 @@ class _ServedVersion:
         # Each model has its own threads, so that slow preprocessing for one does not delay the others.
         self.preprocessor = Preprocessor(count_threads())
         self.held_tokens = 0  # What the routers charged for the unfinished requests.
+        self.cached_tokens = 0
         self.recent_seconds = 0.0
         self.recent_tokens = 0.0
 
@@ -82,9 +84,11 @@ class OneShotService:
                 canonical_revision=" ".join(model.canonical_revision for model in models),
                 versions={model.version: model.config for model in models},
                 max_length=latest.max_length,
+                takes_stream=latest.takes_text,
                 device=latest.device,
                 row_seconds=latest.row_seconds,
                 aliases=latest.aliases,
+                text=latest.text_info,
             )
 
     def loads(self) -> dict[str, worker_pb2.OneShotLoad]:
@@ -146,7 +150,7 @@ class OneShotService:
 async def _run_request(
     served: _ServedVersion, call: worker_pb2.InferRequest, phases: PhaseSpans | None
 ) -> worker_pb2.InferResponse:
-    """Preprocess on a thread, wait for the batcher, and encode the outputs."""
+    """Preprocess, wait for the batcher, and encode the outputs."""
     model = served.batcher.model
     began = time.monotonic()
     if phases is not None:
@@ -157,9 +161,12 @@ async def _run_request(
         nonlocal num_bytes
         inputs = tensors.read_inputs(call.request)
         num_bytes = sum(len(text) for each in inputs.values() for text in each.flat) if model.takes_text else 0
-        return model.backend.prepare(inputs, call.truncate)
+        return model.prepare(inputs, call)
 
-    items = await served.preprocessor.collect(call.tenant, prepare)
+    if model.takes_text and _is_tiny(call, model.max_length):
+        items = served.preprocessor.collect_now(prepare)
+    else:
+        items = await served.preprocessor.collect(call.tenant, prepare)
     if is_large := num_bytes > LARGE_REQUEST_BYTES:
         # Receiving and decoding made several copies of the texts. The model's thread could not reuse their memory.
         await served.preprocessor.run(call.tenant, release_free_memory)
@@ -194,10 +201,22 @@ async def _run_request(
     served.observe_speed(batched, call.charge)
     prompt_tokens = sum(item.length for item in items) if model.takes_text else 0
     reply = worker_pb2.InferResponse(response=response, prompt_tokens=prompt_tokens)
+    if model.text_info is not None:
+        reply.cached_tokens = sum(
+            each[CACHED_TOKEN_COUNT].item() for each in batched.outputs.values() if CACHED_TOKEN_COUNT in each
+        )
+        served.cached_tokens += reply.cached_tokens
     reply.batching.wait_seconds = wait_seconds
     reply.batching.size = batched.batch_rows
     reply.batching.padding_tokens = batched.padding_tokens
     return reply
+
+
+def _is_tiny(call: worker_pb2.InferRequest, max_length: int) -> bool:
+    """Measuring a large request would copy it, so the charge goes first: below its cap, it is size / 4."""
+    rows = call.request.inputs[0].shape[0]
+    is_short = rows <= _MAX_INLINE_ITEMS and call.charge < min(_MAX_INLINE_BYTES // 4, rows * max_length)
+    return is_short and call.ByteSize() <= _MAX_INLINE_BYTES
 
 
 def _add_duration(duration: kserve_pb2.StatisticDuration, seconds: float, count: int = 1) -> None:
@@ -221,3 +240,5 @@ def _metric_rows(versions: Sequence[_ServedVersion]) -> Iterator[MetricRow]:
     if batchers[0].model.takes_text:
         yield "batcher_tokens_total", "Tokens computed, including padding.", sum(each.tokens for each in totals)
         yield "batcher_padding_tokens_total", "Padding tokens computed.", sum(each.padding_tokens for each in totals)
+        cached_tokens = sum(served.cached_tokens for served in versions)
+        yield "batcher_cached_tokens_total", "Tokens that a decoder took from its prefix cache.", cached_tokens

@@ -106,6 +106,7 @@ class InstantWorker(worker_pb2_grpc.WorkerServiceServicer):
         raise AssertionError
 
     Statistics = ReadMetrics = Infer
+    InferStream: Any = Infer
 
     async def _send_heartbeats(self) -> None:
         while True:
