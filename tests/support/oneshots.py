@@ -19,6 +19,8 @@ from trunkline_worker.config import BatchingConfig, OneShotConfig, ServiceConfig
 from trunkline_worker.oneshot.backend import DATATYPES
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.loading.loader import load_one_shot_models
+from trunkline_worker.oneshot.repository.manager import Repository
+from trunkline_worker.repository_flags import RepositoryFlags
 from trunkline_worker.server import Worker
 from trunkline_worker.startup.loaded import Models
 
@@ -55,13 +57,15 @@ def image_bytes(kind, size=(320, 240), mode="RGB", seed=0):
 def load(*models, repository=None, name=None, **batching):
     config = OneShotConfig(
         models=tuple(map(str, models)),
-        repositories=(repository,) if repository else (),
         batching=BatchingConfig(**batching),
         names={str(model): (name,) for model in models if name},
     )
-    return load_one_shot_models(
-        config, DeviceContext(device=torch.device("cpu"), dtype=None, threads=2, cache_dir=CACHE_DIR)
-    )
+    context = DeviceContext(device=torch.device("cpu"), dtype=None, threads=2, cache_dir=CACHE_DIR)
+    if repository is None:
+        return load_one_shot_models(config, context)
+    loaded = Repository([repository], RepositoryFlags(exit_on_error=True), stands_alone=True)
+    loaded.start(context, [])
+    return [model for state in loaded.states.values() for model in state.versions]
 
 
 def gate(model):

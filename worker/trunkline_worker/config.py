@@ -7,6 +7,7 @@ from pathlib import Path
 from trunkline_protos.flags.fields import Scope, changed_flags, flag, validate_flags
 from trunkline_protos.flags.values import OneOf, device_name, duration, integer, number, switch, token_count, utf8
 from trunkline_worker.model_flags import HubOptions, ModelFlags
+from trunkline_worker.repository_flags import RepositoryFlags
 
 RANK_BEAT_SECONDS = 0.5  # The interval between the heartbeats that a worker's ranks exchange.
 
@@ -249,7 +250,6 @@ class OneShotConfig:
     """A worker's one-shot models: those that answer in one forward pass, such as embedding models and classifiers."""
 
     models: tuple[str, ...]
-    repositories: tuple[Path, ...] = ()
     batching: BatchingConfig = field(default_factory=BatchingConfig)
     # These two are by model, and may leave a model out.
     names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -263,9 +263,11 @@ class WorkerConfig:
     models: tuple[str, ...]
     engine: EngineConfig
     repositories: tuple[Path, ...] = ()
+    repository_flags: RepositoryFlags = field(default_factory=RepositoryFlags)
     batching: BatchingConfig = field(default_factory=BatchingConfig)
 
     def __post_init__(self) -> None:
+        self.repository_flags.check(bool(self.repositories), StartupError)
         prefixes = tuple(f"{model}=" for model in self.models)
         for name, values in (("served-model-name", self.engine.served_model_name), ("revision", self.engine.revision)):
             for value in values or ():

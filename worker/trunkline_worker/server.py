@@ -12,9 +12,10 @@ from opentelemetry.trace import Tracer
 from trunkline_protos.load import Work
 from trunkline_protos.transport.endpoint import Endpoint, ListenConfig
 from trunkline_protos.transport.grpc_calls import require_secret
-from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
+from trunkline_protos.v1 import repository_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline_protos.wire import HEARTBEAT_SECONDS
 from trunkline_worker.config import ServiceConfig
+from trunkline_worker.service.repository.control import RepositoryService
 from trunkline_worker.service.service import WorkerService
 from trunkline_worker.startup.loaded import LoadedModel, Models
 from trunkline_worker.telemetry.metrics import EngineSnapshot, WorkerMetrics, WorkerSnapshot
@@ -41,11 +42,14 @@ class Worker:
         options = [("grpc.max_receive_message_length", -1)]
         self.endpoint = Endpoint([name], registry, options, authenticate=require_secret(config.secret))
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self.service, self.endpoint.server)
+        self._repository = RepositoryService(self.service.one_shots, self.service.engine.loaded)
+        repository_pb2_grpc.add_RepositoryServiceServicer_to_server(self._repository, self.endpoint.server)
 
     @contextlib.asynccontextmanager
     async def running(self, listen: ListenConfig) -> AsyncIterator[None]:
         """Listen and start loading the models. Leaving the context stops the worker at once."""
         self._watcher = asyncio.create_task(self._watch())
+        updater = asyncio.create_task(self._repository.keep_updated())
         try:
             await self.endpoint.start(listen)
             self.service.engine.start()
@@ -54,7 +58,9 @@ class Worker:
             # After a deliberate stop, routers must not suspect the running requests of crashing the worker.
             if self._watcher.cancel():
                 self.service.drain()
+            updater.cancel()
             self.service.close()
+            self._repository.close()
             await self.endpoint.stop()
 
     async def wait_loaded(self) -> None:

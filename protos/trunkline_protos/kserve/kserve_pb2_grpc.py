@@ -64,6 +64,11 @@ class GRPCInferenceServiceStub(object):
                 request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelInferRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelInferResponse.FromString,
                 _registered_method=True)
+        self.ModelStreamInfer = channel.stream_stream(
+                '/inference.GRPCInferenceService/ModelStreamInfer',
+                request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelInferRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStreamInferResponse.FromString,
+                _registered_method=True)
         self.ModelConfig = channel.unary_unary(
                 '/inference.GRPCInferenceService/ModelConfig',
                 request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelConfigRequest.SerializeToString,
@@ -78,6 +83,16 @@ class GRPCInferenceServiceStub(object):
                 '/inference.GRPCInferenceService/RepositoryIndex',
                 request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryIndexRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryIndexResponse.FromString,
+                _registered_method=True)
+        self.RepositoryModelLoad = channel.unary_unary(
+                '/inference.GRPCInferenceService/RepositoryModelLoad',
+                request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelLoadRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelLoadResponse.FromString,
+                _registered_method=True)
+        self.RepositoryModelUnload = channel.unary_unary(
+                '/inference.GRPCInferenceService/RepositoryModelUnload',
+                request_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelUnloadRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelUnloadResponse.FromString,
                 _registered_method=True)
 
 
@@ -120,6 +135,13 @@ class GRPCInferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ModelStreamInfer(self, request_iterator, context):
+        """Answers each request with one message, in the order of the requests. A request's error does not end the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ModelConfig(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -134,6 +156,19 @@ class GRPCInferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RepositoryIndex(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RepositoryModelLoad(self, request, context):
+        """These two need workers with --model-control-mode explicit. They return once every worker has obeyed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RepositoryModelUnload(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,6 +207,11 @@ def add_GRPCInferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelInferRequest.FromString,
                     response_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelInferResponse.SerializeToString,
             ),
+            'ModelStreamInfer': grpc.stream_stream_rpc_method_handler(
+                    servicer.ModelStreamInfer,
+                    request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelInferRequest.FromString,
+                    response_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStreamInferResponse.SerializeToString,
+            ),
             'ModelConfig': grpc.unary_unary_rpc_method_handler(
                     servicer.ModelConfig,
                     request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.ModelConfigRequest.FromString,
@@ -186,6 +226,16 @@ def add_GRPCInferenceServiceServicer_to_server(servicer, server):
                     servicer.RepositoryIndex,
                     request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryIndexRequest.FromString,
                     response_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryIndexResponse.SerializeToString,
+            ),
+            'RepositoryModelLoad': grpc.unary_unary_rpc_method_handler(
+                    servicer.RepositoryModelLoad,
+                    request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelLoadRequest.FromString,
+                    response_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelLoadResponse.SerializeToString,
+            ),
+            'RepositoryModelUnload': grpc.unary_unary_rpc_method_handler(
+                    servicer.RepositoryModelUnload,
+                    request_deserializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelUnloadRequest.FromString,
+                    response_serializer=trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelUnloadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -361,6 +411,33 @@ class GRPCInferenceService(object):
             _registered_method=True)
 
     @staticmethod
+    def ModelStreamInfer(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/inference.GRPCInferenceService/ModelStreamInfer',
+            trunkline__protos_dot_kserve_dot_kserve__pb2.ModelInferRequest.SerializeToString,
+            trunkline__protos_dot_kserve_dot_kserve__pb2.ModelStreamInferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ModelConfig(request,
             target,
             options=(),
@@ -431,6 +508,60 @@ class GRPCInferenceService(object):
             '/inference.GRPCInferenceService/RepositoryIndex',
             trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryIndexRequest.SerializeToString,
             trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryIndexResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RepositoryModelLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/inference.GRPCInferenceService/RepositoryModelLoad',
+            trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelLoadRequest.SerializeToString,
+            trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelLoadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RepositoryModelUnload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/inference.GRPCInferenceService/RepositoryModelUnload',
+            trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelUnloadRequest.SerializeToString,
+            trunkline__protos_dot_kserve_dot_kserve__pb2.RepositoryModelUnloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -2,14 +2,14 @@
 
 import math
 import struct
-from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 from trunkline_protos import tensors
 from trunkline_protos.errors import invalid
-from trunkline_protos.kserve.kserve_pb2 import DataType, InferParameter, ModelConfig, ModelInferRequest, ModelInput
+from trunkline_protos.kserve.kserve_pb2 import DataType, ModelConfig, ModelInferRequest, ModelInput
 from trunkline_protos.v1.worker_pb2 import InferRequest
+from trunkline_router.oneshot.parameters import read_parameters
 from trunkline_router.oneshot.worker_call import WorkerCall
 from trunkline_router.workers.oneshot_model import TEXT_TASKS, ServedOneShotModel
 
@@ -25,7 +25,6 @@ _CONTENTS = {
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
     **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
-_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 
 
 def check_request(request: ModelInferRequest, model: ServedOneShotModel, max_response_bytes: int) -> WorkerCall:
@@ -36,10 +35,12 @@ def check_request(request: ModelInferRequest, model: ServedOneShotModel, max_res
     _check_counts(request)
     version, config = model.version(request.model_version)
     call = InferRequest(request=ModelInferRequest(model_name=model.name, model_version=version, id=request.id))
-    is_batch = _read_parameters(request.parameters, call, config, model)
+    is_batch = read_parameters(request.parameters, call, config, model)
     declared = {each.name: each for each in config.input}
-    if sorted(each.name for each in request.inputs) != sorted(declared):
-        raise invalid("inputs", f"expected each of these exactly once: {', '.join(declared)}")
+    names = sorted(each.name for each in request.inputs)
+    if not names or names != sorted(name for name, each in declared.items() if not each.optional or name in names):
+        listed = ", ".join(each.name + " (optional)" * each.optional for each in config.input)
+        raise invalid("inputs", f"expected each of these exactly once: {listed}")
     if len(request.raw_input_contents) not in (0, len(request.inputs)):
         raise invalid("raw_input_contents", "expected one entry for each input, or none")
     for given in request.inputs:
@@ -67,12 +68,6 @@ def check_request(request: ModelInferRequest, model: ServedOneShotModel, max_res
     return WorkerCall(head=call, raw_inputs=raw_inputs, is_batch=is_batch)
 
 
-def value_of(parameter: InferParameter) -> Any:
-    """Return the parameter's value, whatever its type, or None if it has none."""
-    kind = parameter.WhichOneof("parameter_choice")
-    return kind and getattr(parameter, kind)
-
-
 def _check_counts(request: ModelInferRequest) -> None:
     for field, count in (("inputs", len(request.inputs)), ("outputs", len(request.outputs))):
         if count > MAX_TENSORS:
@@ -82,38 +77,11 @@ def _check_counts(request: ModelInferRequest) -> None:
         raise invalid("parameters", f"{count} entries exceed the limit of {MAX_TENSORS}")
 
 
-def _read_parameters(
-    given: Mapping[str, InferParameter], call: InferRequest, config: ModelConfig, model: ServedOneShotModel
-) -> bool:
-    """Copy the request's parameters into `call`, and return whether it asks for the batch pool."""
-    batching = config.dynamic_batching
-    level, pool = batching.default_priority_level, "interactive"
-    timeout = batching.default_queue_policy.default_timeout_microseconds
-    for name, value in ((name, value_of(parameter)) for name, parameter in given.items()):
-        is_count = type(value) is int and value >= 0
-        if name == "priority" and is_count and value <= batching.priority_levels:
-            level = value or level
-        elif name == "timeout" and is_count and (not value or batching.default_queue_policy.allow_timeout_override):
-            timeout = min(filter(None, (timeout, value)), default=0)  # As in Triton, it can only get shorter.
-        elif name == "truncate" and type(value) is bool and (model.description.max_length or not value):
-            call.truncate = value
-        elif name == "pool" and value in ("interactive", "batch"):
-            pool = value
-        elif name not in _SEQUENCE_PARAMETERS or value:
-            reasons = {
-                "priority": f"expected 0 to {batching.priority_levels}, the model's priority_levels",
-                "timeout": "expected microseconds, and allow_timeout_override in the model's queue policy",
-            }
-            raise invalid(f"parameters.{name[:60]}", reasons.get(name, "this parameter or its value is not supported"))
-    call.priority, call.timeout_seconds = level - batching.default_priority_level, timeout / 1e6
-    return pool == "batch"
-
-
 def _check_shape(given: _Input, declared: ModelInput, config: ModelConfig, model: ServedOneShotModel) -> list[int]:
     """Check an input's datatype and shape, and return the shape that the worker expects."""
     field, shape = f"inputs.{given.name}", list(given.shape[: MAX_RANK + 1])
-    if given.parameters:
-        raise invalid(field, f"the parameter {min(given.parameters)[:60]} is not supported")
+    if "shared_memory_region" in given.parameters:  # Triton reads no other parameter of an input.
+        raise invalid(field, "shared memory is not supported")
     if given.datatype not in (*tensors.CODES, tensors.BYTES):
         raise invalid(field, f"{given.datatype[:20]!r} is not a supported datatype")
     if len(shape) > MAX_RANK or not all(0 <= size < 2**31 for size in shape) or (config.max_batch_size and not shape):
@@ -167,7 +135,8 @@ def _check_outputs(request: ModelInferRequest, config: ModelConfig) -> None:
         if names and wanted.name not in names:
             raise invalid("outputs", f"{wanted.name[:100]!r} is not among {', '.join(names)}")
         for name, parameter in wanted.parameters.items():
-            if name != "classification" or not parameter.HasField("int64_param") or parameter.int64_param < 0:
+            is_count = parameter.HasField("int64_param") and parameter.int64_param >= 0
+            if name == "shared_memory_region" or (name == "classification" and not is_count):
                 raise invalid(
                     f"outputs.{wanted.name[:100]}", f"the parameter {name[:60]}, or its value, is not supported"
                 )

@@ -25,6 +25,9 @@ class ServedModel:
     max_model_len: int = 0
     connections: dict[WorkerView, WorkerConnection] = field(default_factory=dict)  # Includes draining workers.
     aliases: list[str] = field(default_factory=list)  # The other names that any of its workers gives it.
+    # Workers that poll or obey loads can replace this revision while they serve. They say when they loaded it.
+    is_reloadable: bool = False
+    loaded_at: dict[WorkerView, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import cast
 
 import grpc
 
 from trunkline_protos.errors import TrunklineError, invalid
+from trunkline_protos.v1.repository_pb2 import CatalogEntry
 from trunkline_protos.v1.worker_pb2 import Step
 from trunkline_protos.wire import join_address
 from trunkline_router.config import DNS_SCHEME, RouterConfig
@@ -24,6 +25,8 @@ from trunkline_router.workers.connection import WorkerConnection, WorkerConnecti
 from trunkline_router.workers.models import GENERATE, ServedLanguageModel, ServedModel, new_language_model
 from trunkline_router.workers.names import aliases_from, check_names
 from trunkline_router.workers.oneshot_model import ServedOneShotModel
+from trunkline_router.workers.repositories import Repositories, RepositoryLink
+from trunkline_router.workers.revisions import choose_revision, one_shot_revision
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +54,8 @@ class WorkerRegistry:
         self.models: dict[str, ServedModel] = {}  # The revisions that take new requests, by name.
         self.tasks: dict[str, str] = {}  # The task of every model that has ever had a worker, by name.
         self.problems: dict[str, Exception] = {}  # Why a worker is not in use, by address.
+        self.repositories = Repositories()
+        self._workers: dict[WorkerConnection, RepositoryLink] = {}
         self._aliases: dict[str, str] = {}  # To models' names. They outlast a model's workers, as `tasks` does.
         self._config = config
         self._on_change = on_change
@@ -65,9 +70,12 @@ class WorkerRegistry:
 
     @property
     def connections(self) -> list[WorkerConnection]:
-        return list(
-            {connection: None for model in self._revisions.values() for connection in model.connections.values()}
-        )
+        return list(self._workers)
+
+    @property
+    def is_ready(self) -> bool:
+        """A worker that can still load models counts, or a load could never reach it through a Service."""
+        return bool(self.models) or any(link.can_change and not each.draining for each, link in self._workers.items())
 
     def served_name(self, name: str, task: str | None) -> str:
         """Return the name of the model that a request refers to, or "" if there is none.
@@ -94,7 +102,9 @@ class WorkerRegistry:
             raise invalid("model", f"{known}'s task is {self.tasks[known]}, so it cannot serve this kind of request")
         if known in self.models:
             return self.models[known]
-        if known or not self.models:
+        if refusal := self.repositories.refusal(name):
+            raise refusal
+        if known or not self.is_ready:
             raise RefusalError("no_worker", "no worker is ready", 1.0)
         served = ", ".join(sorted(each for each, served_task in self.tasks.items() if _task_matches(served_task, task)))
         if name or not served:
@@ -132,11 +142,14 @@ class WorkerRegistry:
         """Run the balancers' periodic work, until cancelled."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            self._release_stranded()
             for model in self._revisions.values():
                 model.balancer.tick()
-            # Forget a revision once it has no workers and no queued requests.
+            # Forget a revision once it has no workers and no unfinished requests.
             self._revisions = {
-                key: model for key, model in self._revisions.items() if model.connections or model.balancer.num_waiting
+                key: model
+                for key, model in self._revisions.items()
+                if model.connections or model.balancer.num_waiting or model.balancer.assignments
             }
 
     async def _stay_connected(self, address: str, listed: set[str]) -> None:
@@ -147,7 +160,8 @@ class WorkerRegistry:
                 try:
                     connect = partial(credentials.open, grpc.aio, address, allow_proxy=False)
                     async with connect(_STREAM_OPTIONS) as channel, connect(_CHANNEL_OPTIONS) as side:
-                        await self._serve(await WorkerConnection.open(address, channel, side, credentials.metadata))
+                        connection = await WorkerConnection.open(address, channel, side, credentials.metadata)
+                        await self._serve(connection, RepositoryLink(side, credentials.metadata))
                 except (grpc.aio.AioRpcError, WorkerConnectionError, TokenizerError) as error:
                     self._record_problem(address, error)
                 except Exception as error:
@@ -157,17 +171,27 @@ class WorkerRegistry:
         finally:
             self.problems.pop(address, None)
 
-    async def _serve(self, connection: WorkerConnection) -> None:
+    async def _serve(self, connection: WorkerConnection, link: RepositoryLink) -> None:
         """Register a worker, run its connection until it fails, then unregister it and requeue its requests."""
         views: dict[ServedModel, WorkerView] = {}
         try:
+            await link.open()
+            if link.can_change:  # Its repositories' models come and go one by one, in `_follow`.
+                connection.one_shot_models = {
+                    name: connection.one_shot_models[name] for name in link.catalog.fixed_models
+                }
             views = await self._register(connection)
-            logger.info("Worker %s serves %s", connection.address, ", ".join(model.name for model in views))
-            await connection.run(self._config.silence_seconds, partial(self._on_step, views, connection))
+            self._workers[connection] = link
+            with self.repositories.following(link, partial(self._follow, connection, views)):
+                self._on_change()
+                names = ", ".join(model.name for model in views)
+                logger.info("Worker %s serves %s", connection.address, names or "no model yet")
+                await connection.run(self._config.silence_seconds, partial(self._on_step, views, connection))
         finally:
+            self._workers.pop(connection, None)
+            self._on_change()
             for model, view in views.items():
-                del model.connections[view]
-                self._refresh(model)
+                self._remove(model, view)
             connection.close()
             for model in views:
                 model.balancer.dispatch()
@@ -183,15 +207,50 @@ class WorkerRegistry:
                     f"its weights or tokenizer for {model.name} differ from those of the workers in use, "
                     "or its flags change the model's answers differently"
                 )
-            for other in model.connections.values():
-                if other.hello.boot_id == connection.hello.boot_id:
-                    raise WorkerConnectionError(f"it is the same worker as {other.address}")
+        for other in self._workers:
+            if other.hello.boot_id == connection.hello.boot_id:
+                raise WorkerConnectionError(f"it is the same worker as {other.address}")
         self.problems.pop(connection.address, None)
         for key, model, view in entries:
             self._revisions[key], model.connections[view] = model, connection
             self._refresh(model)
             model.balancer.dispatch()
         return {model: view for _, model, view in entries}
+
+    def _follow(
+        self, connection: WorkerConnection, views: dict[ServedModel, WorkerView], entries: Mapping[str, CatalogEntry]
+    ) -> None:
+        """Move a worker to the revisions that its catalog has now. Its other models are not disturbed."""
+        described = connection.one_shot_models
+        for model, view in [(model, view) for model, view in views.items() if view in model.loaded_at]:
+            if model.name not in entries or entries[model.name].model != described[model.name]:
+                del views[model], described[model.name]
+                self._remove(model, view)
+                if model.name not in self.models:
+                    self.tasks.pop(model.name, None)
+        for name in entries.keys() - described.keys():
+            if self.tasks.get(name, task := entries[name].model.task) != task or name in self._aliases:
+                logger.warning("Worker %s has loaded %s, but another model has that name", connection.address, name)
+                continue
+            described[name] = entries[name].model
+            key, model, view = self._one_shot_entry(connection, name)
+            self._revisions[key], model.connections[view], views[model] = model, connection, view
+            model.is_reloadable, model.loaded_at[view] = True, entries[name].loaded_at
+            self._refresh(model)
+            model.balancer.dispatch()
+        self._release_stranded()
+
+    def _remove(self, model: ServedModel, view: WorkerView) -> None:
+        del model.connections[view]
+        model.loaded_at.pop(view, None)
+        self._refresh(model)
+
+    def _release_stranded(self) -> None:
+        """End the requests that wait for a replaced or unloaded revision. The front sends them to its successor."""
+        for model in self._revisions.values():
+            is_gone = model.name in self.models or model.name not in self.tasks
+            if model.is_reloadable and is_gone and not model.balancer.views:
+                model.balancer.fail_waiting(RefusalError("no_worker", f"{model.name} was reloaded or unloaded", 0.0))
 
     async def _language_model_entry(self, connection: WorkerConnection) -> _Entry:
         hello = connection.model
@@ -206,26 +265,7 @@ class WorkerRegistry:
 
     def _one_shot_entry(self, connection: WorkerConnection, name: str) -> _Entry:
         description = connection.one_shot_models[name]
-        digests = {description.revision, description.canonical_revision} - {""}
-        matching = [
-            (key, each)
-            for key, each in self._revisions.items()
-            if isinstance(each, ServedOneShotModel) and each.name == name and each.digests & digests
-        ]
-        if matching:
-            key, model = max(matching, key=lambda entry: entry[1] is self.models.get(name))  # Prefer the one in use.
-        else:
-            key = name, description.revision
-            model = ServedOneShotModel(
-                name=name,
-                task=description.task,
-                balancer=self._new_balancer(),
-                description=description,
-                max_model_len=description.max_length,
-            )
-            model.balancer.forecast.mean_output = 1  # A request holds its slot for a single step.
-        model.description = description
-        model.digests |= digests
+        key, model = one_shot_revision(name, description, self._revisions, self.models.get(name), self._new_balancer)
         view = oneshot_model.new_view(description, connection.hello.boot_id, connection.view.capacity.batch_pool)
         return key, model, view
 
@@ -245,10 +285,9 @@ class WorkerRegistry:
 
     def _refresh(self, model: ServedModel) -> None:
         """Recompute which of the model's workers take new requests, and whether the model is served at all."""
-        views = model.balancer.views = [
-            view for view, connection in model.connections.items() if not connection.draining
-        ]
-        if views:
+        model.balancer.views = [view for view, connection in model.connections.items() if not connection.draining]
+        if chosen := choose_revision(model.name, self._revisions.values()):
+            model, views = chosen, chosen.balancer.views
             if isinstance(model, ServedLanguageModel):
                 interactive = [view for view in views if not view.capacity.batch_pool]
                 model.max_model_len = min(view.capacity.max_model_len for view in interactive or views)

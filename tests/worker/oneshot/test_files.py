@@ -17,7 +17,6 @@ SIGNATURE = (
     'input [{name: "x" data_type: TYPE_INT64 dims: [-1]}]\noutput [{name: "y" data_type: TYPE_FP32 dims: [-1]}]\n'
 )
 BATCHED = f"max_batch_size: 4\n{SIGNATURE}"
-TENSORRT = 'optimization {execution_accelerators {gpu_execution_accelerator [{name: "tensorrt"}]}}'
 
 
 class Difference(torch.nn.Module):
@@ -81,12 +80,13 @@ def test_the_version_policy_selects_versions(tmp_path, config, versions):
     ("config", "message"),
     [
         ("max_batch_size: 4\nsequence_batching {}", "line 2: sequence_batching is not supported"),
-        ("dynamic_batching { preserve_ordering: true }", "preserve_ordering is not supported"),
-        ("instance_group [{kind: KIND_MODEL}]", "KIND_MODEL is not supported"),
-        ("instance_group [{kind: KIND_GPU}]", "has no GPU"),
+        ('model_repository_agents { agents { name: "decrypt" } }', "model_repository_agents is not supported"),
+        ("model_transaction_policy { decoupled: true }", "decoupled"),
+        (BATCHED.replace("INT64", "INT64 allow_ragged_batch: true"), "allow_ragged_batch is supported only"),
+        (BATCHED.replace("FP32", 'FP32 label_filename: "../../labels.txt"'), "outside the repository"),
+        ('parameters { key: "execution_mode" value { string_value: "fast" } }', "'fast', not a whole number"),
         ('platform: "tensorrt_plan"', "TensorRT provider"),
-        ('backend: "python"', "python cannot be served"),
-        (TENSORRT, "TensorRT needs a GPU"),
+        ('backend: "tensorflow"', "tensorflow cannot be served"),
         ('name: "other"', "not its folder's"),
         ("max_batch_size: {", "config.pbtxt"),
         ("version_policy { specific { versions: 7 } }", "no version 7"),

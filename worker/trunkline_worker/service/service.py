@@ -9,7 +9,7 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -24,14 +24,13 @@ from trunkline_protos.load import Load
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_worker.config import ServiceConfig
 from trunkline_worker.core.totals import Totals
-from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.service import messages
 from trunkline_worker.service.engine_thread import Command, EngineThread
 from trunkline_worker.service.grammar import GrammarCompiler, GrammarError
 from trunkline_worker.service.held_reports import TimedReport, joined_outputs
 from trunkline_worker.service.mask_threads import MaskThreads
-from trunkline_worker.service.oneshot import OneShotService
 from trunkline_worker.service.outbox import joined_messages
+from trunkline_worker.service.repository.model_set import ModelSet
 from trunkline_worker.service.requests import RequestTable, RouterStream
 from trunkline_worker.startup.loaded import LoadedModel, Models
 from trunkline_worker.telemetry.traces import RequestTraces
@@ -51,9 +50,11 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
 
     def __init__(self, load_models: Callable[[], Models], config: ServiceConfig, tracer: Tracer | None) -> None:
         self.engine = EngineThread(partial(self._load_models, load_models), self._on_reports)
-        self.one_shots = OneShotService(tracer)
-        self._one_shot_models: Iterable[OneShotModel] = ()
-        self.engine.loaded.add_done_callback(lambda _: self.one_shots.start(self._one_shot_models))
+        self.one_shots = ModelSet(tracer)
+        self._models = Models(None)
+        self.engine.loaded.add_done_callback(
+            lambda _: self.one_shots.serve(self._models.one_shots, self._models.repository)
+        )
         self.load = Load()
         self.totals = Totals()
         self.draining = False
@@ -148,8 +149,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
 
     def _load_models(self, load_models: Callable[[], Models]) -> LoadedModel | None:
         """Runs on the engine thread."""
-        models = load_models()
-        self._one_shot_models = models.one_shots
+        self._models = models = load_models()
         if models.language is not None:
             self._grammars.warm_up(models.language)
             models.language.engine.scheduler.compute_masks = MaskThreads(self.engine.wake).compute

@@ -18,17 +18,21 @@ def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
         raise StartupError(f"a worker runs one language model, and {' and '.join(languages)} both seem to be one")
     config.check_flags(has_language_model=bool(languages), has_named_one_shots=bool(others))
     one_shots: list[OneShotModel] = []
+    repository = None
     if others or config.repositories:
         from trunkline_worker.oneshot.loading.budget import load_within_budget
+        from trunkline_worker.oneshot.repository.manager import Repository
 
         one_shot_config = OneShotConfig(
             models=others,
-            repositories=config.repositories,
             batching=config.batching,
             names={model: engines[model].served_model_name or () for model in others},
             hubs={model: engines[model].hub for model in others},
         )
-        one_shots, engine = load_within_budget(one_shot_config, engine)
+        if config.repositories:
+            repository = Repository(config.repositories, config.repository_flags, stands_alone=not config.models)
+        one_shots, engine = load_within_budget(one_shot_config, engine, repository.start if repository else None)
     if not languages:
-        return Models(None, one_shots)
-    return Models(load_model(replace(config, engine=engine).engine_for(languages[0]), connect=connect), one_shots)
+        return Models(None, one_shots, repository)
+    language = load_model(replace(config, engine=engine).engine_for(languages[0]), connect=connect)
+    return Models(language, one_shots, repository)

@@ -11,11 +11,11 @@ from itertools import chain
 from typing import Any
 
 from google.protobuf.internal.containers import MessageMap
-from google.protobuf.message import Message
 
 from trunkline_protos import tensors
 from trunkline_protos.errors import invalid
 from trunkline_protos.kserve.kserve_pb2 import InferParameter, ModelInferRequest, ModelInferResponse
+from trunkline_protos.repository import to_parameter, value_of
 from trunkline_protos.wire import MAX_REQUEST_BYTES
 from trunkline_router.api.json_body import JsonFields, bounded, convert
 from trunkline_router.api.json_reply import LargeItems, json_pieces
@@ -102,6 +102,8 @@ def write_reply(call: InferBody, response: ModelInferResponse) -> tuple[dict[str
             num_values += math.prod(output.shape)
         outputs.append(entry)
     value: dict[str, Any] = {"model_name": response.model_name, "model_version": response.model_version}
+    if response.parameters:
+        value["parameters"] = {name: value_of(each) for name, each in response.parameters.items()}
     value |= ({"id": response.id} if response.id else {}) | {"outputs": LargeItems(outputs)}
     if not raw:
         return value, 0
@@ -133,37 +135,15 @@ def _json_data(datatype: str, data: bytes) -> Iterator[Any] | LargeItems:
     raise invalid("outputs", "JSON cannot hold a NaN, an infinity or bytes that are not UTF-8; ask for binary_data")
 
 
-def to_json(message: Message) -> dict[str, Any]:
-    """Convert a message to JSON as Triton does: defaults are included, and 64-bit integers are numbers."""
-
-    def serialize(field: Any, value: Any) -> Any:
-        if field.message_type:
-            return to_json(value)
-        return field.enum_type.values_by_number[value].name if field.enum_type else value
-
-    found: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if hasattr(value, "items"):
-            found[field.name] = dict(value)
-        elif hasattr(value, "extend"):
-            found[field.name] = [serialize(field, each) for each in value]
-        elif not field.message_type or message.HasField(field.name):
-            found[field.name] = serialize(field, value)
-    return found
-
-
 def _set_parameters(field: str, given: dict[str, Any], target: MessageMap[str, InferParameter]) -> None:
     if len(given) > MAX_TENSORS:
         raise invalid(field, f"more than {MAX_TENSORS} parameters were given")
     for key, value in given.items():
-        parameter = target[convert(field, key, str)]
-        if isinstance(value, bool):
-            parameter.bool_param = value
-        elif isinstance(value, str):
-            parameter.string_param = convert(field, value, str)
-        else:
-            parameter.int64_param = bounded(f"{field}.{key[:60]}", value, 0, 2**63 - 1)
+        if isinstance(value, str):
+            value = convert(field, value, str)
+        elif not isinstance(value, bool | float):
+            value = bounded(f"{field}.{key[:60]}", value, -(2**63), 2**64 - 1)
+        target[convert(field, key, str)].CopyFrom(to_parameter(value))
 
 
 def _check_long_array(field: str, datatype: str, count: int, array: LongArray, room: int) -> int:

@@ -1,29 +1,45 @@
 """The methods of inference.GRPCInferenceService, KServe's gRPC API. The HTTP routes call them too."""
 
 import asyncio
+import logging
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 import grpc
 
 from trunkline_protos import tensors
-from trunkline_protos.errors import TrunklineError
+from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.kserve import kserve_pb2 as pb
 from trunkline_protos.parsing import reject_unknown_fields
+from trunkline_protos.transport.guard import Guard
+from trunkline_router.api.kserve.stream import InferStream, Write
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.workers.oneshot_model import ServedOneShotModel
 
+logger = logging.getLogger(__name__)
+
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 PUBLIC_METHODS = ("ServerLive", "ServerReady")
-_EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "schedule_policy", "statistics")
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+)
 
 
 class KServeService:
     """The servicer. It exposes the one-shot models only."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, guard: Guard) -> None:
         self.dispatcher = dispatcher
         self._registry = dispatcher.registry
+        self._guard = guard
 
     async def ServerLive(self, request: pb.ServerLiveRequest, caller: Caller | None) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -58,14 +74,48 @@ class KServeService:
 
     async def ModelInfer(self, request: pb.ModelInferRequest, caller: Caller) -> pb.ModelInferResponse:
         reject_unknown_fields("request", request)
-        return (await self.dispatcher.infer(request, caller)).response
+        while True:
+            revision = self._registry.models.get(name := self._registry.served_name(request.model_name, None))
+            try:
+                return (await self.dispatcher.infer(request, caller)).response
+            except TrunklineError as error:
+                # If the model was reloaded while the request waited, check it against the new config and run it there.
+                is_reloaded = revision and revision.is_reloadable and self._registry.models.get(name) is not revision
+                if error.reason != "no_worker" or not is_reloaded:
+                    raise
+
+    async def ModelStreamInfer(self, messages: AsyncIterator[bytes], caller: Caller, write: Write) -> None:
+        await InferStream(self.dispatcher, self._guard, self.ModelInfer, caller).serve(messages, write)
 
     async def RepositoryIndex(self, request: pb.RepositoryIndexRequest, caller: Caller) -> pb.RepositoryIndexResponse:
-        response = pb.RepositoryIndexResponse()
-        for model in self._models():
-            for number in sorted(model.description.versions):
-                response.models.add(name=model.name, version=str(number), state="READY")
+        repositories = self._registry.repositories
+        await repositories.list_again()
+        response, ready = pb.RepositoryIndexResponse(), {model.name: model for model in self._models()}
+        for name in sorted(ready.keys() | (set() if request.ready else repositories.names())):
+            reason = repositories.reason(name)
+            for number in sorted(ready[name].description.versions) if name in ready else ():
+                response.models.add(name=name, version=str(number), state="READY", reason=reason)
+            if name not in ready:
+                response.models.add(name=name, state="UNAVAILABLE" if reason else "", reason=reason)
         return response
+
+    async def RepositoryModelLoad(
+        self, request: pb.RepositoryModelLoadRequest, caller: Caller
+    ) -> pb.RepositoryModelLoadResponse:
+        self._check_control(request, allowed=())
+        await self._registry.repositories.load(request.model_name)
+        logger.info("Tenant %a loaded %s", caller.account.tenant, request.model_name)
+        return pb.RepositoryModelLoadResponse()
+
+    async def RepositoryModelUnload(
+        self, request: pb.RepositoryModelUnloadRequest, caller: Caller
+    ) -> pb.RepositoryModelUnloadResponse:
+        self._check_control(request, allowed=("unload_dependents",))
+        with_dependents = request.parameters["unload_dependents"].bool_param
+        await self._registry.repositories.unload(request.model_name, with_dependents)
+        if request.model_name in self._registry.repositories.names():
+            logger.info("Tenant %a unloaded %s", caller.account.tenant, request.model_name)
+        return pb.RepositoryModelUnloadResponse()
 
     async def ModelStatistics(self, request: pb.ModelStatisticsRequest, caller: Caller) -> pb.ModelStatisticsResponse:
         models = [self._registry.find_one_shot(request.name)] if request.name else self._models()
@@ -86,6 +136,21 @@ class KServeService:
             if (each.name, each.version) in wanted:
                 _add(wanted[each.name, each.version], each)
         return pb.ModelStatisticsResponse(model_stats=wanted.values())
+
+    def _check_control(
+        self, request: pb.RepositoryModelLoadRequest | pb.RepositoryModelUnloadRequest, allowed: tuple[str, ...]
+    ) -> None:
+        if request.repository_name:
+            raise invalid("repository_name", "leave it empty: all repositories are searched")
+        if others := set(request.parameters).difference(allowed):
+            problem = "it is not supported; a model's config and files come only from the repository"
+            raise invalid(f"parameters.{min(others)[:60]}", problem)
+        name = request.model_name
+        if (
+            self._registry.served_name(name, None) in self._registry.models
+            and name not in self._registry.repositories.names()
+        ):
+            raise invalid("model", f"{name!r} is not a model of a repository")
 
     def _models(self) -> list[ServedOneShotModel]:
         return [model for _, model in sorted(self._registry.models.items()) if isinstance(model, ServedOneShotModel)]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trunkline_protos import tensors
 from trunkline_protos.errors import invalid
+from trunkline_protos.kserve.kserve_pb2 import ModelConfig
 from trunkline_worker.config import StartupError
 from trunkline_worker.oneshot.backend import Tensors, strings
 from trunkline_worker.oneshot.backends.tensor import TensorSpec
@@ -18,6 +19,7 @@ from trunkline_worker.oneshot.device import DeviceContext
 _DATATYPES = {f"tensor({name.lower()})": name for name in tensors.CODES if not name.startswith("FP")}
 _DATATYPES |= {"tensor(float16)": "FP16", "tensor(float)": "FP32", "tensor(double)": "FP64", "tensor(string)": "BYTES"}
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_GRAPH_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}  # By Triton's numbers.
 
 
 def choose_providers(context: DeviceContext, tensorrt: Mapping[str, str] | None, available: Sequence[str]) -> list[Any]:
@@ -28,8 +30,6 @@ def choose_providers(context: DeviceContext, tensorrt: Mapping[str, str] | None,
         providers.insert(0, (_CUDA, device | {"arena_extend_strategy": "kSameAsRequested"}))
         if tensorrt is not None:
             providers.insert(0, (_TENSORRT, {**device, **tensorrt}))
-    elif tensorrt is not None:
-        raise StartupError("TensorRT needs a GPU, and this model is on the CPU")
     if providers[0][0] not in available:
         raise StartupError(
             f"ONNX Runtime has no {providers[0][0]}; replace onnxruntime with onnxruntime-gpu, or use --device cpu"
@@ -37,17 +37,39 @@ def choose_providers(context: DeviceContext, tensorrt: Mapping[str, str] | None,
     return providers
 
 
+def session_options(context: DeviceContext, config: ModelConfig) -> Any:
+    """Apply a config's graph level and its parameters, which have been checked."""
+    given = {name: parameter.string_value for name, parameter in config.parameters.items()}
+    options = onnxruntime.SessionOptions()
+    level = _GRAPH_LEVELS.get(config.optimization.graph.level, "ORT_ENABLE_ALL")
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    options.intra_op_num_threads = context.threads
+    options.inter_op_num_threads = 1
+    if given.get("execution_mode") == "1":
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+        options.inter_op_num_threads = min(
+            int(given.get("inter_op_thread_count", 0)) or context.threads, context.threads
+        )
+    options.enable_cpu_mem_arena = given.get("enable_mem_arena") != "0"
+    options.enable_mem_pattern = given.get("enable_mem_pattern") != "0"
+    options.log_severity_level = 4  # Log only fatal errors. A request's error is sent to its client.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Other models need the cores too.
+    return options
+
+
 class OnnxGraph:
     """Implements `Graph`. Inputs stay NumPy arrays, which ONNX Runtime copies to the device itself."""
 
     platform = "onnxruntime_onnx"
 
-    def __init__(self, path: Path, context: DeviceContext, tensorrt: Mapping[str, str] | None = None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = context.threads
-        options.inter_op_num_threads = 1
-        options.log_severity_level = 4  # Log only fatal errors. A request's error is sent to its client.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Other models need the cores too.
+    def __init__(
+        self,
+        path: Path,
+        context: DeviceContext,
+        tensorrt: Mapping[str, str] | None = None,
+        config: ModelConfig | None = None,
+    ) -> None:
+        options = session_options(context, config or ModelConfig())
         providers = choose_providers(context, tensorrt, onnxruntime.get_available_providers())
         try:
             self._session = onnxruntime.InferenceSession(str(path), options, providers, enable_fallback=False)

@@ -77,7 +77,7 @@ def declared_datatype(declared: ModelInput | ModelOutput) -> str:
     return tensors.datatype_of(DataType.Name(declared.data_type))
 
 
-def _reshape(array: NDArray[Any], old: Sequence[int], new: Sequence[int], is_batched: bool) -> NDArray[Any]:
+def reshape(array: NDArray[Any], old: Sequence[int], new: Sequence[int], is_batched: bool) -> NDArray[Any]:
     """Apply a config's `reshape`. The dynamic dimensions of `new` take the sizes of those of `old`, in order."""
     batch, dims = array.shape[: int(is_batched)], array.shape[int(is_batched) :]
     dynamic = iter([size for size, declared in zip(dims, old, strict=False) if declared == -1])
@@ -96,7 +96,7 @@ class TensorBackend:
 
     def prepare(self, inputs: Tensors, truncate: bool) -> list[Item]:
         arrays = [
-            _reshape(inputs[each.name], each.dims, each.reshape.shape, self._is_batched)
+            reshape(inputs[each.name], each.dims, each.reshape.shape, self._is_batched)
             if each.HasField("reshape")
             else inputs[each.name]
             for each in self._inputs
@@ -153,7 +153,7 @@ class TensorBackend:
                 raise OutputMismatchError(f"{declared.name} is not among the model's outputs: {', '.join(results)}")
             array = list(results.values())[index]
             if declared.HasField("reshape"):
-                array = _reshape(array, declared.reshape.shape, declared.dims, self._is_batched)
+                array = reshape(array, declared.reshape.shape, declared.dims, self._is_batched)
             # Outputs that the file describes were checked at load time. The others can only be checked here.
             shape = [-1] * self._is_batched + list(declared.dims)
             if self._graph.outputs is None and (

@@ -20,6 +20,11 @@ def canonical_digest(files: Iterable[Path]) -> str:
     return _hash(block for path in files for block in _canonical_blocks(path))
 
 
+def digest_values(*values: object) -> str:
+    """Hash settings, given as anything that JSON can hold."""
+    return _hash([json.dumps(values, sort_keys=True).encode()])
+
+
 def _canonical_blocks(path: Path) -> Iterable[bytes]:
     if path.suffix == ".json":
         with contextlib.suppress(ValueError):  # A file that the model does not use may be malformed.

@@ -1,21 +1,23 @@
-"""Loads one-shot models from Hugging Face names, model files and Triton repositories."""
+"""Loads one-shot models from Hugging Face names and from model files."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from trunkline_protos.kserve.kserve_pb2 import TYPE_STRING, ModelConfig, ModelInstanceGroup
+from trunkline_protos.kserve.kserve_pb2 import TYPE_STRING, ModelConfig
 from trunkline_protos.tensors import config_type_of
 from trunkline_worker.config import BatchingConfig, OneShotConfig, StartupError
 from trunkline_worker.oneshot.backend import DATATYPES, LoadedBackend, OneShotModel
 from trunkline_worker.oneshot.backends.tensor import Graph
 from trunkline_worker.oneshot.device import DeviceContext
-from trunkline_worker.oneshot.loading import digests, signature, sizing
+from trunkline_worker.oneshot.loading import digests, hints, signature, sizing
 from trunkline_worker.oneshot.loading.kinds import ModelKind, find_kind
-from trunkline_worker.oneshot.loading.repository import PLAN_ADVICE, ModelFile, read_repository, tensorrt_options
+from trunkline_worker.oneshot.loading.repository import PLAN_ADVICE, ModelFile
 
 logger = logging.getLogger(__name__)
 
@@ -23,32 +25,26 @@ _UNMEASURED_BATCH_SIZE = 2**30  # Stands in for `max_batch_size` until the real 
 
 
 def load_one_shot_models(config: OneShotConfig, context: DeviceContext) -> list[OneShotModel]:
-    """Load the models named on the command line, then every served version in the repositories."""
-    files = [file for root in config.repositories for file in read_repository(root)]
-    try:
+    """Load the models named on the command line."""
+    with explain_failures(context):
         models = [
             replace(_load_named(model, config, context), aliases=config.names.get(model, ())[1:])
             for model in config.models
         ]
-        models += [_load_file(file, _context_for(file.config, context)) for file in files]
-    except ModuleNotFoundError as error:
-        raise StartupError(f"{error.name} is not installed; in a clone, run: pip install '.[oneshot]'") from error
-    except torch.OutOfMemoryError as error:
-        raise StartupError(f"{context.device} ran out of memory while loading; serve fewer models on it") from error
-    keys = [(model.config.name, model.version) for model in models]
-    if repeated := {name for name, version in keys if keys.count((name, version)) > 1}:
+    names = [model.config.name for model in models]
+    if repeated := {name for name in names if names.count(name) > 1}:
         raise StartupError(f"two models are both called {min(repeated)}")
     return models
 
 
-def _context_for(config: ModelConfig, context: DeviceContext) -> DeviceContext:
-    """Apply a config's `instance_group`, which can keep a model on the CPU of a GPU worker."""
-    kinds = {group.kind or (ModelInstanceGroup.KIND_GPU if group.gpus else 0) for group in config.instance_group} - {0}
-    if len(kinds) > 1 or any(list(group.gpus) not in ([], [0]) for group in config.instance_group):
-        raise StartupError(f"{config.name}: instance_group: a worker has one device; use --workers for several GPUs")
-    if kinds == {ModelInstanceGroup.KIND_GPU} and context.device.type == "cpu":
-        raise StartupError(f"{config.name}: instance_group asks for KIND_GPU, and this worker has no GPU")
-    return replace(context, device=torch.device("cpu")) if kinds == {ModelInstanceGroup.KIND_CPU} else context
+@contextlib.contextmanager
+def explain_failures(context: DeviceContext) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise StartupError(f"{error.name} is not installed; in a clone, run: pip install '.[oneshot]'") from error
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"{context.device} ran out of memory while loading; serve fewer models on it") from error
 
 
 def _config_from_flags(name: str, flags: BatchingConfig) -> ModelConfig:
@@ -74,7 +70,7 @@ def _load_named(model: str, options: OneShotConfig, context: DeviceContext) -> O
     name, *_ = options.names.get(model) or [path.stem if kind is ModelKind.FILE else model]
     config = _config_from_flags(name, options.batching)
     if kind is ModelKind.FILE:
-        return _load_file(ModelFile(config=config, version=1, path=path, has_batch_size=has_batch_size), context)
+        return load_file(ModelFile(config=config, version=1, path=path, has_batch_size=has_batch_size), context)
 
     # Imported here because transformers is slow to import, and optional.
     from trunkline_worker.oneshot.backends import cpu_linear
@@ -102,7 +98,7 @@ def _load_named(model: str, options: OneShotConfig, context: DeviceContext) -> O
     return _size_batches(loaded, config, context, version=1, kind=kind, has_batch_size=has_batch_size)
 
 
-def _load_file(file: ModelFile, context: DeviceContext) -> OneShotModel:
+def load_file(file: ModelFile, context: DeviceContext) -> OneShotModel:
     config, path, has_batch_size = file.config, file.path, file.has_batch_size
     graph = _load_graph(file, context)
     if not has_batch_size:
@@ -124,7 +120,7 @@ def _load_file(file: ModelFile, context: DeviceContext) -> OneShotModel:
 
 
 def _load_graph(file: ModelFile, context: DeviceContext) -> Graph:
-    config, path, tensorrt = file.config, file.path, tensorrt_options(file.config)
+    config, path, tensorrt = file.config, file.path, hints.tensorrt_options(file.config)
     if path.suffix in (".plan", ".engine", ".trt"):
         raise StartupError(f"{path}: {PLAN_ADVICE}")
     if not path.is_file():
@@ -133,7 +129,7 @@ def _load_graph(file: ModelFile, context: DeviceContext) -> Graph:
     if path.suffix == ".onnx" or "onnx" in config.platform + config.backend:
         from trunkline_worker.oneshot.backends.onnx import OnnxGraph
 
-        return OnnxGraph(path, context, tensorrt)
+        return OnnxGraph(path, context, tensorrt, config)
     if tensorrt is not None:
         raise StartupError(f"{config.name}: the TensorRT accelerator needs an ONNX model")
     from trunkline_worker.oneshot.backends.torch_files import TorchGraph

@@ -1,0 +1,1 @@
+"""Triton's Python backend: a repository's model.py, run in processes of its own."""

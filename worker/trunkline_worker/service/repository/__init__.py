@@ -1,0 +1,1 @@
+"""Serves the models of Triton repositories, and lets routers follow and change them."""
