@@ -31,7 +31,7 @@ lint: .venv/.dev-installed stubs-check
 
 # Starts fleets and ranks as real processes, and kills, freezes and drains them. Files named check_* are too slow for
 # `make test`, or need other tools.
-e2e-check: $(TEST_TOOLS)
+e2e-check: setup-e2e
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/e2e/check_*.py $(ARGS)
 
 # Installs a wheel, and the committed tree by its git URL, and serves the model from each.
@@ -88,7 +88,8 @@ stubs-check: $(PROTOC_ENV)/.installed
 
 # What each stage of .ci/run installs. It does so first, so that stages that overlap never install at once.
 setup-fast: $(TEST_TOOLS) $(PROTOC_ENV)/.installed
-setup-models setup-e2e: $(TEST_TOOLS)
+setup-models: $(TEST_TOOLS)
+setup-e2e: $(TEST_TOOLS) .venv/kserve/.installed .venv/perf-analyzer/.installed
 setup-kernels: $(TEST_TOOLS) .venv/.cuda-check-installed
 setup-deploy: .venv/.dev-installed $(DEPLOY_TOOLS)/.installed examples/node/node_modules/.package-lock.json
 setup-package: .venv/.dev-installed
@@ -122,9 +123,14 @@ $(PROTOC_ENV)/.installed: .venv/.created pyproject.toml
 	@touch $@
 
 # Clients that each have an environment of their own, named after their dependency group.
-.venv/tritonclient/.installed .venv/agents/.installed: .venv/%/.installed: .venv/.created pyproject.toml
+.venv/tritonclient/.installed .venv/kserve/.installed .venv/agents/.installed: .venv/%/.installed: .venv/.created pyproject.toml
 	$(PYTHON) -m venv --without-pip .venv/$*
 	$(BIN)/pip --python .venv/$*/bin/python install --quiet --group $*
+	@touch $@
+
+.venv/perf-analyzer/.installed: .venv/.created pyproject.toml tests/e2e/install-perf-analyzer.sh
+	rm -rf $(@D)
+	tests/e2e/install-perf-analyzer.sh $(@D) $(BIN)/pip
 	@touch $@
 
 .venv/coding-agents/.installed: .venv/.created pyproject.toml

@@ -123,7 +123,7 @@ class Dispatcher:
 
     @property
     def is_ready(self) -> bool:
-        return bool(self.registry.models) and not self.draining.is_set()
+        return self.registry.is_ready and not self.draining.is_set()
 
     def _count_open_choices(self) -> dict[Ticket, int]:
         return {job.ticket: len(job.output_builder.open_choices) for job in self.jobs if isinstance(job, GenerateJob)}

@@ -65,7 +65,7 @@ class Router:
     def _add_fronts(self, authenticator: Authenticator) -> None:
         """Register every API that clients can call, on the gRPC port and on the HTTP port."""
         dispatcher, server = self.dispatcher, self.endpoint.server
-        kserve_service = kserve.KServeService(dispatcher)
+        kserve_service = kserve.KServeService(dispatcher, self.endpoint.guard)
         inference_service = InferenceService(dispatcher, self.endpoint.guard)
         trailers = {"ListModels": partial(ports_header, self.endpoint)}
         add_service(server, SERVICE, inference_service, authenticator, dispatcher.threads, trailers=trailers)

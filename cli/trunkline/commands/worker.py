@@ -13,6 +13,7 @@ from trunkline_protos.flags.fields import Scope
 from trunkline_protos.flags.values import utf8
 from trunkline_router.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from trunkline_worker.config import BatchingConfig, EngineConfig, ServiceConfig, StartupError, WorkerConfig
+from trunkline_worker.repository_flags import RepositoryFlags
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="serve the models in a Triton model repository; may be repeated",
     )
+    add_config_flags(parser.add_argument_group("Triton model repositories"), RepositoryFlags)
     for scope, group in groups.items():
         add_config_flags(group, EngineConfig, scope)
         add_config_flags(group, BatchingConfig, scope)
@@ -99,5 +101,6 @@ def worker_config(args: argparse.Namespace, default_model: str | None = None) ->
         models=models,
         engine=config_from_args(EngineConfig, args, model="", cache_dir=cache_dir(), measures_peaks=True),
         repositories=repositories,
+        repository_flags=config_from_args(RepositoryFlags, args),
         batching=config_from_args(BatchingConfig, args),
     )

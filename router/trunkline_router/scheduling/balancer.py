@@ -117,6 +117,10 @@ class Balancer:
                 self._fail(ticket, TrunklineError(grpc.StatusCode.UNAVAILABLE, message, retry_delay=1.0))
         self.dispatch()
 
+    def fail_waiting(self, error: TrunklineError) -> None:
+        for ticket in [ticket for queue in self.queues.values() for ticket in queue]:
+            self._fail(ticket, error)
+
     def _loss_of(self, view: WorkerView, ticket: Ticket) -> Loss:
         """Return the loss that this request is part of. The first request to report it stands for all on the worker."""
         for loss in reversed(self._losses):

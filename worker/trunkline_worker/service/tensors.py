@@ -11,13 +11,14 @@ from trunkline_protos import tensors
 from trunkline_protos.errors import invalid
 from trunkline_protos.kserve.kserve_pb2 import ModelInferRequest, ModelInferResponse
 from trunkline_worker.oneshot.backend import DATATYPES, OneShotModel, Tensors, strings
+from trunkline_worker.oneshot.messages import RequestTensors, ResponseTensors
 
 MAX_CLASSIFIED_SCORES = 1 << 23  # Sorting takes 16 bytes for each.
 
 
 def read_inputs(request: ModelInferRequest) -> Tensors:
     """Decode a request's inputs. The router has already validated them and converted them to raw bytes."""
-    inputs = {}
+    inputs = RequestTensors(request)
     for tensor, data in zip(request.inputs, request.raw_input_contents, strict=True):
         if tensor.datatype == tensors.BYTES:
             flat = strings(tensors.unpack(tensor.datatype, data))
@@ -32,6 +33,8 @@ def write_outputs(
 ) -> ModelInferResponse:
     """Encode the outputs that a request asked for, or all of them. `parts` has the outputs of each of its items."""
     response = ModelInferResponse(model_name=model.config.name, model_version=str(model.version), id=request.id)
+    if isinstance(parts[0], ResponseTensors):
+        parts[0].complete(response)
     num_bytes = 0
     for wanted in request.outputs or [ModelInferRequest.InferRequestedOutputTensor(name=name) for name in parts[0]]:
         if wanted.name not in parts[0]:

@@ -10,6 +10,7 @@ from trunkline_worker.telemetry.hardware import Costs, Peaks
 
 if TYPE_CHECKING:  # The service imports this file before torch, so that probes answer at once.
     from trunkline_worker.models.decoder import Decoder
+    from trunkline_worker.oneshot.repository.manager import Repository
     from trunkline_worker.runtime.kv_pool import KVPool
 
 
@@ -75,3 +76,4 @@ class Models:
 
     language: LoadedModel | None
     one_shots: Sequence[OneShotModel] = ()
+    repository: "Repository | None" = None

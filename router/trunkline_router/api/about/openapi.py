@@ -19,7 +19,7 @@ _MAY_STREAM = ("application/json", "text/event-stream")
 _MODEL_OPERATIONS = {
     "": _Operation("A model's KServe metadata"),
     "/infer": _Operation("Run a one-shot model", "InferRequest"),
-    "/ready": _Operation("Whether a model is ready", reply_types=()),
+    "/ready": _Operation("Whether a model is ready"),
     "/config": _Operation("A model's Triton configuration"),
     "/stats": _Operation("A model's Triton statistics"),
 }
@@ -45,9 +45,11 @@ _OPERATIONS = {
     "/v1/models": _Operation("The served models"),
     "/v1/models/{name}": _Operation("One served model"),
     "/v2": _Operation("The server's KServe metadata"),
-    "/v2/health/live": _Operation("KServe's liveness probe", reply_types=()),
-    "/v2/health/ready": _Operation("KServe's readiness probe", reply_types=()),
+    "/v2/health/live": _Operation("KServe's liveness probe"),
+    "/v2/health/ready": _Operation("KServe's readiness probe"),
     "/v2/repository/index": _Operation("The served models, as Triton lists them"),
+    "/v2/repository/models/{name}/load": _Operation("Load or reload a repository's model on every worker"),
+    "/v2/repository/models/{name}/unload": _Operation("Unload a repository's model from every worker"),
     "/v2/models/stats": _Operation("Every model's Triton statistics"),
     **{
         f"/v2/models/{{name}}{version}{action}": operation

@@ -1,5 +1,6 @@
 """Shares a worker's memory: one-shot models load first, and the language model's KV cache gets what they leave."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,11 @@ from trunkline_worker.runtime.devices import find_gpu
 from trunkline_worker.units import gibibytes
 
 
-def load_within_budget(config: OneShotConfig, engine: EngineConfig) -> tuple[list[OneShotModel], EngineConfig]:
+def load_within_budget(
+    config: OneShotConfig,
+    engine: EngineConfig,
+    load_repository: Callable[[DeviceContext, list[OneShotModel]], None] | None = None,
+) -> tuple[list[OneShotModel], EngineConfig]:
     """Load the one-shot models. Returns them, and the engine's config with their memory taken off its budget."""
     share = find_gpu(engine, DRIVER)
     device = torch.device("cpu") if share is None else torch.device("cuda", share.index)
@@ -28,12 +33,16 @@ def load_within_budget(config: OneShotConfig, engine: EngineConfig) -> tuple[lis
         process, budget = psutil.Process(), engine.slot.memory_bytes or resources.available_memory()
         before = process.memory_info().rss
         models = load_one_shot_models(config, context)
+        if load_repository:
+            load_repository(context, models)
         remaining = _remaining(budget, process.memory_info().rss - before)
         return models, engine.with_memory(remaining)
 
     cuda: Any = torch.cuda
     free, total = cuda.mem_get_info(device)
     models = load_one_shot_models(config, context)
+    if load_repository:
+        load_repository(context, models)
     # The driver's count includes ONNX Runtime's memory, which torch does not see.
     used = max(0, free - cuda.mem_get_info(device)[0])
     budget = int(total * share.fraction)
