@@ -81,7 +81,6 @@ class EngineConfig(ModelFlags):
             aliases={"awq_marlin": "awq", "gptq_marlin": "gptq", "gpt_oss_mxfp4": "mxfp4"},
         ),
         "int8, int4 and fp8 quantize the weights while loading; a quantized checkpoint is detected without this flag",
-        scope=Scope.LANGUAGE,
     )
     speculative: str | None = flag(
         None,
@@ -89,6 +88,12 @@ class EngineConfig(ModelFlags):
         "use speculative decoding, with draft tokens from n-gram lookup or from a smaller draft model",
         metavar="ngram|MODEL",
         default_help="off",
+        scope=Scope.LANGUAGE,
+    )
+    batch_invariant: bool = flag(
+        False,
+        switch,
+        "on a GPU, give bit-identical results however a request is batched, cached or speculated; a CPU always does",
         scope=Scope.LANGUAGE,
     )
     kv_cache_dtype: str = flag(
@@ -105,6 +110,14 @@ class EngineConfig(ModelFlags):
         metavar="N",
         default_help="sized from the available memory",
         scope=Scope.LANGUAGE,
+    )
+    pooling_kv_cache_tokens: int | None = flag(
+        None,
+        token_count(1),
+        "the size in tokens of the KV cache of each decoder that embeds, reranks or classifies",
+        metavar="N",
+        default_help="its longest text or 16,384, in at most an eighth of the memory",
+        scope=Scope.ONE_SHOT,
     )
     disable_hybrid_kv_cache_manager: bool = flag(
         False, switch, "keep every KV cache page of sliding-window layers, also behind the window", scope=Scope.LANGUAGE

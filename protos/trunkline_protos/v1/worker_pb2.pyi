@@ -15,6 +15,56 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class InferStreamRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    CANCELLED_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The router's id for each of `requests`."""
+
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InferRequest]: ...
+    @property
+    def cancelled_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Requests of earlier messages that need no reply."""
+
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        requests: collections.abc.Iterable[global___InferRequest] | None = ...,
+        cancelled_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled_ids", b"cancelled_ids", "ids", b"ids", "requests", b"requests"]) -> None: ...
+
+global___InferStreamRequest = InferStreamRequest
+
+@typing.final
+class InferStreamResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    RESPONSES_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The id of the request that each of `responses` answers."""
+
+    @property
+    def responses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InferResponse]: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        responses: collections.abc.Iterable[global___InferResponse] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "responses", b"responses"]) -> None: ...
+
+global___InferStreamResponse = InferStreamResponse
+
+@typing.final
 class ReadMetricsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -72,6 +122,8 @@ class InferRequest(google.protobuf.message.Message):
     TRACE_HEADERS_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     MAX_RESPONSE_BYTES_FIELD_NUMBER: builtins.int
+    TEXT_OPTIONS_FIELD_NUMBER: builtins.int
+    TOKENIZE_FIELD_NUMBER: builtins.int
     charge: builtins.int
     """The request's cost in tokens, as the router estimates it."""
     priority: builtins.int
@@ -83,12 +135,20 @@ class InferRequest(google.protobuf.message.Message):
     """Tenants take turns in preprocessing and in the batcher's queue."""
     max_response_bytes: builtins.int
     """The most bytes that the output tensors may have. 0 means no limit."""
+    tokenize: builtins.bool
+    """Reply with the first text's tokens, as the outputs token_ids and token_strings, and do not run the model."""
     @property
     def request(self) -> trunkline_protos.kserve.kserve_pb2.ModelInferRequest:
         """Validated by the router. Its version is filled in, its inputs are raw, and it has no parameters."""
 
     @property
     def trace_headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def text_options(self) -> trunkline_protos.v1.inference_pb2.TextOptions:
+        """Older workers ignore these two, so routers send them only where OneShotModel.text is set. The router adds the
+        caller's cache namespace to cache_salt.
+        """
+
     def __init__(
         self,
         *,
@@ -100,9 +160,11 @@ class InferRequest(google.protobuf.message.Message):
         trace_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         tenant: builtins.str = ...,
         max_response_bytes: builtins.int = ...,
+        text_options: trunkline_protos.v1.inference_pb2.TextOptions | None = ...,
+        tokenize: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["charge", b"charge", "max_response_bytes", b"max_response_bytes", "priority", b"priority", "request", b"request", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_headers", b"trace_headers", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request", "text_options", b"text_options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["charge", b"charge", "max_response_bytes", b"max_response_bytes", "priority", b"priority", "request", b"request", "tenant", b"tenant", "text_options", b"text_options", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize", "trace_headers", b"trace_headers", "truncate", b"truncate"]) -> None: ...
 
 global___InferRequest = InferRequest
 
@@ -115,10 +177,13 @@ class InferResponse(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     HAS_NO_ROOM_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Set for a text model."""
     has_no_room: builtins.bool
     """The worker is draining, and the request may go elsewhere."""
+    cached_tokens: builtins.int
+    """The prompt tokens that a decoder took from its prefix cache."""
     @property
     def response(self) -> trunkline_protos.kserve.kserve_pb2.ModelInferResponse: ...
     @property
@@ -133,9 +198,10 @@ class InferResponse(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         error: trunkline_protos.v1.inference_pb2.Error | None = ...,
         has_no_room: builtins.bool = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["batching", b"batching", "error", b"error", "response", b"response"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batching", b"batching", "error", b"error", "has_no_room", b"has_no_room", "prompt_tokens", b"prompt_tokens", "response", b"response"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batching", b"batching", "cached_tokens", b"cached_tokens", "error", b"error", "has_no_room", b"has_no_room", "prompt_tokens", b"prompt_tokens", "response", b"response"]) -> None: ...
 
 global___InferResponse = InferResponse
 
@@ -165,16 +231,20 @@ class OneShotModel(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     MAX_LENGTH_FIELD_NUMBER: builtins.int
+    TAKES_STREAM_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     ROW_SECONDS_FIELD_NUMBER: builtins.int
     CANONICAL_REVISION_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
     task: builtins.str
     """The same as Model.task."""
     revision: builtins.str
     """A digest of the files of all its versions."""
     max_length: builtins.int
     """The maximum length of a text, in tokens."""
+    takes_stream: builtins.bool
+    """Its small requests may be sent over `InferStream`. Older workers leave it false."""
     device: builtins.str
     row_seconds: builtins.float
     """The time for one row, measured in a full batch."""
@@ -188,6 +258,10 @@ class OneShotModel(google.protobuf.message.Message):
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Other names by which clients may ask for it."""
 
+    @property
+    def text(self) -> global___TextModelInfo:
+        """Set for a text model that obeys TextOptions."""
+
     def __init__(
         self,
         *,
@@ -195,14 +269,39 @@ class OneShotModel(google.protobuf.message.Message):
         revision: builtins.str = ...,
         versions: collections.abc.Mapping[builtins.int, trunkline_protos.kserve.kserve_pb2.ModelConfig] | None = ...,
         max_length: builtins.int = ...,
+        takes_stream: builtins.bool = ...,
         device: builtins.str = ...,
         row_seconds: builtins.float = ...,
         canonical_revision: builtins.str = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
+        text: global___TextModelInfo | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "canonical_revision", b"canonical_revision", "device", b"device", "max_length", b"max_length", "revision", b"revision", "row_seconds", b"row_seconds", "task", b"task", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "canonical_revision", b"canonical_revision", "device", b"device", "max_length", b"max_length", "revision", b"revision", "row_seconds", b"row_seconds", "takes_stream", b"takes_stream", "task", b"task", "text", b"text", "versions", b"versions"]) -> None: ...
 
 global___OneShotModel = OneShotModel
+
+@typing.final
+class TextModelInfo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIMILARITY_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    similarity: builtins.str
+    """How an embedding model's vectors are compared: "cosine", "dot", "euclidean" or "manhattan"."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A classifier's labels."""
+
+    def __init__(
+        self,
+        *,
+        similarity: builtins.str = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "similarity", b"similarity"]) -> None: ...
+
+global___TextModelInfo = TextModelInfo
 
 @typing.final
 class OneShotLoad(google.protobuf.message.Message):

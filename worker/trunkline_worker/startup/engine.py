@@ -56,7 +56,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
     if config.itl_p95:
         scheduler.prefill_limiter = PrefillLimiter(config.itl_p95)
     if config.speculative:
-        scheduler.speculator = make_speculator(loaded, draft)
+        scheduler.speculator = make_speculator(loaded, draft, can_look_up=rank.looks_up_drafts)
     _log_loaded(config, plan, loaded)
     return loaded
 
@@ -97,6 +97,7 @@ def _describe(
         threads=placement.threads,
         revision=served_revision(rank.revision, config, defaults),
         kernel_fallback=rank.kernel_fallback,
+        kernel_choices=rank.kernel_choices,
         max_stream_delay=_max_stream_delay_ms(config, plan) / 1000,
         costs=Costs(
             step_bytes=costs.step_bytes(rank.precision),

@@ -1,6 +1,7 @@
 """Loads everything that one worker serves: one-shot models, and at most one language model."""
 
 from dataclasses import replace
+from functools import partial
 
 from trunkline_worker.config import OneShotConfig, StartupError, WorkerConfig
 from trunkline_worker.oneshot.backend import OneShotModel
@@ -22,6 +23,8 @@ def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
     if others or config.repositories:
         from trunkline_worker.oneshot.loading.budget import load_within_budget
         from trunkline_worker.oneshot.repository.manager import Repository
+        from trunkline_worker.startup.encoder_kernels import open_encoder_kernels
+        from trunkline_worker.startup.pooling_engine import open_decoder
 
         one_shot_config = OneShotConfig(
             models=others,
@@ -29,9 +32,11 @@ def load_models(config: WorkerConfig, connect: Connect | None = None) -> Models:
             names={model: engines[model].served_model_name or () for model in others},
             hubs={model: engines[model].hub for model in others},
         )
+        load = partial(load_within_budget, one_shot_config, engine, open_encoder_kernels, bool(languages))
         if config.repositories:
             repository = Repository(config.repositories, config.repository_flags, stands_alone=not config.models)
-        one_shots, engine = load_within_budget(one_shot_config, engine, repository.start if repository else None)
+            load = partial(load, load_repository=repository.start)
+        one_shots, engine = load(partial(open_decoder, engine))
     if not languages:
         return Models(None, one_shots, repository)
     language = load_model(replace(config, engine=engine).engine_for(languages[0]), connect=connect)
