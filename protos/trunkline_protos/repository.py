@@ -12,6 +12,8 @@ CONTROL_MODES = NONE, POLL, EXPLICIT = "none", "poll", "explicit"
 # A router adds this parameter to a request for a model that can be reloaded. It names the revision whose config the
 # request was checked against. Clients cannot set it, since Triton reserves the prefix.
 REVISION_PARAMETER = "triton_revision"
+FINAL_PARAMETER = "triton_final_response"  # On a stream, whether a response is its request's last.
+EMPTY_FINAL_PARAMETER = "triton_enable_empty_final_response"  # Asks for a last response even if it has no tensors.
 
 
 def newer_directives(given: Mapping[str, Directive], known: Mapping[str, Directive]) -> dict[str, Directive]:

@@ -127,6 +127,11 @@ async def connect(cluster, router, worker):
     await until(lambda: address in [each.address for each in cluster.connections(router)])
 
 
+def num_arrived(worker, name, sizes):
+    """Count the requests that wait for a gated model. `sizes` is the list that `oneshots.gate` returned."""
+    return {row[0]: row[2] for row in worker.service.one_shots.metrics()[name]}["batcher_waiting"] + sum(sizes)
+
+
 def stub(cluster, router=None):
     channel = grpc.aio.insecure_channel((router or cluster.router).endpoint.grpc_address)
     cluster.stack.push_async_callback(channel.close)

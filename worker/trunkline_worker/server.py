@@ -42,7 +42,9 @@ class Worker:
         options = [("grpc.max_receive_message_length", -1)]
         self.endpoint = Endpoint([name], registry, options, authenticate=require_secret(config.secret))
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self.service, self.endpoint.server)
-        self._repository = RepositoryService(self.service.one_shots, self.service.engine.loaded)
+        self._repository = RepositoryService(
+            self.service.one_shots, self.service.engine.loaded, lambda: self.service.draining
+        )
         repository_pb2_grpc.add_RepositoryServiceServicer_to_server(self._repository, self.endpoint.server)
 
     @contextlib.asynccontextmanager

@@ -1670,7 +1670,7 @@ class ModelTransactionPolicy(google.protobuf.message.Message):
 
     DECOUPLED_FIELD_NUMBER: builtins.int
     decoupled: builtins.bool
-    """Must be false."""
+    """A Python model that sends any number of responses to a request. It needs ModelStreamInfer."""
     def __init__(
         self,
         *,

@@ -136,7 +136,7 @@ class GRPCInferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ModelStreamInfer(self, request_iterator, context):
-        """Answers each request with one message, in the order of the requests. A request's error does not end the stream.
+        """Answers in the order of the requests, except for decoupled models. A request's error does not end the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,7 +56,7 @@ class GRPCInferenceServiceStub:
         trunkline_protos.kserve.kserve_pb2.ModelInferRequest,
         trunkline_protos.kserve.kserve_pb2.ModelStreamInferResponse,
     ]
-    """Answers each request with one message, in the order of the requests. A request's error does not end the stream."""
+    """Answers in the order of the requests, except for decoupled models. A request's error does not end the stream."""
 
     ModelConfig: grpc.UnaryUnaryMultiCallable[
         trunkline_protos.kserve.kserve_pb2.ModelConfigRequest,
@@ -120,7 +120,7 @@ class GRPCInferenceServiceAsyncStub:
         trunkline_protos.kserve.kserve_pb2.ModelInferRequest,
         trunkline_protos.kserve.kserve_pb2.ModelStreamInferResponse,
     ]
-    """Answers each request with one message, in the order of the requests. A request's error does not end the stream."""
+    """Answers in the order of the requests, except for decoupled models. A request's error does not end the stream."""
 
     ModelConfig: grpc.aio.UnaryUnaryMultiCallable[
         trunkline_protos.kserve.kserve_pb2.ModelConfigRequest,
@@ -198,7 +198,7 @@ class GRPCInferenceServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[trunkline_protos.kserve.kserve_pb2.ModelInferRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[trunkline_protos.kserve.kserve_pb2.ModelStreamInferResponse], collections.abc.AsyncIterator[trunkline_protos.kserve.kserve_pb2.ModelStreamInferResponse]]:
-        """Answers each request with one message, in the order of the requests. A request's error does not end the stream."""
+        """Answers in the order of the requests, except for decoupled models. A request's error does not end the stream."""
 
     @abc.abstractmethod
     def ModelConfig(

@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from trunkline_protos.kserve import kserve_pb2 as trunkline__protos_dot_kserve_dot_kserve__pb2
 from trunkline_protos.v1 import worker_pb2 as trunkline__protos_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$trunkline_protos/v1/repository.proto\x12\x0ctrunkline.v1\x1a trunkline_protos/v1/worker.proto\"\x0e\n\x0cWatchRequest\"\x9e\x01\n\x0e\x43ontrolRequest\x12@\n\ndirectives\x18\x01 \x03(\x0b\x32,.trunkline.v1.ControlRequest.DirectivesEntry\x1aJ\n\x0f\x44irectivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Directive:\x02\x38\x01\"(\n\tDirective\x12\r\n\x05stamp\x18\x01 \x01(\x04\x12\x0c\n\x04load\x18\x02 \x01(\x08\"\xcd\x02\n\x07\x43\x61talog\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x14\n\x0c\x63ontrol_mode\x18\x02 \x01(\t\x12\x33\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\".trunkline.v1.Catalog.EntriesEntry\x12\x39\n\ndirectives\x18\x04 \x03(\x0b\x32%.trunkline.v1.Catalog.DirectivesEntry\x12\x14\n\x0c\x66ixed_models\x18\x05 \x03(\t\x1aJ\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.CatalogEntry:\x02\x38\x01\x1aJ\n\x0f\x44irectivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Directive:\x02\x38\x01\"j\n\x0c\x43\x61talogEntry\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.trunkline.v1.OneShotModel\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x03(\t\x12\x11\n\tloaded_at\x18\x04 \x01(\x04\x32\x91\x01\n\x11RepositoryService\x12<\n\x05Watch\x12\x1a.trunkline.v1.WatchRequest\x1a\x15.trunkline.v1.Catalog0\x01\x12>\n\x07\x43ontrol\x12\x1c.trunkline.v1.ControlRequest\x1a\x15.trunkline.v1.Catalogb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$trunkline_protos/v1/repository.proto\x12\x0ctrunkline.v1\x1a$trunkline_protos/kserve/kserve.proto\x1a trunkline_protos/v1/worker.proto\"\x7f\n\x11\x44\x65\x63oupledResponse\x12\x31\n\x08response\x18\x01 \x01(\x0b\x32\x1d.inference.ModelInferResponseH\x00\x12.\n\x07outcome\x18\x02 \x01(\x0b\x32\x1b.trunkline.v1.InferResponseH\x00\x42\x07\n\x05\x65vent\"\x0e\n\x0cWatchRequest\"\x9e\x01\n\x0e\x43ontrolRequest\x12@\n\ndirectives\x18\x01 \x03(\x0b\x32,.trunkline.v1.ControlRequest.DirectivesEntry\x1aJ\n\x0f\x44irectivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Directive:\x02\x38\x01\"(\n\tDirective\x12\r\n\x05stamp\x18\x01 \x01(\x04\x12\x0c\n\x04load\x18\x02 \x01(\x08\"\xcd\x02\n\x07\x43\x61talog\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x14\n\x0c\x63ontrol_mode\x18\x02 \x01(\t\x12\x33\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\".trunkline.v1.Catalog.EntriesEntry\x12\x39\n\ndirectives\x18\x04 \x03(\x0b\x32%.trunkline.v1.Catalog.DirectivesEntry\x12\x14\n\x0c\x66ixed_models\x18\x05 \x03(\t\x1aJ\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.CatalogEntry:\x02\x38\x01\x1aJ\n\x0f\x44irectivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Directive:\x02\x38\x01\"j\n\x0c\x43\x61talogEntry\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.trunkline.v1.OneShotModel\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x03(\t\x12\x11\n\tloaded_at\x18\x04 \x01(\x04\x32\xe2\x01\n\x11RepositoryService\x12<\n\x05Watch\x12\x1a.trunkline.v1.WatchRequest\x1a\x15.trunkline.v1.Catalog0\x01\x12>\n\x07\x43ontrol\x12\x1c.trunkline.v1.ControlRequest\x1a\x15.trunkline.v1.Catalog\x12O\n\x0eInferDecoupled\x12\x1a.trunkline.v1.InferRequest\x1a\x1f.trunkline.v1.DecoupledResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,22 +39,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CATALOG_ENTRIESENTRY']._serialized_options = b'8\001'
   _globals['_CATALOG_DIRECTIVESENTRY']._loaded_options = None
   _globals['_CATALOG_DIRECTIVESENTRY']._serialized_options = b'8\001'
-  _globals['_WATCHREQUEST']._serialized_start=88
-  _globals['_WATCHREQUEST']._serialized_end=102
-  _globals['_CONTROLREQUEST']._serialized_start=105
-  _globals['_CONTROLREQUEST']._serialized_end=263
-  _globals['_CONTROLREQUEST_DIRECTIVESENTRY']._serialized_start=189
-  _globals['_CONTROLREQUEST_DIRECTIVESENTRY']._serialized_end=263
-  _globals['_DIRECTIVE']._serialized_start=265
-  _globals['_DIRECTIVE']._serialized_end=305
-  _globals['_CATALOG']._serialized_start=308
-  _globals['_CATALOG']._serialized_end=641
-  _globals['_CATALOG_ENTRIESENTRY']._serialized_start=491
-  _globals['_CATALOG_ENTRIESENTRY']._serialized_end=565
-  _globals['_CATALOG_DIRECTIVESENTRY']._serialized_start=189
-  _globals['_CATALOG_DIRECTIVESENTRY']._serialized_end=263
-  _globals['_CATALOGENTRY']._serialized_start=643
-  _globals['_CATALOGENTRY']._serialized_end=749
-  _globals['_REPOSITORYSERVICE']._serialized_start=752
-  _globals['_REPOSITORYSERVICE']._serialized_end=897
+  _globals['_DECOUPLEDRESPONSE']._serialized_start=126
+  _globals['_DECOUPLEDRESPONSE']._serialized_end=253
+  _globals['_WATCHREQUEST']._serialized_start=255
+  _globals['_WATCHREQUEST']._serialized_end=269
+  _globals['_CONTROLREQUEST']._serialized_start=272
+  _globals['_CONTROLREQUEST']._serialized_end=430
+  _globals['_CONTROLREQUEST_DIRECTIVESENTRY']._serialized_start=356
+  _globals['_CONTROLREQUEST_DIRECTIVESENTRY']._serialized_end=430
+  _globals['_DIRECTIVE']._serialized_start=432
+  _globals['_DIRECTIVE']._serialized_end=472
+  _globals['_CATALOG']._serialized_start=475
+  _globals['_CATALOG']._serialized_end=808
+  _globals['_CATALOG_ENTRIESENTRY']._serialized_start=658
+  _globals['_CATALOG_ENTRIESENTRY']._serialized_end=732
+  _globals['_CATALOG_DIRECTIVESENTRY']._serialized_start=356
+  _globals['_CATALOG_DIRECTIVESENTRY']._serialized_end=430
+  _globals['_CATALOGENTRY']._serialized_start=810
+  _globals['_CATALOGENTRY']._serialized_end=916
+  _globals['_REPOSITORYSERVICE']._serialized_start=919
+  _globals['_REPOSITORYSERVICE']._serialized_end=1145
 # @@protoc_insertion_point(module_scope)

@@ -8,10 +8,35 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import trunkline_protos.kserve.kserve_pb2
 import trunkline_protos.v1.worker_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class DecoupledResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    @property
+    def response(self) -> trunkline_protos.kserve.kserve_pb2.ModelInferResponse: ...
+    @property
+    def outcome(self) -> trunkline_protos.v1.worker_pb2.InferResponse:
+        """It has no response of its own."""
+
+    def __init__(
+        self,
+        *,
+        response: trunkline_protos.kserve.kserve_pb2.ModelInferResponse | None = ...,
+        outcome: trunkline_protos.v1.worker_pb2.InferResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "outcome", b"outcome", "response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "outcome", b"outcome", "response", b"response"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["response", "outcome"] | None: ...
+
+global___DecoupledResponse = DecoupledResponse
 
 @typing.final
 class WatchRequest(google.protobuf.message.Message):

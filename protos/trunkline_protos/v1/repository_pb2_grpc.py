@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from trunkline_protos.v1 import repository_pb2 as trunkline__protos_dot_v1_dot_repository__pb2
+from trunkline_protos.v1 import worker_pb2 as trunkline__protos_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -48,6 +49,11 @@ class RepositoryServiceStub(object):
                 request_serializer=trunkline__protos_dot_v1_dot_repository__pb2.ControlRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_v1_dot_repository__pb2.Catalog.FromString,
                 _registered_method=True)
+        self.InferDecoupled = channel.unary_stream(
+                '/trunkline.v1.RepositoryService/InferDecoupled',
+                request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_repository__pb2.DecoupledResponse.FromString,
+                _registered_method=True)
 
 
 class RepositoryServiceServicer(object):
@@ -71,6 +77,13 @@ class RepositoryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InferDecoupled(self, request, context):
+        """Runs a request of a decoupled model, and sends each of its responses. The last message is the request's outcome.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RepositoryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -83,6 +96,11 @@ def add_RepositoryServiceServicer_to_server(servicer, server):
                     servicer.Control,
                     request_deserializer=trunkline__protos_dot_v1_dot_repository__pb2.ControlRequest.FromString,
                     response_serializer=trunkline__protos_dot_v1_dot_repository__pb2.Catalog.SerializeToString,
+            ),
+            'InferDecoupled': grpc.unary_stream_rpc_method_handler(
+                    servicer.InferDecoupled,
+                    request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_repository__pb2.DecoupledResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -143,6 +161,33 @@ class RepositoryService(object):
             '/trunkline.v1.RepositoryService/Control',
             trunkline__protos_dot_v1_dot_repository__pb2.ControlRequest.SerializeToString,
             trunkline__protos_dot_v1_dot_repository__pb2.Catalog.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferDecoupled(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/trunkline.v1.RepositoryService/InferDecoupled',
+            trunkline__protos_dot_v1_dot_worker__pb2.InferRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_repository__pb2.DecoupledResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import trunkline_protos.v1.repository_pb2
+import trunkline_protos.v1.worker_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -37,6 +38,12 @@ class RepositoryServiceStub:
     ]
     """Lists the repositories again, obeys the directives, and returns the catalog that results."""
 
+    InferDecoupled: grpc.UnaryStreamMultiCallable[
+        trunkline_protos.v1.worker_pb2.InferRequest,
+        trunkline_protos.v1.repository_pb2.DecoupledResponse,
+    ]
+    """Runs a request of a decoupled model, and sends each of its responses. The last message is the request's outcome."""
+
 class RepositoryServiceAsyncStub:
     """The service through which routers follow and change the models that a worker has from Triton repositories.
 
@@ -55,6 +62,12 @@ class RepositoryServiceAsyncStub:
         trunkline_protos.v1.repository_pb2.Catalog,
     ]
     """Lists the repositories again, obeys the directives, and returns the catalog that results."""
+
+    InferDecoupled: grpc.aio.UnaryStreamMultiCallable[
+        trunkline_protos.v1.worker_pb2.InferRequest,
+        trunkline_protos.v1.repository_pb2.DecoupledResponse,
+    ]
+    """Runs a request of a decoupled model, and sends each of its responses. The last message is the request's outcome."""
 
 class RepositoryServiceServicer(metaclass=abc.ABCMeta):
     """The service through which routers follow and change the models that a worker has from Triton repositories.
@@ -78,5 +91,13 @@ class RepositoryServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[trunkline_protos.v1.repository_pb2.Catalog, collections.abc.Awaitable[trunkline_protos.v1.repository_pb2.Catalog]]:
         """Lists the repositories again, obeys the directives, and returns the catalog that results."""
+
+    @abc.abstractmethod
+    def InferDecoupled(
+        self,
+        request: trunkline_protos.v1.worker_pb2.InferRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[trunkline_protos.v1.repository_pb2.DecoupledResponse], collections.abc.AsyncIterator[trunkline_protos.v1.repository_pb2.DecoupledResponse]]:
+        """Runs a request of a decoupled model, and sends each of its responses. The last message is the request's outcome."""
 
 def add_RepositoryServiceServicer_to_server(servicer: RepositoryServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 from trunkline_protos.errors import invalid
 from trunkline_protos.kserve.kserve_pb2 import InferParameter, ModelConfig
-from trunkline_protos.repository import REVISION_PARAMETER, value_of
+from trunkline_protos.repository import EMPTY_FINAL_PARAMETER, REVISION_PARAMETER, value_of
 from trunkline_protos.v1.worker_pb2 import InferRequest
 from trunkline_router.workers.oneshot_model import ServedOneShotModel
 
-_EMPTY_FINAL_RESPONSE = "triton_enable_empty_final_response"  # It concerns only decoupled models.
 _READS_PARAMETERS = ("python", "ensemble")
 
 
@@ -31,7 +30,7 @@ def read_parameters(
         elif name == "pool" and value in ("interactive", "batch"):
             pool = value
         elif name.startswith("triton_"):
-            if name != _EMPTY_FINAL_RESPONSE:
+            if name != EMPTY_FINAL_PARAMETER:
                 raise invalid(field, "names that start with triton_ are reserved")
         elif config.platform in _READS_PARAMETERS:
             call.request.parameters[name].CopyFrom(parameter)

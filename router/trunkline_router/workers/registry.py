@@ -6,11 +6,9 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
 
 import grpc
 
-from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.v1.repository_pb2 import CatalogEntry
 from trunkline_protos.v1.worker_pb2 import Step
 from trunkline_protos.wire import join_address
@@ -22,10 +20,10 @@ from trunkline_router.scheduling.worker_view import WorkerView
 from trunkline_router.text.tokenizer import Tokenizer, TokenizerError
 from trunkline_router.workers import oneshot_model
 from trunkline_router.workers.connection import WorkerConnection, WorkerConnectionError
-from trunkline_router.workers.models import GENERATE, ServedLanguageModel, ServedModel, new_language_model
+from trunkline_router.workers.directory import ModelDirectory
+from trunkline_router.workers.models import ServedLanguageModel, ServedModel, new_language_model
 from trunkline_router.workers.names import aliases_from, check_names
-from trunkline_router.workers.oneshot_model import ServedOneShotModel
-from trunkline_router.workers.repositories import Repositories, RepositoryLink
+from trunkline_router.workers.repositories import RepositoryLink
 from trunkline_router.workers.revisions import choose_revision, one_shot_revision
 
 logger = logging.getLogger(__name__)
@@ -43,7 +41,7 @@ _STREAM_OPTIONS = (*_CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0), ("grpc.http2.
 _Entry = tuple[tuple[str, ...], ServedModel, WorkerView]  # A revision's key, its model, and the view of one worker.
 
 
-class WorkerRegistry:
+class WorkerRegistry(ModelDirectory):
     """Connects and reconnects to workers, and groups them by model revision.
 
     Only one revision of a model takes new requests at a time. `on_change` is called when a model gains or loses a
@@ -51,12 +49,8 @@ class WorkerRegistry:
     """
 
     def __init__(self, config: RouterConfig, on_change: Callable[[], None]) -> None:
-        self.models: dict[str, ServedModel] = {}  # The revisions that take new requests, by name.
-        self.tasks: dict[str, str] = {}  # The task of every model that has ever had a worker, by name.
+        super().__init__()
         self.problems: dict[str, Exception] = {}  # Why a worker is not in use, by address.
-        self.repositories = Repositories()
-        self._workers: dict[WorkerConnection, RepositoryLink] = {}
-        self._aliases: dict[str, str] = {}  # To models' names. They outlast a model's workers, as `tasks` does.
         self._config = config
         self._on_change = on_change
         self._tokenizers: dict[str, Tokenizer] = {}  # By the digest of their files.
@@ -70,50 +64,7 @@ class WorkerRegistry:
 
     @property
     def connections(self) -> list[WorkerConnection]:
-        return list(self._workers)
-
-    @property
-    def is_ready(self) -> bool:
-        """A worker that can still load models counts, or a load could never reach it through a Service."""
-        return bool(self.models) or any(link.can_change and not each.draining for each, link in self._workers.items())
-
-    def served_name(self, name: str, task: str | None) -> str:
-        """Return the name of the model that a request refers to, or "" if there is none.
-
-        The result is safe as a metric label, because it is never arbitrary text from a client.
-        """
-        if name:
-            return self._aliases.get(name, name if name in self.tasks else "")
-        # Consider every model ever seen, so that a request with no model name does not go to another model while its
-        # usual one is down.
-        matching = [each for each, served_task in self.tasks.items() if _task_matches(served_task, task)]
-        return matching[0] if len(matching) == 1 else ""
-
-    def find(self, name: str) -> ServedLanguageModel:
-        """Return the language model with this name, or raise. The name may be empty if there is only one."""
-        return cast(ServedLanguageModel, self._find(name, GENERATE))
-
-    def find_one_shot(self, name: str, task: str | None = None) -> ServedOneShotModel:
-        """Like `find`, for a one-shot model. A `task` of None accepts any one-shot task."""
-        return cast(ServedOneShotModel, self._find(name, task))
-
-    def _find(self, name: str, task: str | None) -> ServedModel:
-        if (known := self.served_name(name, task)) and not _task_matches(self.tasks[known], task):
-            raise invalid("model", f"{known}'s task is {self.tasks[known]}, so it cannot serve this kind of request")
-        if known in self.models:
-            return self.models[known]
-        if refusal := self.repositories.refusal(name):
-            raise refusal
-        if known or not self.is_ready:
-            raise RefusalError("no_worker", "no worker is ready", 1.0)
-        served = ", ".join(sorted(each for each, served_task in self.tasks.items() if _task_matches(served_task, task)))
-        if name or not served:
-            problem = f"{name[:200]!r} is not one of the served models: {served}"
-            if not served:
-                tasks = ", ".join(f"{each} ({served_task})" for each, served_task in sorted(self.tasks.items()))
-                problem = f"no served model can take this kind of request; the models and their tasks are {tasks}"
-            raise TrunklineError(grpc.StatusCode.NOT_FOUND, f"model: {problem}", "model")
-        raise invalid("model", f"several models are served; choose one of {served}")
+        return list(self.links)
 
     async def watch(self, target: str) -> None:
         """Stay connected to the worker at an address, or to every worker that a dns:/// name resolves to."""
@@ -181,14 +132,14 @@ class WorkerRegistry:
                     name: connection.one_shot_models[name] for name in link.catalog.fixed_models
                 }
             views = await self._register(connection)
-            self._workers[connection] = link
+            self.links[connection] = link
             with self.repositories.following(link, partial(self._follow, connection, views)):
                 self._on_change()
                 names = ", ".join(model.name for model in views)
                 logger.info("Worker %s serves %s", connection.address, names or "no model yet")
                 await connection.run(self._config.silence_seconds, partial(self._on_step, views, connection))
         finally:
-            self._workers.pop(connection, None)
+            self.links.pop(connection, None)
             self._on_change()
             for model, view in views.items():
                 self._remove(model, view)
@@ -207,7 +158,7 @@ class WorkerRegistry:
                     f"its weights or tokenizer for {model.name} differ from those of the workers in use, "
                     "or its flags change the model's answers differently"
                 )
-        for other in self._workers:
+        for other in self.links:
             if other.hello.boot_id == connection.hello.boot_id:
                 raise WorkerConnectionError(f"it is the same worker as {other.address}")
         self.problems.pop(connection.address, None)
@@ -306,11 +257,6 @@ class WorkerRegistry:
         previous, self.problems[address] = self.problems.get(address), error
         if previous is None or _describe(previous) != _describe(error):
             logger.warning("Worker %s is not in use: %s", address, _describe(error))
-
-
-def _task_matches(task: str, wanted: str | None) -> bool:
-    """A `wanted` of None matches any one-shot task."""
-    return task == wanted if wanted else task != GENERATE
 
 
 def _describe(error: Exception) -> str:

@@ -4,17 +4,26 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
 
 from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.repository import EXPLICIT, POLL, newer_directives, with_steps
-from trunkline_protos.v1.repository_pb2 import Catalog, CatalogEntry, ControlRequest, Directive, WatchRequest
+from trunkline_protos.v1.repository_pb2 import (
+    Catalog,
+    CatalogEntry,
+    ControlRequest,
+    DecoupledResponse,
+    Directive,
+    WatchRequest,
+)
 from trunkline_protos.v1.repository_pb2_grpc import RepositoryServiceStub
 
 UNLOADED = "unloaded"
 
+_INFER_DECOUPLED = "/trunkline.v1.RepositoryService/InferDecoupled"
 _LIST_SECONDS = 30
 _RETRY_SECONDS = 0.5
 
@@ -29,6 +38,8 @@ class RepositoryLink:
         self.may_lag = asyncio.Event()  # The worker may lack a directive.
         self._stub: Any = RepositoryServiceStub(channel)
         self._metadata = metadata
+        infer: Any = channel.unary_stream(_INFER_DECOUPLED, response_deserializer=DecoupledResponse.FromString)
+        self.infer_decoupled = partial(infer, metadata=metadata)  # It takes a serialized InferRequest.
 
     @property
     def can_change(self) -> bool:

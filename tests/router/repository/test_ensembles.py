@@ -6,7 +6,17 @@ import pytest
 
 from tests.support import oneshots, repositories
 from tests.support.cluster import until
-from tests.support.repositories import add_worker, declare, failure, infer, save_ensemble, save_scaler, step, stub
+from tests.support.repositories import (
+    add_worker,
+    declare,
+    failure,
+    infer,
+    num_arrived,
+    save_ensemble,
+    save_scaler,
+    step,
+    stub,
+)
 from trunkline_protos.kserve import kserve_pb2 as pb
 
 X_TO_Y = declare("input", "X", "INT64", [-1, -1]) + declare("output", "Y", "INT64", [-1, -1])
@@ -31,12 +41,7 @@ async def test_python_then_onnx_then_python_with_each_step_batched(cluster, tmp_
     gates = {name: oneshots.gate(loaded[name].versions[0]) for name in ("parse", "squares", "sum")}
     calls = [asyncio.ensure_future(line(each)) for each in (b"1 1", b"2 2", b"x 3", b"4 4", b"5 500", b"6 6")]
     for (name, (event, sizes)), count in zip(gates.items(), (6, 5, 4), strict=True):
-
-        def num_arrived(name=name, sizes=sizes):
-            rows = {row[0]: row[2] for row in loaded[name].service.metrics()[name]}
-            return rows["batcher_waiting"] + sum(sizes)
-
-        await until(lambda count=count, num_arrived=num_arrived: num_arrived() == count)
+        await until(lambda name=name, sizes=sizes, count=count: num_arrived(worker, name, sizes) == count)
         event.set()
     assert await failure(calls.pop(4)) == await failure(line(b"500"))
     assert await failure(calls.pop(2)) == "INVALID_ARGUMENT: in the step parse: expected numbers"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import oneshots
 from tests.support.cluster import http_get, until
-from tests.support.repositories import add_worker, failure, infer, save_scaler, stub
+from tests.support.repositories import add_worker, failure, infer, num_arrived, save_scaler, stub
 from trunkline_protos.repository import to_parameter
 from trunkline_router.api.kserve import stream
 
@@ -26,10 +26,10 @@ def numbered(number, model):
 
 
 async def test_a_stream_runs_its_requests_together_and_answers_in_order(cluster, worker):
-    event, _ = oneshots.gate(worker.service.one_shots.loaded["double"].versions[0])
+    event, sizes = oneshots.gate(worker.service.one_shots.loaded["double"].versions[0])
     models = "double", "triple", "absent", "double", "double"
     call = stub(cluster).ModelStreamInfer(numbered(*each) for each in enumerate(models))
-    await until(lambda: worker.service.one_shots.loaded["double"].service.num_requests == 3)
+    await until(lambda: num_arrived(worker, "double", sizes) == 3)
     event.set()
     answers = [each async for each in call]
     assert [each.infer_response.id for each in answers] == list("01234")

@@ -143,7 +143,7 @@ def test_a_process_that_holds_the_gil_ends_with_a_killed_worker(tmp_path):
     (tmp_path / "model.py").write_text("import os, re\nprint(os.getpid())\nre.match('(a+)+b', 'a' * 99)")
     program = (
         "import pathlib, sys\nfrom trunkline_worker.oneshot.python.process import ModelProcess\n"
-        "ModelProcess(pathlib.Path(sys.argv[1])).call('configure', '{}', 100)"
+        "ModelProcess(pathlib.Path(sys.argv[1]), print).call('configure', '{}', 100)"
     )
     with subprocess.Popen([sys.executable, "-c", program, tmp_path / "model.py"], stderr=subprocess.PIPE) as worker:
         pid = int(worker.stderr.readline())

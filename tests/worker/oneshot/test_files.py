@@ -81,7 +81,7 @@ def test_the_version_policy_selects_versions(tmp_path, config, versions):
     [
         ("max_batch_size: 4\nsequence_batching {}", "line 2: sequence_batching is not supported"),
         ('model_repository_agents { agents { name: "decrypt" } }', "model_repository_agents is not supported"),
-        ("model_transaction_policy { decoupled: true }", "decoupled"),
+        ("model_transaction_policy { decoupled: true }", "only a Python model can be decoupled"),
         (BATCHED.replace("INT64", "INT64 allow_ragged_batch: true"), "allow_ragged_batch is supported only"),
         (BATCHED.replace("FP32", 'FP32 label_filename: "../../labels.txt"'), "outside the repository"),
         ('parameters { key: "execution_mode" value { string_value: "fast" } }', "'fast', not a whole number"),

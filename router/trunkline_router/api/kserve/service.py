@@ -15,6 +15,7 @@ from trunkline_protos.transport.guard import Guard
 from trunkline_router.api.kserve.stream import InferStream, Write
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
+from trunkline_router.oneshot.job import Send
 from trunkline_router.workers.oneshot_model import ServedOneShotModel
 
 logger = logging.getLogger(__name__)
@@ -72,12 +73,14 @@ class KServeService:
     async def ModelConfig(self, request: pb.ModelConfigRequest, caller: Caller) -> pb.ModelConfigResponse:
         return pb.ModelConfigResponse(config=self._registry.find_one_shot(request.name).version(request.version)[1])
 
-    async def ModelInfer(self, request: pb.ModelInferRequest, caller: Caller) -> pb.ModelInferResponse:
+    async def ModelInfer(
+        self, request: pb.ModelInferRequest, caller: Caller, send: Send | None = None
+    ) -> pb.ModelInferResponse:
         reject_unknown_fields("request", request)
         while True:
             revision = self._registry.models.get(name := self._registry.served_name(request.model_name, None))
             try:
-                return (await self.dispatcher.infer(request, caller)).response
+                return (await self.dispatcher.infer(request, caller, send=send)).response
             except TrunklineError as error:
                 # If the model was reloaded while the request waited, check it against the new config and run it there.
                 is_reloaded = revision and revision.is_reloadable and self._registry.models.get(name) is not revision

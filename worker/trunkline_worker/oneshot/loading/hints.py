@@ -63,8 +63,8 @@ def tensorrt_options(config: ModelConfig) -> dict[str, str] | None:
 
 
 def _refusals(config: ModelConfig, backend: str) -> Iterator[str]:
-    if config.model_transaction_policy.decoupled:
-        yield "model_transaction_policy: decoupled models are not supported; a request gets exactly one response"
+    if config.model_transaction_policy.decoupled and backend != PYTHON:
+        yield "model_transaction_policy: only a Python model can be decoupled"
     if config.runtime and not config.runtime.startswith("libtriton_"):
         yield f"runtime {config.runtime!r} is not supported"
     if backend == PYTHON and "EXECUTION_ENV_PATH" in config.parameters:

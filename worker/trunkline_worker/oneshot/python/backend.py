@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import grpc
 from google.protobuf import json_format
 
-from trunkline_protos.errors import TrunklineError
+from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.kserve.kserve_pb2 import ModelConfig, ModelInferRequest
-from trunkline_protos.repository import REVISION_PARAMETER, to_json, to_parameter, value_of
+from trunkline_protos.repository import REVISION_PARAMETER, to_json, value_of
 from trunkline_worker.config import StartupError
 from trunkline_worker.oneshot.backend import OneShotModel, Tensors
 from trunkline_worker.oneshot.backends.tensor import reshape
@@ -21,6 +21,7 @@ from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.loading import sizing
 from trunkline_worker.oneshot.loading.repository import PYTHON, ModelFile, check_tensors
 from trunkline_worker.oneshot.messages import RequestTensors, ResponseTensors
+from trunkline_worker.oneshot.python.events import STREAM_PARAMETER, ModelEvents, read_reply
 from trunkline_worker.oneshot.python.process import ModelCrashError, ModelError, ModelProcess
 from trunkline_worker.oneshot.queue import Item
 
@@ -36,14 +37,14 @@ class PythonBackend:
     """Each request is one item, and `execute` gets a batch as a list of requests. It completes `file.config`."""
 
     def __init__(self, file: ModelFile, context: DeviceContext, timeout: float) -> None:
-        self.num_restarts = 0
         self.processes: set[ModelProcess] = set()
         self._file, self._config, self._timeout = file, file.config, timeout
+        self.events = ModelEvents(file.config, timeout)
         self._idle = queue.SimpleQueue[ModelProcess]()
         self._closing = threading.Event()
         self._restart_error = ""  # Why the last restart failed, if it did.
         try:
-            self.processes.add(first := ModelProcess(file.path))
+            self.processes.add(first := ModelProcess(file.path, self.events.handle))
             self._complete_config(first)
             self.num_instances = sum(group.count for group in self._config.instance_group)
             self._arguments = {
@@ -75,7 +76,11 @@ class PythonBackend:
             for each in declared
         }
         parameters = {name: value_of(each) for name, each in request.parameters.items() if name != REVISION_PARAMETER}
+        stream = parameters.pop(STREAM_PARAMETER, None)
+        if config.model_transaction_policy.decoupled and stream is None:
+            raise invalid("model", f"{config.name} is decoupled, so it needs gRPC's ModelStreamInfer")
         payload = {
+            "stream": stream,
             "inputs": arrays,
             "request_id": request.id,
             "correlation_id": parameters.pop("sequence_id", 0),
@@ -93,16 +98,21 @@ class PythonBackend:
         if (process := self._take_process()) is None:
             problem = f"the model's process is restarting{self._restart_error}"
             return _fail_all(payloads, grpc.StatusCode.UNAVAILABLE, problem, retry_delay=1.0)
+        self.events.assign([each["stream"] for each in payloads], process)
+        is_decoupled = self._config.model_transaction_policy.decoupled
         try:
             replies = process.call("execute", payloads, self._timeout)
         except TimeoutError as error:
             problem = f"the model is being restarted: {error} (--python-backend-timeout-seconds)"
             return _fail_all(payloads, grpc.StatusCode.DEADLINE_EXCEEDED, problem)
-        except ModelError:
-            self._idle.put(process)
+        except (ModelError, ModelCrashError) as error:
+            if isinstance(error, ModelError):
+                self._idle.put(process)
+            if is_decoupled:  # Some responses may have been sent, so the batch cannot run again.
+                return _fail_all(payloads, grpc.StatusCode.INTERNAL, f"the model failed on this batch: {error}")
             raise
         self._idle.put(process)
-        return [self._read_reply(reply) for reply in replies]
+        return [{} for _ in payloads] if is_decoupled else [read_reply(each, self._config) for each in replies]
 
     def sample(self) -> NoReturn:
         raise LookupError("a Python model is not run on made-up inputs")
@@ -121,14 +131,12 @@ class PythonBackend:
             except json_format.ParseError as error:
                 raise StartupError(f"{path}: auto_complete_config: {str(error)[:300]}") from None
             check_tensors(config, path)
-        if config.model_transaction_policy.decoupled:
-            raise StartupError(f"{path}: decoupled models are not supported; a request gets exactly one response")
         if not config.input or not config.output:
             raise StartupError(f"{path}: config.pbtxt or auto_complete_config must list the inputs and outputs")
         sizing.check_settings(config)
 
     def _start(self, index: int, process: ModelProcess | None = None) -> ModelProcess:
-        self.processes.add(process := process or ModelProcess(self._file.path))
+        self.processes.add(process := process or ModelProcess(self._file.path, self.events.handle))
         arguments = self._arguments | {"model_instance_name": f"{self._config.name}_0_{index}"}
         try:
             process.call("initialize", arguments, MAX_START_SECONDS)
@@ -149,11 +157,13 @@ class PythonBackend:
             self.processes.remove(process)
             if not self._closing.is_set():
                 logger.warning("The process of %s %s; restarting it", name, outcome)
+            # A process that keeps ending with no request to blame must not take a core to restart.
+            delay = 0.0 if process.has_run_a_batch else min(2 * delay + 1, _LONGEST_RESTART_DELAY)
             while not self._closing.wait(delay):
-                self.num_restarts += 1
+                self.events.num_restarts += 1
                 try:
                     process = self._start(index)
-                    self._restart_error, delay = "", 0.0
+                    self._restart_error = ""
                     break
                 except _FAILURES as error:
                     self._restart_error, delay = f": {error}", min(2 * delay + 1, _LONGEST_RESTART_DELAY)
@@ -172,20 +182,6 @@ class PythonBackend:
             except queue.Empty:
                 if self._restart_error or self._closing.is_set() or time.monotonic() > deadline:
                     return None
-
-    def _read_reply(self, reply: dict[str, Any]) -> ResponseTensors:
-        if "error" in reply:
-            code, message = reply["error"]
-            return ResponseTensors(
-                error=TrunklineError(grpc.StatusCode.__members__.get(code, grpc.StatusCode.INTERNAL), message)
-            )
-        outputs = ResponseTensors({name: to_parameter(value) for name, value in reply["parameters"].items()})
-        for declared in self._config.output:
-            if (array := reply["outputs"].get(declared.name)) is not None:
-                if declared.HasField("reshape"):
-                    array = reshape(array, declared.reshape.shape, declared.dims, self._config.max_batch_size > 0)
-                outputs[declared.name] = array
-        return outputs
 
 
 def close_models(models: Iterable[OneShotModel]) -> None:

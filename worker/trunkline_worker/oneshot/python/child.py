@@ -1,25 +1,25 @@
 """The process of one instance of a Python model. It imports only NumPy, so that it starts quickly.
 
-Its arguments are the model's file, a socket and a pipe. On the socket, it answers each pickled (method, argument) with
-(error, result). The pipe is never written to: it closes when the worker ends.
+Its arguments are the model's file, two sockets and a pipe. On the first socket, it answers each pickled
+(method, argument) with (error, result). The second is its `WorkerLink`. The pipe closes when the worker ends.
 """
 
 import asyncio
 import fcntl
 import importlib.util
 import inspect
-import json
 import os
 import pickle
 import socket
 import sys
+import threading
 import traceback
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trunkline_worker.oneshot.python import triton_python_backend_utils as utils
+from trunkline_worker.oneshot.python.worker_link import WorkerLink
 
 
 class Runner:
@@ -29,7 +29,8 @@ class Runner:
         self._path = path
         self._model_type: Any = None
         self._model: Any = None
-        self._loop = asyncio.Runner()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def configure(self, config_json: str) -> Any:
         """Return the config as the model completes it, or None if it has no way to."""
@@ -48,17 +49,26 @@ class Runner:
     def execute(self, payloads: list[dict[str, Any]]) -> list[dict[str, Any]]:
         requests = []
         for each in payloads:
-            inputs = [utils.Tensor(name, np.array(array)) for name, array in each["inputs"].items()]  # Writable.
-            requests.append(utils.InferenceRequest(**each | {"inputs": inputs}))
+            # The copy makes each array writable.
+            each["inputs"] = [utils.Tensor(name, np.array(array)) for name, array in each["inputs"].items()]
+            requests.append(utils.InferenceRequest(**each))
         responses = self._model.execute(requests)
+        is_decoupled = payloads[0]["stream"] is not None
         if inspect.iscoroutine(responses):
-            responses = self._loop.run(responses)
+            future = asyncio.run_coroutine_threadsafe(responses, self._loop)
+            if is_decoupled:  # As in Triton, the next batch may start while this one waits.
+                future.add_done_callback(lambda _: _report_failure(future.exception(), payloads))
+            responses = None if is_decoupled else future.result()
+        if is_decoupled:
+            if responses is not None:
+                raise TypeError("a decoupled model's execute must return None")
+            return []
         if responses is None:
             responses = [None] * len(requests)
         if not isinstance(responses, list) or len(responses) != len(requests):
             raise TypeError("execute must return a list with one InferenceResponse for each request")
         return [
-            _plain_response(response or request.get_response_sender().response)
+            utils.plain_response(response or request.get_response_sender().response)
             for request, response in zip(requests, responses, strict=True)
         ]
 
@@ -75,24 +85,10 @@ class Runner:
         return self._model_type
 
 
-def _plain_response(response: object) -> dict[str, Any]:
-    if not isinstance(response, utils.InferenceResponse):
-        raise TypeError(f"execute gave a request {type(response).__name__}, not an InferenceResponse")
-    if error := response.error():
-        return {"error": (str(error.code()), error.message())}
-    outputs = {str(each.name()): _plain_array(each) for each in response.output_tensors()}
-    return {"outputs": outputs, "parameters": json.loads(response.parameters())}
-
-
-def _plain_array(tensor: utils.Tensor) -> NDArray[Any]:
-    """Convert any kind of string array to one of bytes objects. As in Triton, any other object becomes its text."""
-    array = tensor.as_numpy()
-    if array.dtype.kind in "OSU":
-        values = [bytes(each) if isinstance(each, bytes) else str(each).encode() for each in array.flat]
-        return np.array(values, object).reshape(array.shape)
-    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
-        raise TypeError(f"the output {tensor.name()} is {array.dtype}, which KServe has no datatype for")
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+def _report_failure(error: BaseException | None, payloads: list[dict[str, Any]]) -> None:
+    for each in payloads if error else ():
+        problem = f"execute raised {type(error).__name__}: {error}"
+        utils.InferenceRequest.link.respond(each["stream"], {"error": ("INTERNAL", problem)}, is_final=True)
 
 
 def _end_with_worker(pipe: int) -> None:
@@ -102,10 +98,12 @@ def _end_with_worker(pipe: int) -> None:
 
 
 def main() -> None:
-    path, connection, pipe = sys.argv[1], socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
-    _end_with_worker(pipe)
-    connection.setblocking(True)
-    connection.set_inheritable(False)
+    path, calls, events, pipe = sys.argv[1:]
+    _end_with_worker(int(pipe))
+    connection = socket.socket(fileno=int(calls))
+    utils.InferenceRequest.link = WorkerLink(socket.socket(fileno=int(events)))
+    for descriptor in (calls, events):
+        os.set_inheritable(int(descriptor), False)
     sys.argv = [path]
     sys.path.insert(0, os.path.dirname(path))
     sys.modules["triton_python_backend_utils"] = utils

@@ -1,14 +1,15 @@
 """The module that a Python model imports under this name, usually as `pb_utils`. It follows Triton's documented API."""
 
-import enum
+import asyncio
 import json
-import os
-import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from trunkline_worker.oneshot.python.config_utils import *  # noqa: F403 (they are part of this module's API)
+from trunkline_worker.oneshot.python.worker_link import WorkerLink
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -24,8 +25,6 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     "TYPE_STRING": np.object_,
 }
 _NUMPY_TYPES = list(TRITON_STRING_TO_NUMPY.values())
-
-_Json = dict[str, Any]
 
 
 class TritonModelException(Exception):  # The name is Triton's.
@@ -121,35 +120,51 @@ class InferenceResponse:
 
 
 class InferenceResponseSender:
-    """Lets a model send its one response before `execute` returns, in place of returning it."""
+    """Sends a decoupled model's responses, from any thread. Any other model may send its one response through it."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: int | None) -> None:
         self.response: InferenceResponse | None = None
+        self._stream = stream
+        self._is_closed = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        if response is not None and self.response is not None:
-            raise TritonModelException("a request gets exactly one response: decoupled models are not supported")
-        self.response = self.response or response
+        if self._is_closed or (response is not None and self.response is not None):
+            raise TritonModelException("this request has had its last response")
+        self._is_closed = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if self._stream is None:
+            self.response = self.response or response
+        else:
+            plain = None if response is None else plain_response(response)
+            InferenceRequest.link.respond(self._stream, plain, self._is_closed)
 
     def is_cancelled(self) -> bool:
-        return False
+        """Only a decoupled model is told. For any other, a request that is cancelled in the queue never gets here."""
+        return self._stream in InferenceRequest.link.cancelled
 
 
 class InferenceRequest:
+    """A request to this model, or one that it makes to another model of its worker, which Triton calls BLS."""
+
+    link: ClassVar[WorkerLink]
+
     def __init__(
         self,
         request_id: str = "",
         correlation_id: int | str = 0,
         inputs: Iterable[Tensor] = (),
         requested_output_names: Iterable[str] = (),
-        *_: object,
+        model_name: str = "",
+        model_version: int = -1,
         flags: int = 0,
+        *,
         parameters: Mapping[str, Any] | None = None,
+        stream: int | None = None,
         **__: object,
     ) -> None:
         self._id, self._correlation_id, self._flags = request_id, correlation_id, flags
         self._inputs, self._outputs, self._parameters = list(inputs), list(requested_output_names), parameters or {}
-        self._sender = InferenceResponseSender()
+        self._model = model_name, model_version
+        self._sender = InferenceResponseSender(stream)
 
     def inputs(self) -> list[Tensor]:
         return self._inputs
@@ -173,77 +188,20 @@ class InferenceRequest:
         return self._sender
 
     def is_cancelled(self) -> bool:
-        """A request that is cancelled while it is queued never gets here. A later cancellation is not passed on."""
-        return False
+        return self._sender.is_cancelled()
 
-    def exec(self, decoupled: bool = False) -> NoReturn:
-        raise TritonModelException("calling another model from a Python model (BLS) is not supported; use an ensemble")
+    def exec(self, decoupled: bool = False) -> Any:
+        """Return the other model's response. With `decoupled`, return an iterator over that one response."""
+        inputs = {str(each.name()): _plain_array(each) for each in self._inputs}
+        reply = self.link.call_model(*self._model, inputs, list(map(str, self._outputs)), json.loads(self.parameters()))
+        if "error" in reply:
+            response = InferenceResponse(error=TritonError(reply["error"][1], reply["error"][0]))
+        else:
+            response = InferenceResponse(Tensor(name, np.array(array)) for name, array in reply["outputs"].items())
+        return iter([response]) if decoupled else response
 
-    async_exec = exec
-
-
-class Logger:
-    """Writes to the worker's log. Verbose messages are dropped."""
-
-    LogLevel = enum.Enum("LogLevel", "INFO WARNING ERROR VERBOSE")
-    INFO, WARNING, ERROR, VERBOSE = LogLevel
-
-    @staticmethod
-    def log(message: object, level: LogLevel = LogLevel.INFO) -> None:
-        if level is not Logger.LogLevel.VERBOSE:
-            print(f"{level.name} {message}", file=sys.stderr, flush=True)
-
-    @staticmethod
-    def log_info(message: object) -> None:
-        Logger.log(message)
-
-    @staticmethod
-    def log_warn(message: object) -> None:
-        Logger.log(message, Logger.LogLevel.WARNING)
-
-    @staticmethod
-    def log_error(message: object) -> None:
-        Logger.log(message, Logger.LogLevel.ERROR)
-
-    @staticmethod
-    def log_verbose(message: object) -> None:
-        Logger.log(message, Logger.LogLevel.VERBOSE)
-
-
-class ModelConfig:
-    """What `auto_complete_config` gets. It may add to config.pbtxt, but not contradict it."""
-
-    def __init__(self, model_config: str) -> None:
-        self._config: _Json = json.loads(model_config)
-
-    def __str__(self) -> str:
-        return json.dumps(self._config)
-
-    def as_dict(self) -> _Json:
-        return self._config
-
-    def set_max_batch_size(self, max_batch_size: int) -> None:
-        if self._config["max_batch_size"] > max_batch_size:
-            raise ValueError(f"config.pbtxt's max_batch_size is greater than {max_batch_size}")
-        self._config["max_batch_size"] = max_batch_size
-
-    def set_dynamic_batching(self) -> None:
-        self._config.setdefault("dynamic_batching", {})
-
-    def set_model_transaction_policy(self, policy: _Json) -> None:
-        self._config["model_transaction_policy"] = policy
-
-    def add_input(self, tensor: _Json) -> None:
-        self._add("input", tensor)
-
-    def add_output(self, tensor: _Json) -> None:
-        self._add("output", tensor)
-
-    def _add(self, kind: str, tensor: _Json) -> None:
-        if (declared := _find(self._config[kind], tensor["name"])) is None:
-            self._config[kind].append(tensor)
-        elif (declared["data_type"], declared["dims"]) != (tensor["data_type"], list(tensor["dims"])):
-            raise ValueError(f"config.pbtxt has another data_type or other dims for {tensor['name']}")
+    def async_exec(self, decoupled: bool = False) -> "asyncio.Future[Any]":
+        return asyncio.get_running_loop().run_in_executor(None, self.exec, decoupled)
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
@@ -252,23 +210,6 @@ def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
     return next((each for each in inference_response.output_tensors() if each.name() == name), None)
-
-
-def get_input_config_by_name(model_config: _Json, name: str) -> _Json | None:
-    return _find(model_config.get("input", ()), name)
-
-
-def get_output_config_by_name(model_config: _Json, name: str) -> _Json | None:
-    return _find(model_config.get("output", ()), name)
-
-
-def using_decoupled_model_transaction_policy(model_config: _Json) -> bool:
-    return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
-
-
-def get_model_dir() -> str:
-    """Return the folder of the model's version."""
-    return os.path.dirname(sys.argv[0])
 
 
 def triton_string_to_numpy(triton_type_string: str) -> Any:
@@ -284,5 +225,22 @@ def numpy_to_triton_type(data_type: Any) -> int:
     return len(_NUMPY_TYPES) if dtype.kind in "OSU" else _NUMPY_TYPES.index(dtype) + 1
 
 
-def _find(tensors: Iterable[_Json], name: str) -> _Json | None:
-    return next((each for each in tensors if each["name"] == name), None)
+def plain_response(response: object) -> dict[str, Any]:
+    """Convert a response to what the worker can read without the model's classes. Triton has no such function."""
+    if not isinstance(response, InferenceResponse):
+        raise TypeError(f"execute gave a request {type(response).__name__}, not an InferenceResponse")
+    if error := response.error():
+        return {"error": (str(error.code()), error.message())}
+    outputs = {str(each.name()): _plain_array(each) for each in response.output_tensors()}
+    return {"outputs": outputs, "parameters": json.loads(response.parameters())}
+
+
+def _plain_array(tensor: Tensor) -> NDArray[Any]:
+    """Convert any kind of string array to one of bytes objects. As in Triton, any other object becomes its text."""
+    array = tensor.as_numpy()
+    if array.dtype.kind in "OSU":
+        values = [bytes(each) if isinstance(each, bytes) else str(each).encode() for each in array.flat]
+        return np.array(values, object).reshape(array.shape)
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"the output {tensor.name()} is {array.dtype}, which KServe has no datatype for")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

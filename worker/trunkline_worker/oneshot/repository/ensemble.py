@@ -62,6 +62,8 @@ def _bind(config: ModelConfig, step: ModelEnsembling.Step, versions: Sequence[On
     if not matching:
         raise StartupError(f"{config.name}: version {step.model_version} of {step.model_name} is not served")
     own = matching[-1].config
+    if own.model_transaction_policy.decoupled:
+        raise StartupError(f"{config.name}: its step {own.name} is decoupled, which ensembles do not support")
     if 0 < own.max_batch_size < config.max_batch_size and own.platform != "huggingface":
         raise StartupError(f"{config.name}: its max_batch_size is greater than that of its step {own.name}")
     unknown = set(step.input_map).difference(each.name for each in own.input)

@@ -9,10 +9,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from trunkline_protos import errors
 from trunkline_protos.repository import EXPLICIT, NONE, POLL, newer_directives
 from trunkline_protos.v1 import repository_pb2_grpc
-from trunkline_protos.v1.repository_pb2 import Catalog, ControlRequest, Directive, WatchRequest
+from trunkline_protos.v1.repository_pb2 import Catalog, ControlRequest, DecoupledResponse, Directive, WatchRequest
+from trunkline_protos.v1.worker_pb2 import InferRequest, InferResponse
 from trunkline_worker.config import StartupError
+from trunkline_worker.service.repository.decoupled import run_decoupled
 from trunkline_worker.service.repository.model_set import ModelSet
 
 if TYPE_CHECKING:
@@ -24,7 +27,8 @@ logger = logging.getLogger(__name__)
 class RepositoryService(repository_pb2_grpc.RepositoryServiceServicer):
     """Runs on the event loop. Models load on a thread, one update at a time, while the others keep serving."""
 
-    def __init__(self, models: ModelSet, loaded: asyncio.Future[Any]) -> None:
+    def __init__(self, models: ModelSet, loaded: asyncio.Future[Any], is_draining: Callable[[], bool]) -> None:
+        self._is_draining = is_draining
         self._models = models
         self._loaded = loaded
         self._index: dict[str, list[str]] = {}
@@ -61,6 +65,18 @@ class RepositoryService(repository_pb2_grpc.RepositoryServiceServicer):
             for name in events.keys() & set(request.directives):
                 await events[name].wait()
         return self._catalog
+
+    async def InferDecoupled(self, request: InferRequest, context: Any) -> None:  # type: ignore[override]
+        await self._started.wait()
+        outcome = InferResponse(has_no_room=True)
+        try:
+            if not self._is_draining():
+                outcome = await run_decoupled(
+                    self._models, request, lambda each: context.write(DecoupledResponse(response=each))
+                )
+        except errors.TrunklineError as error:
+            outcome = InferResponse(error=errors.to_proto(error))
+        await context.write(DecoupledResponse(outcome=outcome))
 
     async def keep_updated(self) -> None:
         """Obey directives, or poll the files, until cancelled."""
@@ -128,7 +144,8 @@ async def _on_daemon_thread(work: Callable[[], None]) -> None:
 
     def run() -> None:
         try:
-            done.set_result(work())
+            work()
+            done.set_result(None)
         except Exception as error:
             done.set_exception(error)
 

@@ -3,31 +3,22 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
 
 import grpc
 from opentelemetry.trace import Tracer
 
-from trunkline_protos import tensors
 from trunkline_protos.errors import TrunklineError
-from trunkline_protos.kserve.kserve_pb2 import DataType, ModelConfig, ModelInferRequest, ModelStatistics
+from trunkline_protos.kserve.kserve_pb2 import ModelStatistics
 from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.oneshot.backend import OneShotModel
-from trunkline_worker.oneshot.repository.ensemble import Ensemble, Step
+from trunkline_worker.oneshot.repository.ensemble import Ensemble
 from trunkline_worker.service.oneshot import OneShotService
-from trunkline_worker.service.tensors import read_inputs, write_outputs
-
-Infer = Callable[[worker_pb2.InferRequest], Awaitable[worker_pb2.InferResponse]]
+from trunkline_worker.service.repository.steps import Infer, RawTensor, decode, fit_shape, run_step
+from trunkline_worker.service.tensors import write_outputs
 
 _INLINE_BYTES = 64 << 10  # A larger response, or one with classes, is encoded on a thread.
-
-
-class _Tensor(NamedTuple):
-    datatype: str
-    shape: Sequence[int]
-    data: bytes
 
 
 class EnsembleService(OneShotService):
@@ -83,6 +74,10 @@ class EnsembleService(OneShotService):
             outcome = statistics.inference_stats.success
             statistics.inference_count += call.request.inputs[0].shape[0] if model.config.max_batch_size else 1
             statistics.execution_count += 1
+            durations = statistics.inference_stats  # perf_analyzer finds the version by the count of its queue.
+            for each in (durations.queue, durations.compute_input, durations.compute_infer, durations.compute_output):
+                each.count += 1
+            durations.compute_infer.ns += time.monotonic_ns() - began
             statistics.last_inference = round(time.time() * 1000)
             return reply
         finally:
@@ -95,88 +90,31 @@ class EnsembleService(OneShotService):
         assert isinstance(model.backend, Ensemble)
         request, config = call.request, model.config
         values = {
-            each.name: _Tensor(each.datatype, each.shape, data)
+            each.name: RawTensor(each.datatype, each.shape, data)
             for each, data in zip(request.inputs, request.raw_input_contents, strict=True)
         }
         for stage in model.backend.stages:
-            tasks = [asyncio.create_task(self._run_step(step, call, values)) for step in stage]
+            tasks = [
+                asyncio.create_task(run_step(step, self._steps[step.model.config.name], call, values)) for step in stage
+            ]
             try:
-                await asyncio.gather(*tasks)
+                for step, found in zip(stage, await asyncio.gather(*tasks), strict=True):
+                    values |= found if step.outputs else {}
             finally:
                 for task in tasks:
                     task.cancel()
 
-        results = ModelInferRequest()  # The form that `read_inputs` decodes.
+        outputs = {}
         for declared in config.output:
-            datatype, shape, data = values[declared.name]
-            results.inputs.add(name=declared.name, datatype=datatype, shape=_fit(shape, config, declared.dims) or shape)
-            results.raw_input_contents.append(data)
+            tensor = values[declared.name]
+            outputs[declared.name] = tensor._replace(
+                shape=fit_shape(tensor.shape, config, declared.dims) or tensor.shape
+            )
 
         def encode() -> worker_pb2.InferResponse:
-            response = write_outputs(request, [read_inputs(results)], model, call.max_response_bytes or math.inf)
+            response = write_outputs(request, [decode(outputs)], model, call.max_response_bytes or math.inf)
             return worker_pb2.InferResponse(response=response)
 
-        is_small = results.ByteSize() <= _INLINE_BYTES and not any(each.parameters for each in request.outputs)
+        is_small = sum(len(each.data) for each in outputs.values()) <= _INLINE_BYTES
+        is_small = is_small and not any(each.parameters for each in request.outputs)
         return encode() if is_small else await asyncio.to_thread(encode)
-
-    async def _run_step(self, step: Step, call: worker_pb2.InferRequest, values: dict[str, _Tensor]) -> None:
-        """Run a step on the tensors so far, and add its outputs to them."""
-        config = step.model.config
-        own = worker_pb2.InferRequest(
-            charge=call.charge,
-            priority=call.priority,
-            timeout_seconds=config.dynamic_batching.default_queue_policy.default_timeout_microseconds / 1e6,
-            trace_headers=call.trace_headers,
-            tenant=call.tenant,
-        )
-        request = own.request
-        request.model_name, request.model_version, request.id = config.name, str(step.model.version), call.request.id
-        request.parameters.MergeFrom(call.request.parameters)
-        for name in step.outputs:
-            request.outputs.add(name=name)
-        try:
-            _add_inputs(request, step, values)
-            response = (await self._steps[config.name](own)).response
-        except TrunklineError as error:
-            message = f"in the step {config.name}: {error.message}"
-            raise TrunklineError(error.code, message, error.field, error.retry_delay) from None
-        for each, data in zip(response.outputs, response.raw_output_contents, strict=True):
-            if each.name in step.outputs:
-                values[step.outputs[each.name]] = _Tensor(each.datatype, each.shape, data)
-
-
-def _add_inputs(request: ModelInferRequest, step: Step, values: dict[str, _Tensor]) -> None:
-    """Check each input as a router would, so that a bad one cannot fail the batch that it joins."""
-    config = step.model.config
-    for declared in config.input:
-        if (tensor := values.get(step.inputs.get(declared.name, ""))) is None:
-            if not declared.optional:
-                raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, f"its input {declared.name} was not given")
-            continue
-        shape: Sequence[int] | None = tensor.shape
-        if declared.data_type:
-            datatype = tensors.datatype_of(DataType.Name(declared.data_type))
-            if (shape := _fit(tensor.shape, config, declared.dims)) is None or tensor.datatype != datatype:
-                expected = [-1] * (config.max_batch_size > 0) + list(declared.dims)
-                problem = f"{declared.name} is {tensor.datatype} {list(tensor.shape)}, not {datatype} {expected}"
-                raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, problem)
-        request.inputs.add(name=declared.name, datatype=tensor.datatype, shape=shape)
-        request.raw_input_contents.append(tensor.data)
-    rows = {each.shape[0] for each in request.inputs} if config.max_batch_size else {1}
-    most = math.inf if step.model.takes_text else config.max_batch_size or 1  # Texts are split over batches.
-    if len(rows) != 1 or not 1 <= min(rows) <= most:
-        problem = f"its inputs' first dimensions are {sorted(rows)}; expected one batch size, from 1 to {most}"
-        raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, problem)
-
-
-def _fit(shape: Sequence[int], config: ModelConfig, dims: Sequence[int]) -> list[int] | None:
-    """Return the shape as the model declares it, or None if it does not match.
-
-    As in Triton, a batch dimension of 1 is added or dropped between a model that has one and a model that has none.
-    """
-    pattern = [-1] * (config.max_batch_size > 0) + list(dims)
-    other = [1, *shape] if config.max_batch_size else list(shape[1:] if list(shape[:1]) == [1] else shape)
-    for each in (list(shape), other):
-        if len(each) == len(pattern) and all(want in (-1, size) for want, size in zip(pattern, each, strict=True)):
-            return each
-    return None

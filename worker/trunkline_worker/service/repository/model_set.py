@@ -1,20 +1,25 @@
 """A worker's one-shot models: those of its command line, which are fixed, and those of its repositories."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+import grpc
 from opentelemetry.trace import Tracer
 
+from trunkline_protos.errors import TrunklineError
 from trunkline_protos.kserve.kserve_pb2 import ModelStatistics
 from trunkline_protos.repository import REVISION_PARAMETER
 from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.v1 import worker_pb2
-from trunkline_worker.oneshot.backend import OneShotModel
+from trunkline_worker.oneshot.backend import OneShotModel, Tensors
+from trunkline_worker.oneshot.python.events import ModelCall, events_of
 from trunkline_worker.service.oneshot import OneShotService
-from trunkline_worker.service.repository.ensemble import EnsembleService, Infer
+from trunkline_worker.service.repository.ensemble import EnsembleService
+from trunkline_worker.service.repository.steps import Infer, run_model_call
 
 if TYPE_CHECKING:  # The service imports this file before torch, so that probes answer at once.
     from trunkline_worker.oneshot.repository.manager import ModelState, Repository
@@ -39,11 +44,13 @@ class ModelSet(OneShotService):
         self.repository: Repository | None = None
         self.states: Mapping[str, ModelState] = {}
         self.loaded: dict[str, _Loaded] = {}
+        self._fixed: dict[str, Sequence[OneShotModel]] = {}
         self._retired: list[_Loaded] = []  # Replaced or unloaded, but still finishing their requests.
         self._reaper: asyncio.Task[None] | None = None
 
     def serve(self, fixed: Sequence[OneShotModel], repository: "Repository | None") -> None:
         self.start(fixed)
+        self._fixed = {model.config.name: [model] for model in fixed}
         self.repository = repository
         self.follow_repository()
 
@@ -58,6 +65,8 @@ class ModelSet(OneShotService):
                 is_ensemble = state.versions[0].config.ensemble_scheduling.step
                 service = EnsembleService(self._tracer, self._find) if is_ensemble else OneShotService(self._tracer)
                 service.start(state.versions)
+                for events in filter(None, map(events_of, state.versions)):
+                    events.connect(partial(self._call_model, name))
                 self.loaded[name] = _Loaded(
                     versions=state.versions, service=service, description=next(service.describe())
                 )
@@ -100,10 +109,9 @@ class ModelSet(OneShotService):
         for name, state in self.states.items():
             own = rows[name] = self.loaded[name].service.metrics().get(name, []) if name in self.loaded else []
             own.append(("repository_load_failed", "1 if the last attempt to load the model failed.", bool(state.error)))
-            if restarts := [
-                n for each in state.versions if (n := getattr(each.backend, "num_restarts", None)) is not None
-            ]:
-                own.append(("python_restarts_total", "Restarts of a Python model's processes.", sum(restarts)))
+            if python := list(filter(None, map(events_of, state.versions))):
+                restarts = sum(each.num_restarts for each in python)
+                own.append(("python_restarts_total", "Restarts of a Python model's processes.", restarts))
         return rows
 
     async def infer(self, call: worker_pb2.InferRequest) -> worker_pb2.InferResponse:
@@ -112,11 +120,26 @@ class ModelSet(OneShotService):
             return worker_pb2.InferResponse(has_no_room=True)  # Its router is about to learn of the change.
         if loaded is None:
             return await super().infer(call)
-        self.num_requests += 1
-        try:
+        with self.holding(loaded):
             return await loaded.service.infer(call)
+
+    @contextlib.contextmanager
+    def holding(self, loaded: _Loaded) -> Iterator[None]:
+        """For the block, the model is not stopped, and a drain waits."""
+        self.num_requests += 1
+        loaded.service.num_requests += 1
+        try:
+            yield
         finally:
             self.num_requests -= 1
+            loaded.service.num_requests -= 1
+
+    async def _call_model(self, caller: str, call: ModelCall) -> Tensors:
+        """A batch may mix tenants, so a Python model's own requests take turns under its name."""
+        versions = self.loaded[call.name].versions if call.name in self.loaded else self._fixed.get(call.name, ())
+        if not (matching := [model for model in versions if call.version in (-1, model.version)]):
+            raise TrunklineError(grpc.StatusCode.NOT_FOUND, f"{call.name} is not loaded on this worker in that version")
+        return await run_model_call(call, matching[-1], self._find(call.name), tenant=f"model {caller}")
 
     def _find(self, name: str) -> Infer:
         return self.loaded[name].service.infer if name in self.loaded else partial(OneShotService.infer, self)
