@@ -22,7 +22,7 @@ from trunkline_router.generate.reply_memory import MAX_ALL_REPLIES_BYTES, ReplyM
 from trunkline_router.generate.threads import TokenizerThreads
 from trunkline_router.generate.validation import validate
 from trunkline_router.grammar.checker import GrammarChecker
-from trunkline_router.oneshot.job import OneShotJob
+from trunkline_router.oneshot.job import OneShotJob, Send
 from trunkline_router.oneshot.text_options import needed_features, take_text_options
 from trunkline_router.oneshot.validation import check_request
 from trunkline_router.scheduling.admission import RefusalError
@@ -95,6 +95,7 @@ class Dispatcher:
         caller: Caller,
         task: str | None = None,
         timed_response: TimedResponse | None = None,
+        send: Send | None = None,
     ) -> InferResponse:
         """Run a one-shot request. If `timed_response` is given, its timings and routing fields are filled in."""
         operation = "embeddings" if task == "embed" else task or "infer"
@@ -108,7 +109,7 @@ class Dispatcher:
             call.head.MergeFrom(options)
             if call.head.priority and self.config.scheduling_policy == "fcfs":
                 raise invalid("parameters.priority", "not supported with --scheduling-policy fcfs")
-            job = OneShotJob(call, model, log)
+            job = OneShotJob(call, model, log, send)
             job.ticket.added_parameters = needed_features(options)
             with _held(self.one_shot_bytes, caller, size, "one-shot"), self._admitted(job, model, log):
                 reply = await job.result()

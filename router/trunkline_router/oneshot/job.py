@@ -18,11 +18,15 @@ from trunkline_router.workers.connection import CRASH, DRAIN, WorkerConnection
 from trunkline_router.workers.infer_stream import OnOutcome
 from trunkline_router.workers.oneshot_model import ServedOneShotModel
 
+# Starts a call of a serialized InferRequest. Its result can be awaited for the InferResponse, and cancelled.
+Send = Callable[[WorkerConnection, bytes], Any]
+
 
 class OneShotJob:
     """Sends the request to the worker that the balancer picks, and retries if that worker is lost."""
 
-    def __init__(self, call: WorkerCall, model: ServedOneShotModel, log: RequestLog) -> None:
+    def __init__(self, call: WorkerCall, model: ServedOneShotModel, log: RequestLog, send: Send | None = None) -> None:
+        self._send = send or (lambda connection, data: connection.infer(data))
         caller, head = log.caller, call.head
         self.ticket = Ticket(
             hashes=[],
@@ -86,7 +90,7 @@ class OneShotJob:
         self._model.balancer.requeue(self.ticket, crashed=loss not in (None, DRAIN))
 
     async def _call_alone(self, connection: WorkerConnection, on_outcome: OnOutcome) -> None:
-        call: Any = connection.infer(self._call.serialize())
+        call = self._send(connection, self._call.serialize())
         try:
             outcome = await call
         except grpc.aio.AioRpcError as error:

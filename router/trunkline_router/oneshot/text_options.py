@@ -5,10 +5,10 @@ from typing import Any
 
 from trunkline_protos.errors import invalid
 from trunkline_protos.kserve.kserve_pb2 import InferParameter
+from trunkline_protos.repository import value_of
 from trunkline_protos.v1.inference_pb2 import TextOptions
 from trunkline_protos.v1.worker_pb2 import InferRequest
 from trunkline_router.config import Account
-from trunkline_router.oneshot.validation import value_of
 from trunkline_router.workers.oneshot_model import TEXT_OPTIONS, TEXT_TASKS, ServedOneShotModel
 
 MAX_OPTION_CHARS = 8192  # An instruction is tokenized again with each text.
