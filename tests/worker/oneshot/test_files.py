@@ -65,7 +65,7 @@ def test_a_scripted_program_alone_and_with_tritons_numbered_names_and_reshape(tm
     [
         (None, [10]),
         (f"\ufeff# Saved on Windows\n\n{BATCHED}".replace("\n", "\r\n"), [10]),
-        ("version_policy { all {} }", [1, 2, 10]),
+        ("# Only carriage returns\rversion_policy { all {} }", [1, 2, 10]),
         ("version_policy { latest { num_versions: 2 } }", [2, 10]),
         ('version_policy: { specific: { versions: [1] } } platform: "onnxruntime_onnx"', [1]),
     ],

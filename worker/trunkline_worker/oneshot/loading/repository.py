@@ -118,15 +118,15 @@ def _inside(root: Path, folder: Path, setting: str, name: str) -> Path:
 
 
 def _read_labels(path: Path) -> list[str]:
-    return re.split(r"\r\n?|\n", _read_text(path, MAX_LABEL_BYTES).rstrip("\r\n"))
+    text = _read_text(path, MAX_LABEL_BYTES).rstrip("\n")
+    return text.split("\n") if text else []
 
 
 def _read_text(path: Path, max_bytes: int) -> str:
     try:
         if not path.is_file() or path.stat().st_size > max_bytes:
             raise StartupError(f"{path} cannot be read: expected a file of up to {max_bytes >> 20} MiB")
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))  # Windows editors write UTF-16 or a byte-order mark.
+        return path.read_text(json.detect_encoding(path.read_bytes()))  # Windows editors write UTF-16 or a BOM.
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"{path} cannot be read: {error}") from error
 
