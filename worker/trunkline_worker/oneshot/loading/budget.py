@@ -25,6 +25,7 @@ def load_within_budget(
     open_gpu_kernels: Callable[..., EncoderKernels] | None = None,
     has_language_model: bool = True,
     open_decoder: OpenDecoder | None = None,
+    load_repository: Callable[[DeviceContext, list[OneShotModel]], None] = lambda context, named: None,
 ) -> tuple[list[OneShotModel], EngineConfig]:
     """Load the one-shot models. Returns them, and the engine's config with their memory taken off its budget.
 
@@ -49,13 +50,13 @@ def load_within_budget(
     if share is None:
         process, budget = psutil.Process(), engine.slot.memory_bytes or resources.available_memory()
         before = process.memory_info().rss
-        models = _load(config, context)
+        load_repository(context, models := _load(config, context))
         remaining = _remaining(budget, process.memory_info().rss - before)
         return models, engine.with_memory(remaining)
 
     cuda: Any = torch.cuda
     free, total = cuda.mem_get_info(device)
-    models = _load(config, context)
+    load_repository(context, models := _load(config, context))
     # The driver's count includes ONNX Runtime's memory, which torch does not see.
     used = max(0, free - cuda.mem_get_info(device)[0])
     budget = int(total * share.fraction)
