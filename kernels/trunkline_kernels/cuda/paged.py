@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cuda.attention import MERGED_COLUMNS
 from trunkline_kernels.cuda.attention_planner import UNLIMITED, Planner, window_of
+from trunkline_kernels.cuda.attention_results import MERGED_COLUMNS
 from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.variants import attention_variants

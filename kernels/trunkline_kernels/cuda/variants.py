@@ -7,7 +7,7 @@ from itertools import product
 
 import torch
 
-from trunkline_kernels.cuda import attention, attention_plan, flash, kv_store, rowwise, sampling
+from trunkline_kernels.cuda import attention, attention_plan, attention_results, flash, kv_store, rowwise, sampling
 from trunkline_kernels.cuda.jit import reductions
 from trunkline_kernels.cuda.jit.compiler import HALVES, Variant
 from trunkline_kernels.cuda.jit.primitives import WARP
@@ -63,7 +63,7 @@ def attention_variants(
     decode_keys = prefill_keys if is_invariant else PAGE_SIZE
     return AttentionVariants(
         decode=shaped(attention.decode, attention_plan.DECODE_ROWS, flash.BAND, decode_keys, min_blocks=1),
-        merge=Variant(kernel=attention.merge, half=half, threads=128),
+        merge=Variant(kernel=attention_results.merge, half=half, threads=128),
         prefill=shaped(attention.prefill, prefill_rows, warp_rows, prefill_keys, min_blocks=2),
         store_kv=Variant(kernel=kv_store.store_latent if latent_rank else kv_store.store_kv, half=half, threads=128),
         prefill_rows=prefill_rows,

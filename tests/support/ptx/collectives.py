@@ -42,6 +42,9 @@ def decode(instruction: Instruction) -> Action:
     opcode, operands = instruction.opcode, instruction.operands
     if opcode == "shfl.sync.bfly.b32" and operands[3:] == ("31", "-1") and "|" not in operands[0]:
         return _shuffle(*operands[:3])
+    if opcode == "shfl.sync.idx.b32" and operands[2:] == ("0", "31", "-1") and "|" not in operands[0]:
+        values = reader(operands[1], "b32")
+        return lambda warp: warp.write(operands[0], values(warp)[::LANES].repeat(LANES))
     if found := re.fullmatch(r"ldmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16", opcode):
         return _load_matrices(*operands, transposed=bool(found[1]))
     if found := re.fullmatch(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(bf16|f16)\.\1\.f32", opcode):

@@ -1,4 +1,4 @@
-"""Attention's primitives for two values at a time: pairs of float32 in memory, and 8-bit codes widened in 16 bits."""
+"""The primitives that only attention needs: pairs of float32, a broadcast, and 8-bit codes widened in 16 bits."""
 
 from typing import Any
 
@@ -36,6 +36,16 @@ def store_float_pair(target: Any, index: Any, low: Any, high: Any) -> Any:
         _ptx(builder, "st.global.v2.b32 [$0], {$1, $2};", [], [_global(builder, pointer, at), *pair])
 
     return types.void(target, types.int64, types.float32, types.float32), emit
+
+
+@_primitive
+def from_first_lane(value: Any) -> Any:
+    """Return lane 0's value. The assembler then knows that a branch on it keeps the warp together, and spills less."""
+
+    def emit(builder: Any, own: Any) -> Any:
+        return _ptx(builder, "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [_I32], [own])[0]
+
+    return types.int32(types.int32), emit
 
 
 def _twice(bits: int) -> Any:
