@@ -28,6 +28,7 @@ from trunkline_kernels.operations import (
     SamplingBatch,
     Scores,
 )
+from trunkline_kernels.packing import pack_codes, unpack_codes
 from trunkline_kernels.quantized import GROUP, KV_LIMITS, Coding, Quantized, align, scale_values
 from trunkline_kernels.recurrent import Recurrence, StateLayer
 
@@ -42,7 +43,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class TorchKernels:
-    """Weights and activations share one type. Quantized weights are [outputs, inputs], low nibble first.
+    """Weights and activations share one type. Quantized weights are [outputs, inputs], packed by `pack_codes`.
 
     Pages are [pages, PAGE_SIZE, kv_heads, head_dim], and the scales of 8-bit ones [pages, PAGE_SIZE, kv_heads, 2].
     """
@@ -74,7 +75,7 @@ class TorchKernels:
         zeros, global_scales, order = (
             None if part is None else place(part) for part in (coding.zeros, coding.global_scales, coding.order)
         )
-        data = place(codes[:, ::2] | codes[:, 1::2] << 4 if coding.code.bits == 4 else codes)
+        data = place(pack_codes(codes, coding.code))
         placed = replace(coding, scales=place(coding.scales), zeros=zeros, global_scales=global_scales, order=order)
         return Matrix(data=data, bias=bias, num_outputs=num_outputs, num_inputs=num_inputs, coding=placed)
 
@@ -219,7 +220,7 @@ def in_column_order(x: Tensor, coding: Coding) -> Tensor:
 
 
 def _dequantize(data: Tensor, coding: Coding, rows: slice | Tensor) -> Tensor:
-    codes = torch.stack([data[rows] & 15, data[rows] >> 4], dim=2) if coding.code.bits == 4 else data[rows]
+    codes = unpack_codes(data[rows], coding.code)
     run = min(coding.group, GROUP)
     runs = coding.code.values(codes).view(len(codes), -1, run)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ def address_reader(operand: str, space: str) -> Callable[[Warp], NDArray]:
 def decode(instruction: Instruction) -> Action:
     opcode, operands = instruction.opcode, instruction.operands
     # No kernel takes the generic address of shared memory, so a generic load is a global one.
-    opcode = re.sub(r"^ld(?=\.[busf]\d+$)", "ld.global", opcode)
+    opcode = re.sub(r"^ld(?=\.[busf]\d+$)", "ld.global", opcode).replace("ld.volatile.shared", "ld.shared")
     if found := re.fullmatch(r"ld\.param\.([us]32|u64|f32)", opcode):
         return _load_parameter(operands[0], operands[1].strip("[]"), found[1])
     if found := re.fullmatch(r"(ld|st)\.(global|shared)(?:\.v[24])?\.([bus](?:32|64)|f32)", opcode):
@@ -32,7 +33,13 @@ def decode(instruction: Instruction) -> Action:
     if len(operands) == 4 and (opcode, operands[2]) in _COPIES:
         return _copy(operands[0], operands[1], int(operands[2]), operands[3])
     if opcode == "cp.async.wait_all":
-        return _wait
+        return partial(_wait, 0)
+    if opcode == "cp.async.wait_group":
+        return partial(_wait, int(operands[0]) + 1)
+    if opcode == "cp.async.commit_group":
+        return _commit
+    if opcode == "st.global.b16":
+        return _store_half(*operands)
     raise PtxError(f"{instruction.text} is not modelled")
 
 
@@ -90,6 +97,22 @@ def _store(target: str, sources: Operand, space: str, kind: str) -> Action:
     return store
 
 
+def _store_half(target: str, source: str) -> Action:
+    addresses, read = address_reader(target, "global"), reader(source, "b16")
+
+    def store(warp: Warp) -> None:
+        at, values = addresses(warp), warp.of_active(read(warp))
+        if np.count_nonzero(at & 1):
+            raise PtxError("misaligned global access of 16 bits")
+        for half in np.unique(at >> 1 & 1):  # One after the other, because two lanes may share a word.
+            own = at >> 1 & 1 == half
+            words = warp.memory.load(at[own] & -4, 1)
+            words.view(np.uint16)[:, half] = values[own]
+            warp.memory.store(at[own] & -4, words)
+
+    return store
+
+
 def _copy(target: str, source: str, num_bytes: int, size: str) -> Action:
     targets, sources, sizes = address_reader(target, "shared"), address_reader(source, "global"), reader(size, "u32")
 
@@ -98,18 +121,22 @@ def _copy(target: str, source: str, num_bytes: int, size: str) -> Action:
         if np.count_nonzero(real_bytes) != np.count_nonzero(real_bytes == num_bytes):
             raise PtxError("a partial cp.async is not modelled")
         words = warp.memory.load(sources(warp), num_bytes // 4) * (real_bytes > 0)[:, None]
-        warp.copies.append(
-            (warp.active.nonzero()[0], warp.shared.start_store(warp.active_blocks(), targets(warp), words))
-        )
+        lanes, started = warp.active.nonzero()[0], warp.shared.start_store(warp.active_blocks(), targets(warp), words)
+        warp.copies.append((lanes, started, np.zeros(len(lanes), int)))
 
     return copy
 
 
-def _wait(warp: Warp) -> None:
+def _commit(warp: Warp) -> None:
+    for lanes, _, ages in warp.copies:
+        ages += warp.active[lanes]
+
+
+def _wait(min_age: int, warp: Warp) -> None:
     remaining = []
-    for lanes, words in warp.copies:
-        waited = warp.active[lanes]
+    for lanes, words, ages in warp.copies:
+        waited = warp.active[lanes] & (ages >= min_age)
         warp.shared.finish_store(words[waited])
         if np.count_nonzero(waited) < len(waited):
-            remaining.append((lanes[~waited], words[~waited]))
+            remaining.append((lanes[~waited], words[~waited], ages[~waited]))
     warp.copies = remaining

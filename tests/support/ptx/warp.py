@@ -31,7 +31,8 @@ class Warp:
     active: NDArray
     all_active: bool = True
     converged: bool = True  # Every lane that has not exited is active.
-    copies: list[tuple[NDArray, NDArray]] = field(default_factory=list)  # In flight: lanes, and their shared words.
+    # The copies in flight: their lanes, their shared words, and how many groups each lane has committed since.
+    copies: list[tuple[NDArray, NDArray, NDArray]] = field(default_factory=list)
 
     def write(self, name: str, value: NDArray) -> None:
         if not self.converged and (old := self._to_keep(name)) is not None:
