@@ -16,10 +16,11 @@ from trunkline_kernels.cuda.variants import attention_variants, every_variant
 
 ATTENTION = (r"LDGSTS.*\.128", r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4")
 VECTORS = (r"LDG.*\.128", r"STG.*\.128")
-PRODUCTS = ("quantized_linear", "expert_linear")
+PRODUCTS = ("quantized_linear", "expert_linear", "linear", "grouped_linear")
 REQUIRED = dict.fromkeys(("norm", "activate", "soft_cap", "store_kv", "store_latent"), VECTORS)
 REQUIRED |= {"decode": ATTENTION, "prefill": ATTENTION}
 REQUIRED |= dict.fromkeys(PRODUCTS, VECTORS[:1]) | {"dequantize": VECTORS, "combine": VECTORS}
+REQUIRED |= dict.fromkeys(("linear", "grouped_linear"), (r"LDGSTS.*\.128", r"LDS\.128")) | {"add_splits": VECTORS}
 TENSOR_CORES = {"bf16": r"HMMA\.16816\.F32\.BF16", "f16": r"HMMA\.16816\.F32"}
 
 
@@ -42,7 +43,9 @@ def test_the_machine_code_is_as_meant_and_as_documented(kernel_cache, variant):
     ptx = Compiler(kernel_cache).ptx(variant)
     assert [faults(variant, ptx, architecture) for architecture in ARCHITECTURES] == [set()] * 3
     if variant.half != "f16":
-        assert table_row(variant, ptx) in (ROOT / "docs/gpu.md").read_text(), "see tests/gpu/resources.py"
+        assert table_row(variant, ptx) in "".join(page.read_text() for page in ROOT.glob("docs/gpu*.md")), (
+            "see tests/gpu/resources.py"
+        )
 
 
 def norm(values: Floats, indices: Ints) -> None:

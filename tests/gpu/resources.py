@@ -1,9 +1,10 @@
-"""What the assembler makes of each kernel. `python -m tests.gpu.resources` prints the table in docs/gpu.md."""
+"""What the assembler makes of each kernel. `python -m tests.gpu.resources` prints the tables in docs/gpu*.md."""
 
 import re
 import subprocess
 import sysconfig
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,7 @@ class Assembled:
     registers: int
     local_bytes: int  # Spills and stack.
     opcodes: frozenset[str]
+    main_loop: tuple[str, ...]  # The opcodes of the loop that has the tensor core products.
 
 
 @cache
@@ -31,8 +33,36 @@ def inspect(ptx, architecture):
         nvdisasm = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/nvdisasm"
         listing = subprocess.run([nvdisasm, "-c", file.name], capture_output=True, text=True, check=True).stdout
     local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
-    opcodes = re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing)
-    return Assembled(int(re.search(r"Used (\d+) registers", log)[1]), sum(map(int, local.groups())), frozenset(opcodes))
+    registers = int(re.search(r"Used (\d+) registers", log)[1])
+    return Assembled(registers, sum(map(int, local.groups())), frozenset(_opcodes(listing)), _main_loop(listing))
+
+
+def _opcodes(listing):
+    return tuple(re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing))
+
+
+def _main_loop(listing):
+    """Every instruction that lies on a cycle through the first HMMA, whether or not each trip runs it."""
+    lines = re.findall(r"^(\S+):|\*/\s+(@\S+\s+)?([A-Z][\w.]*)(.*)", listing, re.MULTILINE)
+    labels, edges = {line[0]: at for at, line in enumerate(lines) if line[0]}, []
+    for at, (_, guard, opcode, operands) in enumerate(lines):
+        target = re.search(r"`\((\S+)\)", operands) if opcode.startswith(("BRA", "CALL")) else None
+        edges += [(at, labels[target[1]])] if target else []
+        if guard or "," in operands or not opcode.startswith(("BRA", "EXIT")):
+            edges.append((at, at + 1))
+    first = next((at for at, line in enumerate(lines) if line[2].startswith("HMMA")), None)
+    cycle = _reached(first, edges) & _reached(first, [edge[::-1] for edge in edges])
+    return tuple(lines[at][2] for at in sorted(cycle) if lines[at][2])
+
+
+def _reached(start, edges):
+    following, found, waiting = defaultdict(list), set(), [start]
+    for source, target in edges:
+        following[source].append(target)
+    while waiting:
+        waiting += (new := set(following[waiting.pop()]) - found)
+        found |= new
+    return found
 
 
 def resident_warps(variant, registers, architecture):

@@ -36,10 +36,9 @@ _CAPTURABLE_FALLBACKS = {"activate", "gate", "norm", "norm_columns", "sample", "
 
 
 class CudaKernels:
-    """Weights and pages have torch's layout, so any one operation can run on the reference.
+    """The reference can read the weights and pages, so any one operation can run on the reference.
 
-    Unquantized products, lookups and logprobs always do: torch's own kernels are the fastest that we have for them.
-    A kernel is loaded when the first matrix or KV layer that needs it is made, or for experts in the warm-up.
+    Unquantized lookups and logprobs always do. A kernel is loaded by its first launch, at the latest.
     """
 
     def __init__(self, gpu: Gpu, dtype: torch.dtype, cache_dir: Path, *, batch_invariant: bool = False) -> None:
@@ -151,7 +150,7 @@ class CudaKernels:
         self._launch_activate(x, activation, x if is_gated else None, out)
 
     def head_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._torch.head_linear(x, matrix, out)
+        self._products.head_linear(x, matrix, out)
 
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation, product: Tensor, out: Tensor) -> None:
         self.linear(x, matrix, product)

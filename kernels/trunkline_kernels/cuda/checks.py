@@ -8,6 +8,7 @@ from torch import Tensor
 from trunkline_kernels import cases
 from trunkline_kernels.attention_cases import ATTENTION_CASES, ROTARY_CASES, PagedCase, all_options_case
 from trunkline_kernels.cases import Case, MismatchError, QuantizedCase, SampleCase, Setup
+from trunkline_kernels.cuda.matmul.trials import FP8_INPUT_ERROR
 from trunkline_kernels.cuda.products import FEW_ROWS
 from trunkline_kernels.cuda.recurrent_calls import recurrent_refusal
 from trunkline_kernels.cuda.support import attention_refusal, store_kv_refusal, width_refusal
@@ -19,7 +20,6 @@ from trunkline_kernels.recurrent import RecurrentShape
 from trunkline_kernels.recurrent_cases import RecurrentCase, cases_for_shape
 from trunkline_kernels.reference import TorchKernels
 
-_FP8_INPUT_ERROR = 0.15  # The error allowed when the inputs may be quantized to FP8 too.
 _ROUNDINGS = 4  # The error allowed, in units of the type's epsilon times a row's largest value.
 
 
@@ -145,7 +145,7 @@ def compare(kernels: Kernels, case: Case, kv_dtype: torch.dtype | None = None) -
     roundings = 2 * _ROUNDINGS if isinstance(case, ReplayCase) else _ROUNDINGS  # It chains five operations.
     allowed = roundings * torch.finfo(dtype).eps * expected.abs().amax(dim=-1, keepdim=True)
     if isinstance(case, QuantizedCase) and case.code is Code.FP8 and case.rows > FEW_ROWS:
-        allowed = _FP8_INPUT_ERROR * expected.abs().amax(dim=-1, keepdim=True)
+        allowed = FP8_INPUT_ERROR * expected.abs().amax(dim=-1, keepdim=True)
     error = float(((found - expected).abs() / allowed).max())
     if not error <= 1:
         raise MismatchError(f"{case}: the error is {error:.3g} times what is allowed")

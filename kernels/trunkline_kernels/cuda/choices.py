@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 ANY_SIZE = range(1 << 62)
 _Launcher = TypeVar(
@@ -25,6 +26,7 @@ class Candidate:
     is_invariant: bool = False  # A row's bits depend on neither the size nor the row's place in the batch.
     expected: range = ANY_SIZE  # Until they are timed, the first candidate that is expected to win at a size runs.
     can_capture: bool = True  # Otherwise it is timed outside a CUDA graph, and its caller must not capture it.
+    prepare: Callable[[Any], object] | None = None  # If it wins at any size, it is first given each layer's weights.
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class _Entry:
     candidates: Sequence[Candidate]
     results: Results = field(default_factory=dict)
     picks: dict[int, Candidate] = field(default_factory=dict)  # By size.
+    weights: WeakValueDictionary[int, Any] | None = None
 
 
 def full_name(problem: Problem[_Launcher], candidate: Candidate) -> str:
@@ -82,16 +85,23 @@ class Choices(Generic[_Launcher]):
     def __init__(self, launcher: _Launcher, batch_invariant: bool) -> None:
         self._launcher, self._batch_invariant = launcher, batch_invariant
         self._entries: dict[Problem[_Launcher], _Entry] = {}
-        self._disabled: set[str] = set()
+        self.disabled: set[str] = set()
         self._is_frozen = False
         self.on_pick: Callable[[str], None] | None = None  # Told the full name of each candidate that is picked.
 
     @property
     def problems(self) -> list[Problem[_Launcher]]:
-        return list(self._entries)
+        """Those whose weights are gone are left out."""
+        return [problem for problem, entry in self._entries.items() if entry.weights is None or entry.weights]
 
-    def pick(self, problem: Problem[_Launcher], size: int) -> Candidate:
+    def pick(self, problem: Problem[_Launcher], size: int, weights: object = None) -> Candidate:
         entry = self._entry(problem)
+        if not self._is_frozen:
+            if weights is not None:
+                entry.weights = entry.weights or WeakValueDictionary()
+                entry.weights[id(weights)] = weights
+            if self._batch_invariant and not any(each.is_invariant for each in entry.candidates):
+                return entry.candidates[-1]  # The start goes on until `describe` refuses it.
         if (candidate := entry.picks.get(size)) is None:
             candidate = entry.picks[size] = self._best(problem, size)
         if self.on_pick:
@@ -103,12 +113,12 @@ class Choices(Generic[_Launcher]):
         candidates = self._entry(problem).candidates
         if self._batch_invariant:
             candidates = [each for each in candidates if each.is_invariant][:1]
-        return [each for each in candidates if full_name(problem, each) not in self._disabled]
+        return [each for each in candidates if full_name(problem, each) not in self.disabled]
 
     def disable(self, name: str) -> None:
         """Rule out a candidate, by its full name, in every shape."""
         self._change()
-        self._disabled.add(name)
+        self.disabled.add(name)
 
     def settle(self, problem: Problem[_Launcher], results: Results) -> None:
         self._change()
@@ -117,6 +127,11 @@ class Choices(Generic[_Launcher]):
     def freeze(self) -> None:
         """CUDA graphs hold the choices that they were captured with, so none may change from now on."""
         self._is_frozen = True
+        for problem in self.problems:
+            winners = {self._best(problem, size) for size in problem.sizes}
+            for prepare in (each.prepare for each in winners if each.prepare):
+                for weights in list((self._entries[problem].weights or {}).values()):
+                    prepare(weights)
 
     def describe(self, problem: Problem[_Launcher]) -> str:
         """For example "linear int4 4096x4096: numba up to 256, then cublas"."""

@@ -38,9 +38,9 @@ MAX_GROUPS = WARP  # Each lane scores one group of experts.
 _LOG2_E = math.log2(math.e)
 
 
-def count_tiles(num_choices: int, num_experts: int) -> int:
+def count_tiles(num_choices: int, num_experts: int, tile_bits: int) -> int:
     """Enough tiles for any routing: only an expert's last tile can be partial, and no choice needs more than one."""
-    return min(num_choices // TILE + num_experts, num_choices)
+    return min((num_choices >> tile_bits) + num_experts, num_choices)
 
 
 _count_tiles = helper(count_tiles)
@@ -140,8 +140,8 @@ def route(
             weights[choice] *= factor * (scales[chosen[choice]] if ptx.is_given(scales) else f32(1))
 
 
-def sort_choices(chosen: Ints, num_choices: int, sorted_choices: Ints, tiles: Ints) -> None:
-    """List the choices by expert, and cut each expert's into tiles. tiles: [count_tiles(...), TILE_INTS].
+def sort_choices(chosen: Ints, num_choices: int, bits: int, sorted_choices: Ints, tiles: Ints) -> None:
+    """List the choices by expert, and cut each expert's into tiles of 2**bits. tiles: [count_tiles(...), TILE_INTS].
 
     A block is one warp, and takes one expert. Its tiles start after as many as the lower experts could need, whatever
     their routing, so it only has to count their choices. Counts are summed as floats, which is exact below 2**24.
@@ -163,10 +163,10 @@ def sort_choices(chosen: Ints, num_choices: int, sorted_choices: Ints, tiles: In
         if chosen[choice] == expert:
             sorted_choices[place] = choice
             place += 1
-    first_tile = _count_tiles(start, expert)
-    for index in range(first_tile + lane, _count_tiles(end, expert + 1), WARP):
-        tile, first = advance(tiles, index * TILE_INTS), start + (index - first_tile) * TILE
-        tile[0], tile[1], tile[2] = expert, first, max(min(end - first, TILE), 0)
+    first_tile = _count_tiles(start, expert, bits)
+    for index in range(first_tile + lane, _count_tiles(end, expert + 1, bits), WARP):
+        tile, first = advance(tiles, index * TILE_INTS), start + (index - first_tile << bits)
+        tile[0], tile[1], tile[2] = expert, first, max(min(end - first, 1 << bits), 0)
 
 
 def order_inputs(
@@ -197,6 +197,26 @@ def order_inputs(
     out[(choice * row_size + column) >> 1] = pair
 
 
+@helper
+def expert_weight(addresses: Longs, units: Floats, sizes: Ints, expert: int, num_outputs: int) -> Weight:
+    parts = advance(addresses, expert * ADDRESSES)
+    return Weight(
+        ptx.as_bytes(parts[_CODES]),
+        ptx.as_bytes(parts[_SCALES]),
+        ptx.as_bytes(parts[_ZEROS]),
+        ptx.as_floats(parts[_GLOBAL_SCALES]),
+        units[expert],
+        sizes[2 * expert],
+        sizes[2 * expert + 1],
+        num_outputs,
+    )
+
+
+@helper
+def expert_bias(addresses: Longs, expert: int) -> Shorts:
+    return ptx.as_shorts(addresses[expert * ADDRESSES + _BIAS])
+
+
 def expert_linear(
     x: Halves,
     row_size: int,
@@ -218,16 +238,7 @@ def expert_linear(
     expert, choices, count = tile[0], advance(sorted_choices, tile[1]), tile[2]
     if count == 0:
         return
-    parts = advance(addresses, expert * ADDRESSES)
-    weight = Weight(
-        ptx.as_bytes(parts[_CODES]),
-        ptx.as_bytes(parts[_SCALES]),
-        ptx.as_bytes(parts[_ZEROS]),
-        ptx.as_floats(parts[_GLOBAL_SCALES]),
-        units[expert],
-        sizes[2 * expert],
-        sizes[2 * expert + 1],
-    )
+    weight = expert_weight(addresses, units, sizes, expert, num_outputs)
     place = (ptx.thread_index() & (WARP - 1)) >> 2
     low, high = choices[min(place, count - 1)], choices[min(place + 8, count - 1)]
     tokens = (
@@ -235,7 +246,7 @@ def expert_linear(
         advance(x, ptx.divide(high, choices_per_row) * row_size),
     )
     rows = i32(low if place < count else NO_ROW), i32(high if place + 8 < count else NO_ROW)
-    multiply_tile(tokens, weight, ptx.as_shorts(parts[_BIAS]), out, rows, i32(ptx.block_y() * TILE), num_outputs, code)
+    multiply_tile(tokens, weight, expert_bias(addresses, expert), out, rows, i32(ptx.block_y() * TILE), code)
 
 
 def combine(outputs: Halves, weights: Floats, top_k: int, out: Halves, width: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from trunkline_kernels.cuda import experts, quantized_linear
 from trunkline_kernels.cuda.jit.compiler import HALVES, Variant
 from trunkline_kernels.cuda.jit.primitives import WARP
+from trunkline_kernels.cuda.matmul.variants import assembled_variants
 from trunkline_kernels.quantized import Code
 
 SORT_CHOICES = Variant(kernel=experts.sort_choices, threads=WARP)
@@ -53,6 +54,7 @@ def every_product_variant() -> list[Variant]:
         *(variant for each in product(HALVES, Code) for variant in quantized_variants(*each)),
         *(expert_linear_variant(*each) for each in product(HALVES, (None, *Code))),
         *(variant for dtype in HALVES for variant in routing_variants(dtype)),
+        *assembled_variants(),
         SORT_CHOICES,
         ORDER_INPUTS,
     ]

@@ -1,7 +1,7 @@
-"""Matrix products with quantized weights, stored as the torch reference stores them. Experts use the same tiles.
+"""The narrow product, which takes every weight format, and the kernel that only dequantizes. Experts use it too.
 
-codes: [outputs, columns], two to a byte for UINT4 and FP4
-scales, zeros (the zero points): [outputs, groups]
+codes: packed by `pack_codes`, in chunks of 16 bytes: [chunks, outputs] for integers, and otherwise [outputs, chunks]
+scales, zeros (the zero points): [groups, outputs rounded up to 8]. 16-bit scales have the activations' type.
 global_scales: [outputs]
 
 A thread reads a run of GROUP columns at a time. A run lies within one group, except in NVFP4, where it is two groups.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
-from trunkline_kernels.cuda.jit.dequantize import SIGNS, dequantize_fp4, dequantize_fp8, dequantize_unsigned
+from trunkline_kernels.cuda.jit.dequantize import dequantize_fp4, dequantize_fp8, dequantize_unsigned
 from trunkline_kernels.cuda.jit.primitives import (
     VECTOR,
     WARP,
@@ -49,49 +49,59 @@ class Weight(NamedTuple):
     unit: float
     group: int
     num_columns: int
+    num_outputs: int
 
 
 @helper
-def _output_scale(weight: Weight, output: int, code: int) -> float:
+def padded_outputs(num_outputs: int) -> int:
+    return (num_outputs + 7) & -8
+
+
+@helper
+def _output_scale(weight: Weight, output: int) -> float:
     """The factor that all of an output's scales share."""
-    return weight.global_scales[output] if code == _FP4 and ptx.is_given(weight.global_scales) else weight.unit
+    return weight.unit * (weight.global_scales[output] if ptx.is_given(weight.global_scales) else f32(1))
 
 
 @helper
-def _load_run(weight: Weight, output: int, run: int, factor: float, into: Registers, code: int) -> None:
+def _load_run(like: Halves, weight: Weight, output: int, run: int, factor: float, into: Registers, code: int) -> None:
     """Load a run's codes to into[:8], or to into[:4] if they have 4 bits, and its scale times `factor` to into[8].
 
     into[9] gets the zero point. FP4 has none, and keeps the scale of the run's second half there.
     """
     index = output * (weight.num_columns // GROUP) + run
-    if code in (_UINT4, _FP4):
-        ptx.load_words(weight.codes, index * (GROUP // 2), into)
+    if code == _FP4:
+        ptx.load_words(weight.codes, 16 * index, into)
+    elif code == _UINT4:
+        ptx.load_words(weight.codes, 16 * (run * weight.num_outputs + output), into)
     else:
-        ptx.load_words(weight.codes, index * GROUP, into)
-        ptx.load_words(weight.codes, index * GROUP + 16, advance(into, 4))
+        chunk = 2 * index if code == _FP8 else 2 * run * weight.num_outputs + output
+        ptx.load_words(weight.codes, 16 * chunk, into)
+        ptx.load_words(weight.codes, 16 * (chunk + (1 if code == _FP8 else weight.num_outputs)), advance(into, 4))
 
+    row_size = padded_outputs(weight.num_outputs)
+    index = ptx.divide(run * GROUP, weight.group) * row_size + output
     if code != _FP4:
-        num_groups = ptx.divide(weight.num_columns + weight.group - 1, weight.group)
-        index = output * num_groups + ptx.divide(run * GROUP, weight.group)
-        into[8] = ptx.half_from_bits(ptx.as_shorts(weight.scales)[index]) * factor
+        into[8] = ptx.load_half(like, ptx.as_shorts(weight.scales), index) * factor
         into[9] = f32(weight.zeros[index]) if ptx.is_given(weight.zeros) else f32(128)
     elif ptx.is_given(weight.global_scales):
-        pair = i32(ptx.as_shorts(weight.scales)[index])
-        into[8], into[9] = dequantize_fp8(pair, 0, factor), dequantize_fp8(pair, 1, factor)
+        into[8] = dequantize_fp8(i32(weight.scales[index]), 0, factor)
+        into[9] = dequantize_fp8(i32(weight.scales[index + row_size]), 0, factor)
     else:
         into[8] = into[9] = ptx.float_from_bits(i32(weight.scales[index]) << 23) * factor
 
 
 @helper
-def _dequantize_weight(run: Registers, k: int, flip: int, code: int) -> float:
+def _dequantize_weight(run: Registers, k: int, code: int) -> float:
+    nibble = (k & 7) >> 1 | (k & 1) << 2
     if code == _FP4:
-        return dequantize_fp4(ptx.bits_of(run[k >> 3]), k & 7, run[8] if k < NVFP4_GROUP else run[9])
+        return dequantize_fp4(ptx.bits_of(run[k >> 3]), nibble, run[8] if k < NVFP4_GROUP else run[9])
     if code == _UINT4:
-        return dequantize_unsigned(i32(ptx.bits_of(run[k >> 3]) >> 4 * (k & 7) << 4) & 0xF0, run[9], run[8])
+        return dequantize_unsigned(i32(ptx.bits_of(run[k >> 3]) >> 4 * nibble << 4) & 0xF0, run[9], run[8])
     word = ptx.bits_of(run[k >> 2])
     if code == _FP8:
         return dequantize_fp8(word, k & 3, run[8])
-    return dequantize_unsigned(i32((word ^ flip) >> 8 * (k & 3)) & 0xFF, run[9], run[8])
+    return dequantize_unsigned(i32(word >> 8 * (k & 3)) & 0xFF, run[9], run[8])
 
 
 @helper
@@ -106,22 +116,21 @@ def _sum_quantized(
 ) -> None:
     """Each of four adjacent lanes takes a whole run, and dequantizes it in registers."""
     quarter, num_runs = ptx.thread_index() & 3, i32(weight.num_columns // GROUP)
-    flip = i32(0 if ptx.is_given(weight.zeros) else SIGNS)
-    factors = _output_scale(weight, outputs[0], code), _output_scale(weight, outputs[1], code)
+    factors = _output_scale(weight, outputs[0]), _output_scale(weight, outputs[1])
     runs, inputs, weights = ptx.registers(20), ptx.registers(8), ptx.registers(8)
 
     first = i32(4 * (ptx.thread_index() >> 5))
     while first < num_runs:
         run, is_real = i32(min(first + quarter, num_runs - 1)), first + quarter < num_runs
-        _load_run(weight, outputs[0], run, factors[0] if is_real else f32(0), runs, code)
-        _load_run(weight, outputs[1], run, factors[1] if is_real else f32(0), advance(runs, 10), code)
+        _load_run(tokens[0], weight, outputs[0], run, factors[0] if is_real else f32(0), runs, code)
+        _load_run(tokens[0], weight, outputs[1], run, factors[1] if is_real else f32(0), advance(runs, 10), code)
         for part in range(GROUP // VECTOR):
             ptx.load_words(tokens[0], run * GROUP + part * VECTOR, inputs)
             ptx.load_words(tokens[1], run * GROUP + part * VECTOR, advance(inputs, 4))
             for step in range(2):
                 for i in range(8):
                     k = VECTOR * part + 4 * step + (i & 3)
-                    weights[i] = _dequantize_weight(advance(runs, 10 * (i >> 2)), k, flip, code)
+                    weights[i] = _dequantize_weight(advance(runs, 10 * (i >> 2)), k, code)
                 ptx.multiply(tokens[0], _input_fragment(inputs, step), ptx.pack_fragment(tokens[0], weights), sums)
         first = i32(first + 4 * WARPS)
 
@@ -158,7 +167,6 @@ def multiply_tile(
     out: Halves,
     rows: tuple[int, int],
     first_output: int,
-    num_outputs: int,
     code: int,
 ) -> None:
     """A block's TILE tokens by TILE outputs of out = x @ weight.T + bias. out: [rows, outputs], with even outputs.
@@ -168,6 +176,7 @@ def multiply_tile(
     lane loads for two tokens and two outputs is already its part of both tensor core operands, and needs no shuffle.
     """
     lane, warp = ptx.thread_index() & (WARP - 1), ptx.thread_index() >> 5
+    num_outputs = weight.num_outputs
     output, last = first_output + (lane >> 2), num_outputs - 1
     outputs, sums = (i32(min(output, last)), i32(min(output + 8, last))), ptx.registers(8)
     for i in range(8):
@@ -202,18 +211,18 @@ def quantized_linear(
     unit: float,
     group: int,
     num_columns: int,
+    num_outputs: int,
     bias: Shorts,
     out: Halves,
     num_rows: int,
-    num_outputs: int,
     code: Constant,
 ) -> None:
     """out = x @ weight.T + bias. x: [rows, columns]. The grid is (tiles of outputs, tiles of rows)."""
-    weight = Weight(codes, scales, zeros, global_scales, unit, group, num_columns)
+    weight = Weight(codes, scales, zeros, global_scales, unit, group, num_columns, num_outputs)
     row, last = ptx.block_y() * TILE + ((ptx.thread_index() & (WARP - 1)) >> 2), num_rows - 1
     tokens = advance(x, min(row, last) * num_columns), advance(x, min(row + 8, last) * num_columns)
     rows = i32(row if row <= last else NO_ROW), i32(row + 8 if row + 8 <= last else NO_ROW)
-    multiply_tile(tokens, weight, bias, out, rows, i32(ptx.block_x() * TILE), num_outputs, code)
+    multiply_tile(tokens, weight, bias, out, rows, i32(ptx.block_x() * TILE), code)
 
 
 def dequantize(
@@ -224,6 +233,7 @@ def dequantize(
     unit: float,
     group: int,
     num_columns: int,
+    num_outputs: int,
     ids: Ints,
     first: int,
     out: Halves,
@@ -233,14 +243,14 @@ def dequantize(
 
     out: [rows, columns]. The grid is (rows, chunks of runs), and each thread dequantizes one run.
     """
-    weight = Weight(codes, scales, zeros, global_scales, unit, group, num_columns)
+    weight = Weight(codes, scales, zeros, global_scales, unit, group, num_columns, num_outputs)
     row, run = ptx.block_x(), i32(ptx.block_y() * ptx.num_threads() + ptx.thread_index())
     if run * GROUP >= num_columns:
         return
     output = i32(ids[row] if ptx.is_given(ids) else first + row)
     loaded, weights = ptx.registers(10), ptx.registers(VECTOR)
-    _load_run(weight, output, run, _output_scale(weight, output, code), loaded, code)
+    _load_run(out, weight, output, run, _output_scale(weight, output), loaded, code)
     for part in range(GROUP // VECTOR):
         for i in range(VECTOR):
-            weights[i] = _dequantize_weight(loaded, part * VECTOR + i, i32(0 if ptx.is_given(zeros) else SIGNS), code)
+            weights[i] = _dequantize_weight(loaded, part * VECTOR + i, code)
         ptx.store_vector(out, row * num_columns + run * GROUP + part * VECTOR, weights)

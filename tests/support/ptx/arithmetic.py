@@ -74,6 +74,18 @@ def _wide(a: NDArray) -> NDArray:
     return a.astype(_WIDER[a.dtype])
 
 
+def _fma_pairs(half: str) -> Callable[..., NDArray]:
+    """float64 holds the exact result closely enough to tell which way float32 rounded it, so it is rounded once."""
+
+    def fma(*words: NDArray) -> NDArray:
+        a, b, c = (widen(np.ascontiguousarray(each).view(np.uint16), half).astype(np.float64) for each in words)
+        nearest = (exact := a * b + c).astype(np.float32)
+        odd = (nearest.view(np.uint32) - (np.abs(nearest) > np.abs(exact))) | (nearest != exact)
+        return narrow(odd.view(np.float32), half).astype(np.uint16).view(np.uint32)
+
+    return fma
+
+
 def _truncate(x: NDArray) -> NDArray:
     return np.nan_to_num(x.astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(np.int32)
 
@@ -91,6 +103,10 @@ _OPERATIONS = (
     (r"mul\.wide\.([us](?:16|32))", "T T", lambda a, b: _wide(a) * _wide(b)),
     (rf"mad\.lo\.({_INTEGER})", "T T T", lambda a, b, c: a * b + c),
     (r"fma\.rn\.(f32)", "T T T", lambda a, b, c: (_wide(a) * b + c).astype(np.float32)),
+    (r"mad\.wide\.(u32)", "T T u64", lambda a, b, c: _wide(a) * b + c),
+    (r"mul\.hi\.(u32)", "T T", lambda a, b: (_wide(a) * b >> 32).astype(np.uint32)),
+    (r"fma\.rn\.(f16)x2", "b32 b32 b32", _fma_pairs("f16")),
+    (r"fma\.rn\.(bf16)x2", "b32 b32 b32", _fma_pairs("bf16")),
     (r"div\.(u32)", "T T", np.floor_divide),
     (r"rem\.(u32)", "T T", np.remainder),
     (r"neg\.(s32|s64|f32)", "T", np.negative),
@@ -135,6 +151,8 @@ def _find(opcode: str, first_source: str) -> tuple[list[str], Callable[..., NDAr
 def decode(instruction: Instruction) -> Action:
     if instruction.opcode == "mov.b32" and isinstance(instruction.operands[0], tuple):
         return _split(*instruction.operands[0], reader(instruction.operands[1], "b32"))
+    if instruction.opcode == "mov.b32" and isinstance(instruction.operands[1], tuple):
+        return _join(instruction.operands[0], *(reader(name, "b16") for name in instruction.operands[1]))
     target, *sources = instruction.operands or ("",)
     kinds, function = _find(instruction.opcode, str(sources[0]) if sources else "")
     if len(sources) != len(kinds) or not all(
@@ -149,6 +167,10 @@ def decode(instruction: Instruction) -> Action:
         case [a, b, c]:
             return lambda warp: warp.write(target, function(a(warp), b(warp), c(warp)))
     return lambda warp: warp.write(target, function(*[read(warp) for read in readers]))
+
+
+def _join(target: str, low: Callable[[Warp], NDArray], high: Callable[[Warp], NDArray]) -> Action:
+    return lambda warp: warp.write(target, low(warp) | high(warp).astype(np.uint32) << 16)
 
 
 def _split(low: str, high: str, read: Callable[[Warp], NDArray]) -> Action:

@@ -28,19 +28,22 @@ def settle_choices(config: EngineConfig, driver: Driver, placement: Placement, g
     from trunkline_kernels.cuda.choices import NoCandidateError
     from trunkline_worker.startup.contests import find_results, merge_results
 
-    choices, before = kernels.launcher.choices, _describe(kernels)
-    kernels.disable({name: fault for each in gather(kernels.faults) for name, fault in each.items()})
+    choices, faults = kernels.launcher.choices, gather(kernels.faults)
+    disabled = {name for each in gather(choices.disabled) for name in each}
     results = merge_results(gather(find_results(driver, kernels.launcher, config.cache_dir / "kernels")))
-    for problem in choices.problems:
-        choices.settle(problem, own := results.get(f"{problem.operation} {problem.shape}", {}))
-        for name, result in own.items():
-            if result.fault:
-                logger.error("%s %s does not use %s: %s", problem.operation, problem.shape, name, result.fault)
-    choices.freeze()
     try:
+        before = _describe(kernels)
+        kernels.disable({name: fault for each in faults for name, fault in each.items()})
+        for name in disabled:
+            choices.disable(name)
+        for problem in choices.problems:
+            choices.settle(problem, own := results.get(f"{problem.operation} {problem.shape}", {}))
+            for name, fault in ((name, result.fault) for name, result in own.items() if result.fault):
+                logger.error("%s %s does not use %s: %s", problem.operation, problem.shape, name, fault)
         after = _describe(kernels)
     except NoCandidateError as error:
         raise StartupError(f"--batch-invariant: {error}" if config.batch_invariant else str(error)) from error
+    choices.freeze()
     for operation, reason in kernels.fallbacks.items():
         if config.batch_invariant and operation not in _INVARIANT_ON_TORCH:
             raise StartupError(f"--batch-invariant: torch's {operation} is not batch-invariant, and {reason}")

@@ -1,0 +1,174 @@
+"""Copies one step of the pipelined product into a stage of shared memory. Four adjacent lanes copy 64 adjacent bytes."""
+
+from typing import NamedTuple
+
+from trunkline_kernels.cuda.jit import primitives as ptx
+from trunkline_kernels.cuda.jit import stages
+from trunkline_kernels.cuda.jit.compiler import helper
+from trunkline_kernels.cuda.jit.primitives import VECTOR, Halves, Ints, Registers, advance, i32
+from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Operand, Tile
+from trunkline_kernels.cuda.matmul.widen import UINT4, UINT8
+from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight, padded_outputs
+
+_AHEAD = 128  # A chunk-major address is this many outputs ahead, because a copy's offset has 12 bits and a sign.
+
+
+class Tokens(NamedTuple):
+    """A block's `count` tokens. Token i writes row `first + i`, or row `rows[first + i]` if `rows` is not null.
+
+    It reads that row, divided by `rows_per_input`, of x [inputs, row_size].
+    """
+
+    x: Halves
+    row_size: int
+    rows: Ints
+    rows_per_input: int
+    first: int
+    count: int  # type: ignore[assignment]
+
+
+class _Rows(NamedTuple):
+    """What one thread copies of the inputs, or of the weights."""
+
+    addresses: Registers  # Of its first chunk in each of its rows, in the next step.
+    target: int  # Where the first of them goes in a stage.
+    skipped: int  # The chunks of step 0 that lie before the start of a row.
+    chunk_stride: int  # The chunks from one of a row's to the next.
+    num_real: int  # The tokens that a small tile has.
+
+
+class _Groups(NamedTuple):
+    """One thread copies the scales and zero points of eight outputs, for one of a step's runs."""
+
+    addresses: Registers  # Of its scales and of its zero points, in the next step.
+    target: int
+    is_skipped: bool  # In step 0.
+    step_size: int  # The scales between one step's and the next's.
+
+
+Sources = tuple[_Rows, _Rows, _Groups]
+
+
+@helper
+def row_of(tokens: Tokens, token: int) -> int:
+    return i32(tokens.rows[tokens.first + token] if ptx.is_given(tokens.rows) else tokens.first + token)
+
+
+@helper
+def _slot(output: int, tile: Tile) -> int:
+    """An output's row in a stage. Every lane's first output comes first, then every lane's second, and so on."""
+    return (output & (tile.lane_outputs - 1)) * 8 * tile.output_warps + ptx.divide(output, tile.lane_outputs)
+
+
+@helper
+def _target(slot: int, operand: Operand) -> int:
+    lane = ptx.thread_index() & 3
+    chunk = (lane & (operand.planes - 1)) * operand.plane_bytes + ptx.divide(lane, operand.planes) * CHUNK
+    return operand.start + slot * ROW + chunk
+
+
+@helper
+def _find_inputs(tokens: Tokens, skipped: int, first_step: int, addresses: Registers, tile: Tile) -> _Rows:
+    own, rows_at_once = ptx.thread_index() >> 2, tile.threads >> 2
+    column = first_step * tile.columns - skipped + (ptx.thread_index() & 3) * VECTOR
+    for i in range(8):
+        if i * rows_at_once < tile.inputs.rows:
+            row = ptx.divide(row_of(tokens, i32(min(own + i * rows_at_once, tokens.count - 1))), tokens.rows_per_input)
+            addresses[i] = stages.address_of(advance(tokens.x, row * tokens.row_size + column))
+    return _Rows(addresses, stages.keep(_target(own, tile.inputs)), skipped >> 3, 1, tokens.count)
+
+
+@helper
+def _find_weights(
+    weight: Weight, first_output: int, skipped: int, first_step: int, addresses: Registers, tile: Tile
+) -> _Rows:
+    own, rows_at_once, each = ptx.thread_index() >> 2, tile.threads >> 2, tile.lane_outputs
+    own = own & -2 * each | (own & 1) * each | own >> 1 & (each - 1)  # Adjacent threads then write to different banks.
+    chunk_columns = tile.columns // (4 * tile.weights.planes)
+    stride = weight.num_outputs if tile.is_chunk_major else 1
+    num_skipped = i32(skipped // chunk_columns)
+    chunk = 4 * tile.weights.planes * first_step - num_skipped + (ptx.thread_index() & 3)
+    for i in range(8):
+        if i * rows_at_once < tile.weights.rows:
+            output = first_output + own + _AHEAD
+            if not tile.is_chunk_major:
+                output = min(first_output + own + i * rows_at_once, weight.num_outputs - 1) * ptx.divide(
+                    weight.num_columns, chunk_columns
+                )
+            addresses[i] = stages.address_of(weight.codes) + (output + chunk * stride) * CHUNK
+    return _Rows(addresses, stages.keep(_target(_slot(own, tile), tile.weights)), num_skipped, stride, i32(0))
+
+
+@helper
+def _find_groups(
+    weight: Weight, first_output: int, skipped: int, first_step: int, addresses: Registers, tile: Tile
+) -> _Groups:
+    """A step has a whole number of groups, unless one group is as wide as the matrix."""
+    thread, row_size = ptx.thread_index(), padded_outputs(weight.num_outputs)
+    per_step = 0 if weight.group >= weight.num_columns else ptx.divide(tile.columns, max(weight.group, 1))
+    run = ptx.divide(8 * thread, tile.weights.rows) - (skipped >> 5)
+    output = min(first_output + (8 * thread & (tile.weights.rows - 1)), row_size - 8)
+    index = ((4 * first_step + run) * per_step >> 2) * row_size + output
+    addresses[0], addresses[1] = stages.address_of(weight.scales) + 2 * index, stages.address_of(weight.zeros) + index
+    return _Groups(addresses, stages.keep(CHUNK * thread), run < 0, stages.keep(per_step * row_size))
+
+
+@helper
+def find_sources(
+    tokens: Tokens, weight: Weight, first_output: int, first_step: int, addresses: Registers, tile: Tile
+) -> Sources:
+    """`addresses` has room for 18."""
+    skipped = -weight.num_columns & (tile.columns - 1)
+    return (
+        _find_inputs(tokens, skipped, first_step, addresses, tile),
+        _find_weights(weight, first_output, skipped, first_step, advance(addresses, 8), tile),
+        _find_groups(weight, first_output, skipped, first_step, advance(addresses, 16), tile),
+    )
+
+
+@helper
+def _fetch_rows(rows: _Rows, stage: int, is_step_0: bool, is_weights: bool, tile: Tile) -> None:
+    """The skipped chunks become zeros. So do a small tile's missing tokens, which in other tiles repeat the last one."""
+    thread, operand, rows_at_once = ptx.thread_index(), tile.weights if is_weights else tile.inputs, tile.threads >> 2
+    skipped, target = rows.skipped if is_step_0 else 0, i32(stage + rows.target)
+    for i in range(8):
+        first_row = i * rows_at_once
+        # Chunk-major rows are a constant apart, so one address does for all. They may pass the matrix's last output.
+        own, distance = (0, (first_row - _AHEAD) * CHUNK) if is_weights and tile.is_chunk_major else (i, 0)
+        for part in range(4):
+            if first_row < operand.rows and part < operand.planes:
+                is_inside = skipped == 0 or 4 * part + (thread & 3) >= skipped
+                is_real = is_inside and (operand.rows > 16 or first_row + (thread >> 2) < rows.num_real)
+                offset = (4 * part if is_inside else skipped - (thread & 3)) * rows.chunk_stride * CHUNK + distance
+                place = (_slot(first_row, tile) if is_weights else first_row) * ROW + part * ROW // operand.planes
+                ptx.copy_async(target + place, ptx.as_bytes(rows.addresses[own]), offset, is_real)
+
+
+@helper
+def _fetch_groups(groups: _Groups, stage: int, is_step_0: bool, tile: Tile) -> None:
+    outputs, is_real = tile.weights.rows, not (is_step_0 and groups.is_skipped)
+    if outputs == 2 * tile.threads or ptx.thread_index() < outputs >> 1:
+        ahead, start = 0 if is_real else groups.step_size, i32(stage + groups.target) + tile.scales
+        ptx.copy_async(start, ptx.as_shorts(groups.addresses[0]), ahead, is_real)
+        if tile.code in (UINT4, UINT8):
+            ptx.copy_pair_async(start + 8 * outputs, ptx.as_bytes(groups.addresses[1]), ahead, is_real)
+
+
+@helper
+def fetch(sources: Sources, stage: int, is_step_0: bool, tile: Tile) -> None:
+    """Start copying the next step to the shared address `stage`."""
+    _fetch_rows(sources[0], stage, is_step_0, False, tile)
+    _fetch_rows(sources[1], stage, is_step_0, True, tile)
+    if tile.code != UNQUANTIZED:
+        _fetch_groups(sources[2], stage, is_step_0, tile)
+
+
+@helper
+def move_on(sources: Sources, tile: Tile) -> None:
+    """Make the step after it the next one. The compiler drops the addresses that a tile does not use."""
+    inputs, weights, groups = sources
+    for i in range(8):
+        inputs.addresses[i] += tile.inputs.planes * ROW
+        weights.addresses[i] = stages.add_product(weights.addresses[i], weights.chunk_stride, tile.weights.planes * ROW)
+    groups.addresses[0] = stages.add_product(groups.addresses[0], groups.step_size, 2)
+    groups.addresses[1] = stages.add_product(groups.addresses[1], groups.step_size, 1)
