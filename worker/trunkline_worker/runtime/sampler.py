@@ -8,6 +8,7 @@ from hashlib import blake2b
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, SamplingBatch, Scores
@@ -17,6 +18,7 @@ from trunkline_worker.core.step import Logprob, Masks, NewSequence, Sampling
 Upload = Callable[[Sequence[float], torch.dtype], Tensor]
 
 _GREEDY_TEMPERATURE = 1e-4
+_NOISE_INPUT = struct.Struct("<qII")
 _RANKED_AT_ONCE = 32  # Rows. Counting takes more memory than their logits.
 # For each value of a mask's byte, what is added to the logits of its eight tokens.
 _BYTE_BIASES = array("f", [0 if byte >> bit & 1 else -math.inf for byte in range(256) for bit in range(8)])
@@ -24,8 +26,15 @@ _BYTE_BIASES = array("f", [0 if byte >> bit & 1 else -math.inf for byte in range
 
 def noise_key(sampling: Sampling, position: int) -> int:
     """The seed of one position's noise. There is no generator state, so any worker in any batch draws the same."""
-    digest = blake2b(struct.pack("<qII", sampling.seed, sampling.choice, position), digest_size=8).digest()
+    digest = blake2b(_NOISE_INPUT.pack(sampling.seed, sampling.choice, position), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def noise_keys(settings: Sequence[Sampling], positions: Sequence[int]) -> NDArray[np.int64]:
+    """`noise_key` for a whole batch, in half the time."""
+    pack, places = _NOISE_INPUT.pack, zip(settings, positions, strict=True)
+    digests = [blake2b(pack(each.seed, each.choice, at), digest_size=8).digest() for each, at in places]
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def sampling_columns(targets: Sequence[tuple[NewSequence, int]]) -> Iterator[Sequence[float]]:
@@ -55,6 +64,15 @@ def compute_ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
     own = logits.gather(1, token_ids.long()[:, None])
     parts = zip(torch.split(logits, _RANKED_AT_ONCE), torch.split(own, _RANKED_AT_ONCE), strict=True)
     return torch.cat([(rows >= least).sum(dim=1, dtype=torch.int32) for rows, least in parts])
+
+
+def compute_scores(
+    score: Callable[[Tensor, Tensor, Scores], None], logits: Tensor, token_ids: Tensor, num_top: int
+) -> Scores:
+    shape = len(logits), min(num_top, logits.shape[1])
+    scores = Scores(logits.new_empty(len(logits)), token_ids.new_empty(shape), logits.new_empty(shape))
+    score(logits, token_ids.clamp(min=0), scores)
+    return scores
 
 
 def read_scores(
@@ -119,13 +137,8 @@ class Sampler:
     ) -> list[Logprob]:
         """Each row's logprob at its token, with that row's number of alternatives."""
         ranks = compute_ranks(logits, token_ids) if with_ranks else None
-        return read_scores(token_ids, self.compute_scores(logits, token_ids, max(num_top)), num_top, ranks)
-
-    def compute_scores(self, logits: Tensor, token_ids: Tensor, num_top: int) -> Scores:
-        shape = len(logits), min(num_top, logits.shape[1])
-        scores = Scores(logits.new_empty(len(logits)), token_ids.new_empty(shape), logits.new_empty(shape))
-        self._kernels.score(logits, token_ids.clamp(min=0), scores)
-        return scores
+        scores = compute_scores(self._kernels.score, logits, token_ids, max(num_top))
+        return read_scores(token_ids, scores, num_top, ranks)
 
     def _mask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
         width = logits.shape[1]

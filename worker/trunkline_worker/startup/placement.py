@@ -1,7 +1,7 @@
 """Chooses the kernels, the types and the batch limits for a device, wherever the flags leave them open."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -9,6 +9,7 @@ from trunkline_kernels.driver import Driver, Gpu
 from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import FLOAT8
 from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.step import StepKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.scheduler import SchedulerConfig
@@ -22,6 +23,7 @@ from trunkline_worker.startup.plan import ModelPlan
 if TYPE_CHECKING:
     from trunkline_kernels.cpu.backend import CpuKernels
     from trunkline_kernels.cpu.dot_check import Dots
+    from trunkline_kernels.cuda.backend import CudaKernels
 
 DTYPES = {
     "float32": torch.float32,
@@ -45,6 +47,8 @@ class Placement:
     limits: SchedulerConfig
     dots: "Dots | None" = None  # Given with the Numba CPU kernels.
     gpu: Gpu | None = None
+    step_kernels: StepKernels | None = None  # Given with the CUDA kernels.
+    is_invariant: bool = False  # A GPU runs with --batch-invariant. A CPU needs no such mode.
     kernel_fallback: str = ""  # Why a GPU runs every operation on the torch reference, when that was not asked for.
 
 
@@ -115,6 +119,8 @@ def _place_on_gpu(
         memory_bytes=min(memory.free, int(memory.total * share.fraction)),
         limits=_limits(config, GPU_LIMITS),
         gpu=gpu,
+        step_kernels=cast("CudaKernels | TorchKernels", kernels).step_kernels(),
+        is_invariant=config.batch_invariant,
         kernel_fallback=kernel_fallback,
     )
 
