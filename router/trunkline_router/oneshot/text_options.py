@@ -77,7 +77,8 @@ def _changes_answer(name: str, value: Any, model: ServedOneShotModel, tokenizes:
     """Check one option. One that has no effect is left out, so that workers of an earlier release can serve it."""
     (kind, tasks), field = _OPTIONS[name], f"parameters.{name}"
     size, limit = (len(value), MAX_OPTION_CHARS) if isinstance(value, str) else (value, 2**32 - 1)
-    if kind is not type(value) or not 0 <= size <= limit:
+    is_of_kind = type(value) is kind
+    if not is_of_kind or not 0 <= size <= limit:
         raise invalid(field, f"expected {_EXPECTED[kind]}")
     if name == "add_special_tokens" and (value or tokenizes):
         return not value
