@@ -47,7 +47,8 @@ def load_text_model(
     module = saved.read_transformer_settings(source, default_task)
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=True)
     input_names = ("query", "document") if kind is ModelKind.RERANKER else ("text",)
-    infers_template = not modules and kind in (ModelKind.EMBEDDING, ModelKind.RERANKER)
+    # A plain encoder keeps the vectors that release 0.1.0 gave, whatever template its tokenizer has.
+    infers_template = not modules and kind is ModelKind.RERANKER
     reader, uses_type_ids = load_reader_config(source, config, settings, module, input_names, infers_template)
 
     head_on = partial(read_head, kind, modules, config, settings, module)
