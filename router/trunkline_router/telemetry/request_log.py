@@ -120,8 +120,10 @@ class RequestLog:
             self._first_token_seconds = now - self._arrived
             totals.first_token_seconds.add(self._first_token_seconds)
             totals.queue_seconds.add(self._queue_seconds)
-        elif count and choice in self._last_tokens:
+        if count and choice in self._last_tokens:
             totals.inter_token_seconds.add((now - self._last_tokens[choice]) / count, count)
+        elif count > 1:  # They arrived with the choice's first token.
+            totals.inter_token_seconds.add(0.0, count - 1)
         self._last_tokens[choice] = now
         self._generated_tokens += count
         totals.generated_tokens += count

@@ -74,6 +74,7 @@ class VllmRequest:
             totals.first_token_seconds.add(now - self._arrived_at)
             totals.prompt_tokens += self._prompt_tokens
             totals.cached_tokens += cached_tokens
+            totals.inter_token_seconds.add(0.0, max(0, num_tokens - 1))  # These arrived with the first token.
         elif num_tokens:
             totals.inter_token_seconds.add((now - choice.last_token_at) / num_tokens, num_tokens)
         choice.last_token_at = now

@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 
-from tests.support.cluster import until
+from tests.support import vocabularies
+from tests.support.cluster import collect, joined, read_metrics, until
+from tests.support.fakes import scripted
 from trunkline_protos.v1 import worker_pb2
 from trunkline_router.workers import connection
 from trunkline_router.workers.connection import load_from_proto, speeds_from_proto
@@ -43,3 +45,28 @@ async def test_a_router_that_has_fallen_behind_catches_up_in_a_few_messages(clus
     (link,) = cluster.connections()
     assert set(link.view.index._pages) == cluster.worker.service._cached_hashes
     assert not any(message.HasField("snapshot") for message in messages)
+
+
+async def test_joined_steps_give_the_same_reply_and_metrics_as_single_ones(cluster, monkeypatch):
+    token_ids, read = vocabularies.byte_level().encode("a雨bé!cd").ids, connection._read
+
+    async def read_a_whole_request(call):
+        message = await read(call)
+        while 0 < len(message.step.outputs) < 2 * len(token_ids):
+            outputs, message = message.step.outputs, await read(call)
+            outputs.extend(message.step.outputs)
+            del message.step.outputs[:]
+            message.step.outputs.extend(outputs)
+        return message
+
+    monkeypatch.setattr(connection, "_read", read_a_whole_request)
+    client = await cluster.start(scripted(*token_ids), router={"vllm_metrics": True})
+    deltas = await collect(client.stream([5], n=2, max_tokens=len(token_ids), stop=["!c"], logprobs=1))
+    kept = token_ids[:-1]
+    for index in range(2):
+        assert (joined(deltas, "text", index), joined(deltas, index=index)) == ("a雨bé", kept)
+        assert [each.token_id for each in joined(deltas, "logprobs", index)] == kept
+    assert deltas[-1].usage.completion_tokens == 2 * len(kept)
+    found = await read_metrics(cluster.router.endpoint.http_address)
+    for prefix in ("trunkline_", "vllm:"):
+        assert found[f"{prefix}inter_token_latency_seconds_count"] == 2 * (len(kept) - 1)
