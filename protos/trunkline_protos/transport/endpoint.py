@@ -153,7 +153,7 @@ class Endpoint:
         context = config.http_tls.context() if config.http_tls else None
         listeners = list(config.http_listeners) or listen(config.host, config.http_port, "--port")
         assert self._runner.server is not None
-        self._http_port.start(listeners, self._runner.server, context)
+        self._http_port.start(listeners, self._runner.server, context, is_shared=bool(config.http_listeners))
         self.http_address = join_address(config.host, listeners[0].getsockname()[1])
 
     async def set_ready(self, ready: bool) -> None:

@@ -22,6 +22,9 @@ from trunkline_protos.transport.limits import MAX_HEADER_BYTES, SMALL_BYTES, TIC
 
 _BACKLOG = 65_535  # The kernel lowers this to net.core.somaxconn.
 _MAX_ACCEPTS_PER_PASS = 1024
+# Processes that share a listener take turns, or the first to wake would take a whole burst of connections.
+_ACCEPTS_PER_TURN = 16
+_SECONDS_BETWEEN_TURNS = 0.002
 _MAX_CLOSING = 32  # A shed connection keeps its file until a later pass of the event loop.
 _GRACE_TICKS = 10  # A new connection has this long to send its request before it can be shed.
 _BUSY_SHARE = 7 / 8  # The part of the connections that may run requests. The rest let probes in, and carry refusals.
@@ -74,8 +77,10 @@ class HttpPort:
         self._timer: asyncio.TimerHandle | None = None
         app.middlewares.append(_track_request)
 
-    def start(self, listeners: list[socket.socket], server: web.Server, tls: ssl.SSLContext | None) -> None:
-        self._listeners, self._server, self._tls = listeners, server, tls
+    def start(
+        self, listeners: list[socket.socket], server: web.Server, tls: ssl.SSLContext | None, *, is_shared: bool
+    ) -> None:
+        self._listeners, self._server, self._tls, self._is_shared = listeners, server, tls, is_shared
         self._loop = asyncio.get_running_loop()
         for listener in listeners:
             listener.setblocking(False)
@@ -138,7 +143,7 @@ class HttpPort:
 
     def _accept(self, listener: socket.socket) -> None:
         """Accept the waiting connections. Those that there is no room for yet stay in the kernel's backlog."""
-        for _ in range(_MAX_ACCEPTS_PER_PASS):
+        for _ in range(_ACCEPTS_PER_TURN if self._is_shared else _MAX_ACCEPTS_PER_PASS):
             is_full = len(self._connections) - len(self._closing) >= self._capacity
             victim = self._choose_victim() if is_full else None
             if (is_full and victim is None) or len(self._connections) >= self._capacity + _MAX_CLOSING:
@@ -159,6 +164,9 @@ class HttpPort:
             self.files.add(connection.file)
             self.anonymous[connection] = self.awaiting_headers[connection] = self.tick
             self.guard.num_connections[HTTP] = len(self._connections)
+        if self._is_shared:
+            self._set_accepting(False)
+            self._loop.call_later(_SECONDS_BETWEEN_TURNS, self._set_accepting, True)
 
     def _choose_victim(self) -> "HttpConnection | None":
         """Anonymous connections go first. Idle ones go only if they leave too little room for new connections."""
