@@ -18,7 +18,7 @@ _WORKER_GAUGE_PREFIXES = (
     "vllm:cache_config_info",
 )
 _WORKER_COUNTER_FAMILIES = {f"vllm:{name.removesuffix('_total')}" for name in WORKER_COUNTERS}
-_LOOP_SECONDS = "trunkline_router_loop_seconds"  # It is averaged, so that a rate of 1 still means no time to spare.
+_LOOP_SECONDS = "trunkline_router_loop_seconds"
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class Snapshot:
 class MergedMetrics(Collector):
     """Keeps each process's latest snapshot, and the counters of those that have exited, so none ever decreases."""
 
-    def __init__(self, num_processes: int) -> None:
+    def __init__(self) -> None:
         self.num_restarts = 0
-        self._num_processes = num_processes
+        self._loop_seconds = 0.0
+        self._scraped_loop_seconds: dict[int, float] = {}  # Each process's own, at the last scrape.
         self._latest: dict[int, list[Metric]] = {}
         self._exited: list[Metric] = []
         self._worker_counts = defaultdict[str, WorkerCounts](Counter)
@@ -50,16 +51,29 @@ class MergedMetrics(Collector):
         """Note that a process has exited. What it counted after its last snapshot is lost."""
         counters = [family for family in self._latest.pop(number, []) if family.type != "gauge"]
         self._exited = _merge([self._exited, counters])
+        self._scraped_loop_seconds.pop(number, None)
 
     def collect(self) -> Iterator[Metric]:
+        self._add_busiest_loop()
         for family in _merge([*self._latest.values(), self._exited]):
             if family.name == _LOOP_SECONDS:
-                family.samples = [each._replace(value=each.value / self._num_processes) for each in family.samples]
+                family.samples = [each._replace(value=self._loop_seconds) for each in family.samples]
             yield family
         text = "Router processes that exited and were replaced."
         yield CounterMetricFamily("trunkline_router_restarts_total", text, self.num_restarts)
         totals = counts_by_model(self._worker_counts.values())
         yield from vllm_families({model: worker_counter_rows(counts) for model, counts in totals.items()})
+
+    def _add_busiest_loop(self) -> None:
+        """Count the process that was busiest since the last scrape. A mean would hide one that has no time to spare."""
+        before = self._scraped_loop_seconds
+        now = self._scraped_loop_seconds = {
+            number: family.samples[0].value
+            for number, families in self._latest.items()
+            for family in families
+            if family.name == _LOOP_SECONDS
+        }
+        self._loop_seconds += max((seconds - before.get(number, 0.0) for number, seconds in now.items()), default=0.0)
 
 
 def _merge(processes: Iterable[list[Metric]]) -> list[Metric]:

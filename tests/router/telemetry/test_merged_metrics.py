@@ -21,7 +21,7 @@ def total(collector, name):
 async def test_own_counts_are_summed_and_the_workers_gauges_are_not(cluster):
     await cluster.start(router={"vllm_metrics": True})
     await cluster.add_router(vllm_metrics=True)
-    merged = MergedMetrics(2)
+    merged = MergedMetrics()
     for number, router in enumerate(cluster.routers, 1):
         await router.client.generate("x", max_tokens=number, ignore_eos=True)
         merged.update(number, Snapshot(list(router.metrics.collect()), {}))
@@ -38,7 +38,7 @@ def test_a_workers_counter_counts_once_even_if_a_replacement_never_saw_that_work
     def snapshot(**by_boot_id):
         return Snapshot([], {key: Counter({("m", "num_preemptions_total"): n}) for key, n in by_boot_id.items()})
 
-    merged = MergedMetrics(2)
+    merged = MergedMetrics()
     merged.update(1, snapshot(old=5, new=2))
     merged.update(2, snapshot(old=4, new=1))
     assert total(merged, "vllm:num_preemptions_total") == 7
@@ -48,8 +48,14 @@ def test_a_workers_counter_counts_once_even_if_a_replacement_never_saw_that_work
     assert total(merged, "vllm:num_preemptions_total") == 8
 
 
-def test_the_loops_time_is_the_mean():
-    merged = MergedMetrics(2)
-    for number, seconds in enumerate((1, 3)):
-        merged.update(number, Snapshot([CounterMetricFamily("trunkline_router_loop_seconds_total", "", seconds)], {}))
-    assert total(merged, "trunkline_router_loop_seconds_total") == 2
+def test_the_loops_time_follows_the_busiest_process():
+    merged, name = MergedMetrics(), "trunkline_router_loop_seconds_total"
+
+    def scrape(*seconds):
+        for number, each in enumerate(seconds):
+            merged.update(number, Snapshot([CounterMetricFamily(name, "", each)], {}))
+        return total(merged, name)
+
+    assert [scrape(1, 30), scrape(11, 31), scrape(11, 31)] == [30, 40, 40]
+    merged.retire(1)
+    assert [scrape(12), scrape(13, 5)] == [41, 46]

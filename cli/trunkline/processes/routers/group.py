@@ -66,7 +66,7 @@ class RouterGroup:
         self._workers: set[str] = set()
         self._state = GroupState(frozenset(), is_ready=False)
         self._limiter = RateLimiter(config.tenant_tokens_per_minute, time.monotonic)
-        self._metrics = MergedMetrics(self._size)
+        self._metrics = MergedMetrics()
         self._collecting = asyncio.Lock()
         self._started, self._draining = asyncio.Event(), asyncio.Event()
         self._supervisors: list[asyncio.Task[None]] = []
