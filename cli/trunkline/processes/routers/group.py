@@ -33,6 +33,7 @@ from trunkline_worker.config import StartupError
 logger = logging.getLogger(__name__)
 
 MAX_SILENT_SECONDS = 30
+MAX_STARTING_SECONDS = 120  # Until its first report. Many processes may be importing on few cores.
 _CHECK_SECONDS = 5
 _SNAPSHOT_SECONDS = 1.0  # A scrape then goes on with a router's previous snapshot.
 _STOP_SECONDS = 7.0
@@ -230,9 +231,10 @@ class RouterGroup:
             await asyncio.sleep(_CHECK_SECONDS)
             # Checks are counted instead of reading a clock, so that a pause of the whole server blames nobody.
             for child in self._children.values():
-                child.silent_seconds += _CHECK_SECONDS * (child.status is not None)
-                if child.silent_seconds > MAX_SILENT_SECONDS and child.process.returncode is None:
-                    logger.warning("router-%d has not answered for %d s; killing it", child.number, MAX_SILENT_SECONDS)
+                child.silent_seconds += _CHECK_SECONDS
+                limit = MAX_STARTING_SECONDS if child.status is None else MAX_SILENT_SECONDS
+                if child.silent_seconds > limit and child.process.returncode is None:
+                    logger.warning("router-%d has not answered for %d s; killing it", child.number, limit)
                     child.process.kill()
             await self._collect()
             if self.endpoint.is_wildcard:
