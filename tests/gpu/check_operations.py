@@ -76,7 +76,10 @@ def test_the_table(case, dtype, order):
 @pytest.mark.parametrize(("dtype", "order"), RUNS[1::2])
 @pytest.mark.parametrize("case", QUANTIZED_CASES, ids=str)
 def test_quantized_products(case, dtype, order):
-    kernels = kernels_in(order, dtype)
+    """bfloat16 takes the pipelined product, as a worker would, and float16 the narrow one."""
+    kernels = make_kernels(StandInGpu(order=order), dtype)
+    if dtype is torch.float16:
+        kernels.disable(dict.fromkeys(["linear/numba", "linear/numba-split"], "another is being tested"))
     assert compare(kernels, case) <= 0.5
     assert not kernels.fallbacks
 
@@ -150,7 +153,7 @@ def test_a_vocabulary_that_takes_the_largest_block():
             "quantized_linear",
             r"bar\.sync\s+0;",
             "",
-            QuantizedCase(code=Code.UINT4, rows=2, inputs=64, outputs=16),
+            QuantizedCase(code=Code.FP4, rows=2, inputs=64, outputs=16),
             PtxError,
             "before it was written|race",
         ),

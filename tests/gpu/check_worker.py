@@ -143,7 +143,7 @@ def test_quantized_weights_and_pages_with_speculation(tmp_path):
     (expected,) = run(load(folder, kernels="torch", **options).engine, scored)
     torch.testing.assert_close(logprobs_of([found]), logprobs_of([expected])[-12:], atol=0.1, rtol=0)
     assert (model.kernels, model.engine.scheduler.totals.accepted_draft_tokens > 0) == ("numba (sm_90)", True)
-    assert gpu.counts["quantized_linear"] > 0 < gpu.counts["replays"]
+    assert gpu.counts["linear"] > 0 < gpu.counts["replays"]
 
 
 def test_a_pass_is_stored_for_this_card_only(qwen, checked_cache):

@@ -27,9 +27,15 @@ def driver_of(gpu):
 
 def _words(tensor):
     with torch._C.DisableTorchFunction():
-        if tensor.nbytes % 4:  # Only scales and zeros, which no kernel writes.
+        if tensor.nbytes % 4:  # A copy, which `_copy_back` returns to the tensor.
             tensor = torch.nn.functional.pad(tensor.view(-1).view(torch.uint8), (0, -tensor.nbytes % 4))
         return tensor.view(-1).view(torch.int32).numpy().view("u4")
+
+
+def _copy_back(value, words):
+    with torch._C.DisableTorchFunction():
+        if isinstance(value, Tensor) and value.nbytes % 4:
+            value.view(-1).view(torch.uint8).numpy()[:] = words.view("u1")[: value.nbytes]
 
 
 def _argument(value):
@@ -84,7 +90,9 @@ class StandInGpu:
         def run(grid, threads, arguments):
             self.counts[binary.entry] += 1
             self.grids[binary.entry] = grid
-            kernel.launch(grid, threads, list(map(_argument, arguments)), self._order)
+            kernel.launch(grid, threads, passed := list(map(_argument, arguments)), self._order)
+            for value, words in zip(arguments, passed, strict=True):
+                _copy_back(value, words)
 
         def launch(*arguments):
             if self._capture is None:
