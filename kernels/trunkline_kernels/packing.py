@@ -1,7 +1,7 @@
 """How the torch reference and the CUDA kernels store quantized codes. It lets a GPU widen two columns at once.
 
-INT8 codes have 128 added. Eight 4-bit codes share a 32-bit word: its low half has the even columns, lowest nibble first,
-and its high half has the odd ones.
+INT8 codes have 128 added. Eight 4-bit codes share a 32-bit word: its low half has the even columns, lowest nibble
+first, and its high half has the odd ones.
 """
 
 import torch

@@ -47,7 +47,7 @@ def make_kernels(dtype=torch.bfloat16, *, batch_invariant=True, without=(), **op
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [
-        (INT4, torch.float16),
+        *((replace(INT4, code=code), torch.float16) for code in (Code.UINT4, Code.FP8)),
         (replace(INT4, group=192, skipped=96), torch.bfloat16),
         (replace(INT4, code=Code.INT8, group=416), torch.bfloat16),
         (replace(INT4, code=Code.UINT8, group=128, inputs=256), torch.bfloat16),
@@ -162,7 +162,7 @@ def test_a_missing_wait_is_caught(pattern, replacement, message):
 
 
 def test_the_interpreters_fragments_are_cutes():
-    """CuTe's MMA_Traits<SM80_16x8x16> map (lane % 4, lane // 4, each bit of a value's number) to a column-major index."""
+    """CuTe's SM80_16x8x16 traits map (lane % 4, lane // 4, the bits of a value's number) to a column-major index."""
     lanes = np.arange(32)[:, None]
     for (rows, columns), height, strides in (
         (collectives._A_PLACES, 16, (32, 1, 16, 8, 128)),
@@ -176,7 +176,7 @@ def test_the_interpreters_fragments_are_cutes():
 
 @pytest.mark.parametrize("code", [Code.UINT4, Code.INT8, Code.UINT8], ids=format_name)
 def test_the_main_loop_takes_few_instructions_a_weight(code, capsys):
-    """At 64 tokens a lane's weight takes exactly one tensor core product, in any kernel. The limit is on all the rest."""
+    """At 64 tokens a lane's weight takes exactly one HMMA, in any kernel. The limit is on all the rest."""
     assert tile_of(code, Size.LARGE).inputs.rows == 64
     ptx = Compiler(CACHE_DIR / "kernels").ptx(tile_variant(product_kernels.linear, torch.bfloat16, code, Size.LARGE))
     loops = [inspect(ptx, architecture).main_loop for architecture in ARCHITECTURES]

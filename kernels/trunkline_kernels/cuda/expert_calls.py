@@ -191,7 +191,7 @@ class ExpertCalls:
 
 
 def stack_experts(experts: Experts) -> tuple[_Stack, _Stack]:
-    """Each product's 16-bit weights as one tensor, and its biases. The matrices move into it, so it is no second copy."""
+    """Each product's weights as one tensor, and its biases. The matrices move into it, so it is no second copy."""
     if experts not in _STACKS:
         _STACKS[experts] = _stack(experts.ups), _stack(experts.downs)
     return _STACKS[experts]

@@ -18,6 +18,8 @@ _SMALLEST_NORMAL = np.finfo(np.float32).tiny
 _COMPARISONS = {
     "eq": np.equal,
     "ne": lambda a, b: (a < b) | (a > b) if a.dtype.kind == "f" else a != b,
+    "nan": lambda a, b: np.isnan(a) | np.isnan(b),
+    "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "lt": np.less,
     "le": np.less_equal,
     "gt": np.greater,

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from trunkline_kernels.cuda.choosing.timing import Timer
 from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.cuda.launcher import Launcher
 from trunkline_kernels.driver import Driver
+from trunkline_worker.models.weights.checkpoint import Gather
 from trunkline_worker.startup.isolation import IsolatedError, iterate_isolated
 
 logger = logging.getLogger(__name__)
@@ -63,13 +65,13 @@ def find_results(driver: Driver, launcher: Launcher, cache_dir: Path) -> dict[st
     return {f"{problem.operation} {problem.shape}": found for problem, found in results.items()}
 
 
-def merge_results(ranks: Sequence[dict[str, Results]]) -> dict[str, Results]:
-    """Each candidate gets any rank's fault, or else the first rank's times."""
+def share_results(own: dict[str, Results], gather: Gather) -> dict[str, Results]:
+    """Each candidate gets any rank's fault, or else the first rank's times. Ranks can exchange only plain values."""
+    rows = [(problem, name, asdict(result)) for problem, results in own.items() for name, result in results.items()]
     merged: dict[str, dict[str, Result]] = {}
-    for rank in ranks:
-        for problem, results in rank.items():
-            kept = merged.setdefault(problem, {})
-            kept |= {name: result for name, result in results.items() if result.fault or name not in kept}
+    for problem, name, fields in chain.from_iterable(gather(rows)):
+        if name not in merged.setdefault(problem, {}) or fields["fault"]:
+            merged[problem][name] = Result(**fields)
     return dict(merged)
 
 

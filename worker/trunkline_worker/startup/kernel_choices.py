@@ -26,11 +26,11 @@ def settle_choices(config: EngineConfig, driver: Driver, placement: Placement, g
     if (kernels := _cuda_kernels(placement)) is None:
         return False
     from trunkline_kernels.cuda.choices import NoCandidateError
-    from trunkline_worker.startup.contests import find_results, merge_results
+    from trunkline_worker.startup.contests import find_results, share_results
 
     choices, faults = kernels.launcher.choices, gather(kernels.faults)
-    disabled = {name for each in gather(choices.disabled) for name in each}
-    results = merge_results(gather(find_results(driver, kernels.launcher, config.cache_dir / "kernels")))
+    disabled = {name for each in gather(sorted(choices.disabled)) for name in each}
+    results = share_results(find_results(driver, kernels.launcher, config.cache_dir / "kernels"), gather)
     try:
         before = _describe(kernels)
         kernels.disable({name: fault for each in faults for name, fault in each.items()})
@@ -44,6 +44,8 @@ def settle_choices(config: EngineConfig, driver: Driver, placement: Placement, g
     except NoCandidateError as error:
         raise StartupError(f"--batch-invariant: {error}" if config.batch_invariant else str(error)) from error
     choices.freeze()
+    if after != before:
+        kernels.launcher.gpu.memory()  # Preparing the winners' weights took memory that no step needs.
     for operation, reason in kernels.fallbacks.items():
         if config.batch_invariant and operation not in _INVARIANT_ON_TORCH:
             raise StartupError(f"--batch-invariant: torch's {operation} is not batch-invariant, and {reason}")

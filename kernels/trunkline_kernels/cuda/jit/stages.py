@@ -49,7 +49,7 @@ def add_product(address: Any, count: Any, size: Any) -> Any:
 
 @_primitive
 def keep(value: Any) -> Any:
-    """Return `value` through a shuffle. The assembler then keeps it in a register, and does not recompute it in a loop."""
+    """Return `value` through a shuffle. The assembler then cannot recompute it in every trip of a loop."""
 
     def emit(builder: Any, word: Any) -> Any:
         return _ptx(builder, "shfl.sync.bfly.b32 $0, $1, 0, 31, -1;", [_I32], [word])[0]

@@ -92,7 +92,7 @@ def _multiply_part(
     sums: Registers,
     tile: Tile,
 ) -> None:
-    """Multiply each lane's eight columns in plane `part` of the inputs. `codes` keeps a chunk of each of its outputs."""
+    """Multiply a lane's eight columns in plane `part` of the inputs. `codes` keeps a chunk of each of its outputs."""
     inputs_at = i32(stage + reads.inputs) + part * tile.inputs.plane_bytes
     weights_at = i32(stage + reads.weights) + tile.weights.start
     parts_per_chunk, weights, inputs = tile.inputs.planes // tile.weights.planes, pairs.words(32), pairs.words(4)

@@ -1,4 +1,4 @@
-"""Copies one step of the pipelined product into a stage of shared memory. Four adjacent lanes copy 64 adjacent bytes."""
+"""Copies one step of the pipelined product to shared memory. Four adjacent lanes copy 64 adjacent bytes."""
 
 from typing import NamedTuple
 
@@ -42,7 +42,8 @@ class _Groups(NamedTuple):
 
     addresses: Registers  # Of its scales and of its zero points, in the next step.
     target: int
-    is_skipped: bool  # In step 0.
+    num_skipped: int  # In step 0, how far its scales would lie before the first group.
+    is_skipped: bool
     step_size: int  # The scales between one step's and the next's.
 
 
@@ -57,14 +58,14 @@ def row_of(tokens: Tokens, token: int) -> int:
 @helper
 def _slot(output: int, tile: Tile) -> int:
     """An output's row in a stage. Every lane's first output comes first, then every lane's second, and so on."""
-    return (output & (tile.lane_outputs - 1)) * 8 * tile.output_warps + ptx.divide(output, tile.lane_outputs)
+    return (output & (tile.lane_outputs - 1)) * 8 * tile.output_warps + i32(ptx.divide(output, tile.lane_outputs))
 
 
 @helper
 def _target(slot: int, operand: Operand) -> int:
     lane = ptx.thread_index() & 3
     chunk = (lane & (operand.planes - 1)) * operand.plane_bytes + ptx.divide(lane, operand.planes) * CHUNK
-    return operand.start + slot * ROW + chunk
+    return i32(operand.start + slot * ROW + chunk)
 
 
 @helper
@@ -110,7 +111,13 @@ def _find_groups(
     output = min(first_output + (8 * thread & (tile.weights.rows - 1)), row_size - 8)
     index = ((4 * first_step + run) * per_step >> 2) * row_size + output
     addresses[0], addresses[1] = stages.address_of(weight.scales) + 2 * index, stages.address_of(weight.zeros) + index
-    return _Groups(addresses, stages.keep(CHUNK * thread), run < 0, stages.keep(per_step * row_size))
+    return _Groups(
+        addresses,
+        stages.keep(CHUNK * thread),
+        max(-(run * per_step >> 2), 0) * row_size,
+        run < 0,
+        stages.keep(per_step * row_size),
+    )
 
 
 @helper
@@ -128,7 +135,7 @@ def find_sources(
 
 @helper
 def _fetch_rows(rows: _Rows, stage: int, is_step_0: bool, is_weights: bool, tile: Tile) -> None:
-    """The skipped chunks become zeros. So do a small tile's missing tokens, which in other tiles repeat the last one."""
+    """The skipped chunks become zeros. So do a small tile's missing tokens, which in others repeat the last."""
     thread, operand, rows_at_once = ptx.thread_index(), tile.weights if is_weights else tile.inputs, tile.threads >> 2
     skipped, target = rows.skipped if is_step_0 else 0, i32(stage + rows.target)
     for i in range(8):
@@ -148,7 +155,7 @@ def _fetch_rows(rows: _Rows, stage: int, is_step_0: bool, is_weights: bool, tile
 def _fetch_groups(groups: _Groups, stage: int, is_step_0: bool, tile: Tile) -> None:
     outputs, is_real = tile.weights.rows, not (is_step_0 and groups.is_skipped)
     if outputs == 2 * tile.threads or ptx.thread_index() < outputs >> 1:
-        ahead, start = 0 if is_real else groups.step_size, i32(stage + groups.target) + tile.scales
+        ahead, start = 0 if is_real else groups.num_skipped, i32(stage + groups.target) + tile.scales
         ptx.copy_async(start, ptx.as_shorts(groups.addresses[0]), ahead, is_real)
         if tile.code in (UINT4, UINT8):
             ptx.copy_pair_async(start + 8 * outputs, ptx.as_bytes(groups.addresses[1]), ahead, is_real)

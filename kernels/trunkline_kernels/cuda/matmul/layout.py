@@ -1,4 +1,4 @@
-"""Lays out a quantized matrix for the CUDA kernels. Its tensors keep their shapes, so the reference can still read them.
+"""Lays out a quantized matrix for the CUDA kernels. Its tensors keep their shapes, so the reference can read them.
 
 Only their strides change: adjacent outputs have their scales, their zero points and their chunks of integer codes side
 by side, so a block reads them in long runs.
@@ -6,6 +6,7 @@ by side, so a block reads them in long runs.
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,10 @@ def lay_out(matrix: Matrix, dtype: torch.dtype) -> Matrix:
         coding = _with_kernel_scales(coding, num_columns, dtype)
     scales = _by_group(coding.scales)
     zeros = None if coding.zeros is None else _by_group(coding.zeros)
-    views = {"scales": scales.T[:num_outputs], "zeros": None if zeros is None else zeros.T[:num_outputs]}
+    views: dict[str, Any] = {
+        "scales": scales.T[:num_outputs],
+        "zeros": None if zeros is None else zeros.T[:num_outputs],
+    }
     own = CudaCoding(**vars(coding) | views, num_columns=num_columns, buffers=(codes, scales, zeros))
     return replace(matrix, data=data, coding=own)
 

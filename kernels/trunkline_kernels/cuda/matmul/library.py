@@ -1,4 +1,4 @@
-"""torch's own products for quantized weights. They take inputs that are already in the order of the matrix's columns."""
+"""torch's own products for quantized weights. They take inputs that are in the order of the matrix's columns."""
 
 import torch
 from torch import Tensor

@@ -91,7 +91,7 @@ def checked_rows(out: Tensor) -> Tensor:
 
 
 def check_rows(out: Tensor, expected: Tensor, allowed: float) -> None:
-    """`expected` has the `checked_rows`, and the others must be written. `allowed` is a share of a row's largest value."""
+    """`expected` has the `checked_rows`. The rest must be finite. `allowed` is a share of a row's largest value."""
     difference = (out[checked_rows(out)].float() - expected.float()).abs()
     error = float((difference / (allowed * expected.float().abs().amax(dim=1, keepdim=True))).max())
     if not error <= 1:
