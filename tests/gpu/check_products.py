@@ -187,4 +187,4 @@ def test_the_main_loop_takes_few_instructions_a_weight(code, capsys):
             file=sys.stderr,
         )
     assert worst - 1 <= 2.5
-    assert worst <= 2.7  # Today's figure, so that it cannot grow unnoticed.
+    assert worst <= 2.6  # Today's figure, so that it cannot grow unnoticed.

@@ -84,6 +84,8 @@ class ExpertCalls:
         size = None
         if is_pipelined:  # Both products take the same tiles of choices.
             size = size_for(2 * len(x) * top_k // len(experts.ups), math.gcd(up.num_outputs, down.num_outputs))
+            if up.code is not None or down.code is not None:  # With the tables, a large tile would spill registers.
+                size = min(size, Size.MEDIUM)
         tile = TILE if size is None else min(tile_of(each.code, size).inputs.rows for each in (up, down))
         choices = self._choose(logits, len(x), experts, tile)
         self._multiply(x, top_k, choices, up, size, buffers.product)

@@ -16,7 +16,7 @@ from trunkline_kernels.cuda.jit.floats import fma, store_floats
 from trunkline_kernels.cuda.jit.primitives import WARP, Floats, Halves, Registers, Shorts, advance, f32, i32
 from trunkline_kernels.cuda.matmul.fetch import Sources, Tokens, fetch, find_sources, move_on, row_of
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Tile
-from trunkline_kernels.cuda.matmul.widen import FACTORS, UINT4, UINT8, make_factors, widen
+from trunkline_kernels.cuda.matmul.widen import FACTORS, make_factors, widen
 from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight
 
 
@@ -70,7 +70,7 @@ def _load_factors(like: Halves, reads: _Reads, stage: int, factors: Registers, t
         stages.load_four_words(scales_at, scales)
     else:
         stages.load_word(scales_at, scales)
-    if tile.code in (UINT4, UINT8):
+    if tile.has_zeros:
         if is_wide:
             stages.load_two_words(zeros_at, zeros)
         else:

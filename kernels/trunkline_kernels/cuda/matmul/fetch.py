@@ -7,7 +7,6 @@ from trunkline_kernels.cuda.jit import stages
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.primitives import VECTOR, Halves, Ints, Registers, advance, i32
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Operand, Tile
-from trunkline_kernels.cuda.matmul.widen import UINT4, UINT8
 from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight, padded_outputs
 
 _AHEAD = 128  # A chunk-major address is this many outputs ahead, because a copy's offset has 12 bits and a sign.
@@ -157,7 +156,7 @@ def _fetch_groups(groups: _Groups, stage: int, is_step_0: bool, tile: Tile) -> N
     if outputs == 2 * tile.threads or ptx.thread_index() < outputs >> 1:
         ahead, start = 0 if is_real else groups.num_skipped, i32(stage + groups.target) + tile.scales
         ptx.copy_async(start, ptx.as_shorts(groups.addresses[0]), ahead, is_real)
-        if tile.code in (UINT4, UINT8):
+        if tile.has_zeros:
             ptx.copy_pair_async(start + 8 * outputs, ptx.as_bytes(groups.addresses[1]), ahead, is_real)
 
 

@@ -37,6 +37,7 @@ class Operand(NamedTuple):
 class Tile(NamedTuple):
     code: int
     is_chunk_major: bool  # The codes are [chunks, outputs, CHUNK], and not [outputs, chunks, CHUNK].
+    has_zeros: bool
     columns: int  # In a step.
     threads: int
     output_warps: int  # The warps side by side along the outputs. Any others take further tokens.
@@ -59,6 +60,7 @@ def _tile(code: Code | None, size: Size) -> Tile:
     else:
         shape = (2, 2, 64, 8, 3) if code is None else (1, 16 // code.bits, 64, 8, 2)
     token_warps, output_warps, warp_tokens, lane_outputs, stages = shape
+    has_zeros = code in (Code.UINT8, Code.UINT4)
     columns = 64 if code is None else 4 * GROUP
 
     def operand(start: int, rows: int, bits: int) -> Operand:
@@ -72,13 +74,14 @@ def _tile(code: Code | None, size: Size) -> Tile:
     return Tile(
         code=UNQUANTIZED if code is None else int(code),
         is_chunk_major=code in INTEGERS,
+        has_zeros=has_zeros,
         columns=columns,
         threads=token_warps * output_warps * WARP,
         output_warps=output_warps,
         warp_tokens=warp_tokens,
         lane_outputs=lane_outputs,
         stages=stages,
-        stage_bytes=scales + (0 if code is None else 4 * outputs * (4 if code in (Code.UINT8, Code.UINT4) else 2)),
+        stage_bytes=scales + (0 if code is None else 4 * outputs * (4 if has_zeros else 2)),
         scales=scales,
         inputs=inputs,
         weights=weights,

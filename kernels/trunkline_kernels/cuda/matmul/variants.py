@@ -64,7 +64,8 @@ def assembled_variants() -> list[Variant]:
     return [
         *(tile_variant(kernels.linear, torch.bfloat16, *shape) for shape in shapes),
         tile_variant(kernels.linear, torch.float16, Code.UINT4, Size.LARGE),
-        *(tile_variant(kernels.grouped_linear, torch.bfloat16, code, Size.LARGE) for code in (None, Code.UINT4)),
+        tile_variant(kernels.grouped_linear, torch.bfloat16, None, Size.LARGE),
+        tile_variant(kernels.grouped_linear, torch.bfloat16, Code.UINT4, Size.MEDIUM),
         add_splits_variant(torch.bfloat16),
         quantize_variant(torch.bfloat16),
     ]
