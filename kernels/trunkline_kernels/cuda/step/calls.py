@@ -70,10 +70,10 @@ class CudaStepKernels:
         self._launcher.launch(_SCORE, (count, 1, 1), arguments, ceil_div(vocab_size, 2 * sampling.LOADS))
 
     def copy_snapshots(self, tensors: Sequence[Tensor], states: Tensor, wanted: Tensor, *, saves: bool) -> None:
-        offset, num_pages = 0, wanted.shape[1] - 1
+        offset, num_pages, (wanted,) = 0, wanted.shape[1] - 1, self._ints(wanted)
         for pages in tensors:
             words = pages.shape[1]
-            arguments = pages, words, states, states.shape[1], offset, *self._ints(wanted), num_pages, int(saves)
+            arguments = pages, words, states, states.shape[1], offset, wanted, num_pages, int(saves)
             grid = len(wanted) * num_pages, ceil_div(words, snapshots.PART), 1
             self._launcher.launch(_COPY, grid, arguments, ceil_div(words, _ITEMS_PER_THREAD))
             offset += num_pages * words

@@ -87,11 +87,11 @@ def _applies(ban: Ints, rules: Ints, tokens: Ints, position: int) -> bool:
 @helper
 def _penalized(logit: float, count: int, rules: Ints) -> float:
     repetition = ptx.float_from_bits(rules[REPETITION])
-    logit = ptx.divide_exactly(logit, repetition) if logit > f32(0) else ptx.multiply_exactly(logit, repetition)
+    result: float = ptx.divide_exactly(logit, repetition) if logit > f32(0) else ptx.multiply_exactly(logit, repetition)
     if count > 1:
         by_count = ptx.multiply_exactly(f32(count >> 1), ptx.float_from_bits(rules[FREQUENCY]))
-        logit -= by_count + ptx.float_from_bits(rules[PRESENCE])
-    return logit
+        result -= by_count + ptx.float_from_bits(rules[PRESENCE])
+    return result
 
 
 @helper

@@ -55,8 +55,8 @@ class _IdleGpu:
 
     def load(self, binary: Binary) -> Launch:
         def sample(grid: Grid, threads: int, arguments: Sequence[Argument]) -> None:
-            assert isinstance(tokens := arguments[-1], Tensor)
-            tokens.zero_()
+            if isinstance(tokens := arguments[-1], Tensor):
+                tokens.zero_()
 
         return sample if binary.entry == "sample" else lambda *_: None
 

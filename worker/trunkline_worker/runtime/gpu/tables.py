@@ -14,7 +14,8 @@ Integers = NDArray[np.int64]
 def ranges(starts: Integers, sizes: Integers) -> Integers:
     """range(start, start + size) for each pair, one after another."""
     ends = sizes.cumsum()
-    return np.repeat(starts - (ends - sizes), sizes) + np.arange(ends[-1])
+    values: Integers = np.repeat(starts - (ends - sizes), sizes) + np.arange(ends[-1])
+    return values
 
 
 class Table:
