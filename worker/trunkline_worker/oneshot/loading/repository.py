@@ -11,7 +11,10 @@ from google.protobuf import text_format
 from trunkline_protos.kserve.kserve_pb2 import ModelConfig, ModelInput, ModelOutput
 from trunkline_worker.config import StartupError
 
-PLAN_ADVICE = "TensorRT engines are not supported; serve the ONNX file on ONNX Runtime's TensorRT provider instead"
+PLAN_ADVICE = (
+    "TensorRT engines are not supported; serve the ONNX file instead. ONNX Runtime's TensorRT provider can run it if "
+    "you install TensorRT's libraries, which Trunkline's image does not have"
+)
 
 _ONNX, _TORCH = ("model.onnx",), ("model.pt", "model.pt2")
 _FILES = {"onnxruntime_onnx": _ONNX, "onnxruntime": _ONNX, "pytorch_libtorch": _TORCH, "pytorch": _TORCH}
