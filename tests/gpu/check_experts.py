@@ -161,7 +161,7 @@ def test_a_model_matches_transformers_with_graphs_and_no_wait(gpt_oss, monkeypat
         device.waits.clear()
         found = run(model.engine, sequence(prompt, 4, logprobs=0, prompt_logprobs=0))
     assert (model.kernels, model.kernel_fallback, device.waits) == ("numba (sm_90)", "", [])
-    assert (gpu.counts["replays"], gpu.counts["expert_linear"]) == (3, 4 * 2 * 2)  # Steps, layers and products.
+    assert (gpu.counts["replays"], gpu.counts["expert_linear"]) == (4, 4 * 2 * 2)  # Steps, layers and products.
     tokens = prompt + found[0].token_ids
     expected = reference_logprobs(gpt_oss, tokens)[range(len(tokens) - 1), tokens[1:]]
     torch.testing.assert_close(logprobs_of(found), expected, atol=0.08, rtol=0)  # In float16, torch is off by 0.06.

@@ -16,7 +16,7 @@ from trunkline_kernels.cuda.jit.floats import fma, store_floats
 from trunkline_kernels.cuda.jit.primitives import WARP, Floats, Halves, Registers, Shorts, advance, f32, i32
 from trunkline_kernels.cuda.matmul.fetch import Sources, Tokens, fetch, find_sources, move_on, row_of
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Tile
-from trunkline_kernels.cuda.matmul.widen import FACTORS, make_factors, widen
+from trunkline_kernels.cuda.matmul.widen import FACTORS, copy_pair, make_factors, widen
 from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight
 
 
@@ -108,8 +108,9 @@ def _multiply_part(
                 half = 2 * place // parts_per_chunk
                 stages.load_two_words(chunk_at + 8 * half, advance(chunk, 2 * half))
             for pair in range(4):
-                word = chunk[pair]
-                if tile.code != UNQUANTIZED:
+                if tile.code == UNQUANTIZED:
+                    word = copy_pair(like, chunk[pair])
+                else:
                     word = widen(
                         like, chunk, 4 * place + pair, advance(factors, FACTORS * (i >> 1)), i & 1 == 1, tile.code
                     )

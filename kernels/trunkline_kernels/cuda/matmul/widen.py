@@ -51,3 +51,9 @@ def widen(like: Halves, codes: Registers, pair: int, factors: Registers, is_seco
     else:
         bits = permute(codes[pair >> 1], 0, 0x4342 if pair & 1 else 0x4140)
     return fma_pairs(like, bits, repeat_half(scale, is_second), repeat_half(factors[2], is_second))  # type: ignore[no-any-return]
+
+
+@helper
+def copy_pair(like: Halves, word: int) -> int:
+    """Multiply by one. An operand needs adjacent registers, and the assembler repeats a plain copy for each product."""
+    return i32(fma_pairs(like, word, by_format(like, 0x3F803F80, 0x3C003C00), _SIGNS))
