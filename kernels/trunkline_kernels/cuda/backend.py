@@ -78,7 +78,8 @@ class CudaKernels:
 
     @property
     def can_capture(self) -> bool:
-        return self.fallbacks.keys() <= _CAPTURABLE_FALLBACKS
+        disabled = {name for name in self.faults if "/" not in name}
+        return self.fallbacks.keys() | disabled <= _CAPTURABLE_FALLBACKS
 
     def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
         return self._products.matrix(weight, bias)

@@ -39,6 +39,8 @@ class _Watched:
         return watched
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        if not self._kernels.can_capture:  # Then a worker captures no graphs either.
+            return operations
         self._is_recording = True
         try:
             return self._kernels.record(operations)
