@@ -72,9 +72,11 @@ class Investigation:
         if not mismatch:
             return ""
         reason = f"the kernels' self-check found a mismatch in {mismatch}"
+        # An operation that has run out of candidates takes their reason.
+        causes = {name.partition("/")[0]: cause for name, cause in self.faults.items()}
         candidates_first = sorted(suspects, key=lambda name: "/" not in name)
         for names in (*([name] for name in candidates_first), [name for name in suspects if "/" not in name]):
-            faults = dict.fromkeys(names, reason) | self.faults
+            faults = {name: causes.get(name, reason) for name in names} | self.faults
             if not self._run(kernels := self._without(faults), case)[0]:
                 self.faults, self._kernels = faults, kernels
                 return mismatch
