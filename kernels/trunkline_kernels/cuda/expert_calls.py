@@ -84,6 +84,8 @@ class ExpertCalls:
         size = None
         if is_pipelined:  # Both products take the same tiles of choices.
             size = size_for(2 * len(x) * top_k // len(experts.ups), math.gcd(up.num_outputs, down.num_outputs))
+            if up.code is not None or down.code is not None:  # With the tables, a large tile would spill registers.
+                size = min(size, Size.MEDIUM)
         tile = TILE if size is None else min(tile_of(each.code, size).inputs.rows for each in (up, down))
         choices = self._choose(logits, len(x), experts, tile)
         self._multiply(x, top_k, choices, up, size, buffers.product)
@@ -191,7 +193,7 @@ class ExpertCalls:
 
 
 def stack_experts(experts: Experts) -> tuple[_Stack, _Stack]:
-    """Each product's 16-bit weights as one tensor, and its biases. The matrices move into it, so it is no second copy."""
+    """Each product's weights as one tensor, and its biases. The matrices move into it, so it is no second copy."""
     if experts not in _STACKS:
         _STACKS[experts] = _stack(experts.ups), _stack(experts.downs)
     return _STACKS[experts]

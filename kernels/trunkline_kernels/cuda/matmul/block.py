@@ -16,7 +16,7 @@ from trunkline_kernels.cuda.jit.floats import fma, store_floats
 from trunkline_kernels.cuda.jit.primitives import WARP, Floats, Halves, Registers, Shorts, advance, f32, i32
 from trunkline_kernels.cuda.matmul.fetch import Sources, Tokens, fetch, find_sources, move_on, row_of
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Tile
-from trunkline_kernels.cuda.matmul.widen import FACTORS, UINT4, UINT8, make_factors, widen
+from trunkline_kernels.cuda.matmul.widen import FACTORS, copy_pair, make_factors, widen
 from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight
 
 
@@ -70,7 +70,7 @@ def _load_factors(like: Halves, reads: _Reads, stage: int, factors: Registers, t
         stages.load_four_words(scales_at, scales)
     else:
         stages.load_word(scales_at, scales)
-    if tile.code in (UINT4, UINT8):
+    if tile.has_zeros:
         if is_wide:
             stages.load_two_words(zeros_at, zeros)
         else:
@@ -92,7 +92,7 @@ def _multiply_part(
     sums: Registers,
     tile: Tile,
 ) -> None:
-    """Multiply each lane's eight columns in plane `part` of the inputs. `codes` keeps a chunk of each of its outputs."""
+    """Multiply a lane's eight columns in plane `part` of the inputs. `codes` keeps a chunk of each of its outputs."""
     inputs_at = i32(stage + reads.inputs) + part * tile.inputs.plane_bytes
     weights_at = i32(stage + reads.weights) + tile.weights.start
     parts_per_chunk, weights, inputs = tile.inputs.planes // tile.weights.planes, pairs.words(32), pairs.words(4)
@@ -108,8 +108,9 @@ def _multiply_part(
                 half = 2 * place // parts_per_chunk
                 stages.load_two_words(chunk_at + 8 * half, advance(chunk, 2 * half))
             for pair in range(4):
-                word = chunk[pair]
-                if tile.code != UNQUANTIZED:
+                if tile.code == UNQUANTIZED:
+                    word = copy_pair(like, chunk[pair])
+                else:
                     word = widen(
                         like, chunk, 4 * place + pair, advance(factors, FACTORS * (i >> 1)), i & 1 == 1, tile.code
                     )
