@@ -32,7 +32,7 @@ SUBJECT = CheckedShape(
 
 
 def wrong_norm(binary):
-    return binary.ptx.replace("rsqrt.approx", "rcp.approx")
+    return binary.ptx.replace("rsqrt.approx", "rcp.approx") if binary.entry == "norm" else binary.ptx
 
 
 def crash(binary):
