@@ -165,9 +165,8 @@ def test_a_mismatch_is_loud_and_costs_only_its_operation(qwen, tmp_path, caplog)
     model = load_on(StandInGpu(edit=wrong_norm), qwen, cache_dir)
     assert (model.kernels, set(model.decoder.kernels.fallbacks)) == ("numba (sm_90)", {"norm"})
     assert "mismatch in NormCase" in model.kernel_fallback
-    assert ["mismatch in NormCase" in each.message for each in caplog.records if each.levelno == logging.ERROR] == [
-        True
-    ]
+    errors = [each.message for each in caplog.records if each.levelno == logging.ERROR]
+    assert sorted(message.split()[4] for message in errors) == ["norm", "norm_columns"]  # They share the kernel.
     assert_like_the_reference(run(model.engine, *requests()), qwen)
     with pytest.raises(StartupError, match=r"--kernels numba: .* mismatch in NormCase"):
         load_on(StandInGpu(), qwen, cache_dir, kernels="numba")
