@@ -168,7 +168,7 @@ def test_a_mismatch_is_loud_and_costs_only_its_operation(qwen, tmp_path, caplog)
     errors = [each.message for each in caplog.records if each.levelno == logging.ERROR]
     assert sorted(message.split()[4] for message in errors) == ["norm", "norm_columns"]  # They share the kernel.
     assert_like_the_reference(run(model.engine, *requests()), qwen)
-    with pytest.raises(StartupError, match=r"--kernels numba: .* mismatch in NormCase"):
+    with pytest.raises(StartupError, match=r"--kernels numba: norm.* mismatch in Norm"):
         load_on(StandInGpu(), qwen, cache_dir, kernels="numba")
 
 
