@@ -114,8 +114,9 @@ class TorchGpu:
         return load_function(binary, lambda: self._cuda.current_stream(self.device).cuda_stream)
 
     def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
-        graph = self._cuda.CUDAGraph()
-        with self._cuda.graph(graph, pool=self._graphs[0].pool() if self._graphs else None):
+        graph, pool = self._cuda.CUDAGraph(), self._graphs[0].pool() if self._graphs else None
+        # By default a capture fails if any thread waits or allocates, as NCCL's watchdog or another model's may.
+        with self._cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             operations()
         self._graphs.append(graph)
         replay: Callable[[], None] = graph.replay
