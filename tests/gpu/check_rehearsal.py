@@ -73,7 +73,8 @@ def test_every_section_runs(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     found = statuses(tmp_path / "report.json")
     assert found["primitives"] == ["measured", *["passed"] * 4]
-    assert set(found["kernels, torch.bfloat16, head 64"]) == {"passed"}
+    assert set(found["kernels, torch.bfloat16, head 64"]) == set(found["latent attention"]) == {"passed"}
+    assert (tmp_path / "report.json").read_text().count('"name": "ContextCase(') == 2
     assert found["quantised"] == ["passed"] * (len(QUANTIZED_CASES) + 2) + ["measured"] * 10
     assert found["experts"] == ["passed"] * len(expert_cases(is_quantized=True)) + ["measured"] * 4
     assert found["hybrid"] == ["passed"] * 3 + ["measured"]
@@ -102,13 +103,27 @@ def passes(name):
 
 
 def troubled_checks():
-    return [("first", passes), ("raises", lambda name: 1 / 0), ("crashes", lambda name: os._exit(1)), ("last", passes)]
+    faults = []
+
+    def uses_the_gpu(name):
+        """After an illegal address, a CUDA context fails every call."""
+        if faults:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return passes(name)
+
+    return [
+        ("first", passes),
+        ("raises", lambda name: 1 / 0),
+        ("crashes", lambda name: os._exit(1)),
+        ("faults", lambda name: uses_the_gpu(faults.append(name))),
+        ("last", uses_the_gpu),
+    ]
 
 
-def test_a_crash_costs_only_its_own_check(tmp_path):
+def test_a_crash_or_a_cuda_error_costs_only_its_own_check(tmp_path):
     chosen = [("troubled", 600, troubled_checks), ("no set-up", 600, partial(os._exit, 1))]
     assert not report.run(Plan(None, TINY, tmp_path), tmp_path / "report.json", chosen)
-    expected = {"troubled": ["passed", "FAILED", "FAILED", "passed"], "no set-up": ["FAILED"]}
+    expected = {"troubled": ["passed", *["FAILED"] * 3, "passed"], "no set-up": ["FAILED"]}
     assert statuses(tmp_path / "report.json") == expected
 
 

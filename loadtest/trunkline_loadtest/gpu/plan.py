@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from trunkline_kernels.driver import Driver, Gpu
+from trunkline_kernels.driver import Driver, DriverError, Gpu
 from trunkline_kernels.operations import AttentionSpec, Kernels
 
 
@@ -102,9 +102,11 @@ def against_target(name: str, share: float, target: float, of_what: str, **value
 
 
 def attempt(name: str, check: Callable[[str], Finding]) -> Finding:
-    """Run one check. If it raises, that becomes a failed finding and the other checks go on."""
+    """Run one check. If it raises, that becomes a failed finding, unless the process may be of no further use."""
     try:
         return check(name)
+    except (RuntimeError, DriverError):
+        raise  # After a kernel's fault every CUDA call raises these, and after a failed capture every capture does.
     except Exception as error:
         return verdict(name, False, f"{type(error).__name__}: {error}")
 

@@ -1,4 +1,4 @@
-"""Runs each section in a process of its own, most valuable first. A crash or a hang costs only one check."""
+"""Runs each section in its own process, most valuable first. A fault, a crash or a hang costs only one check."""
 
 import contextlib
 import json
@@ -51,6 +51,7 @@ def sections(plan: Plan) -> list[Section]:
         section("serving", 150, "serving"),
         section("experts", 90, "experts"),
         section("hybrid", 90, "hybrid"),
+        section("latent attention", 60, "kernels.latent_checks"),
         *others,
     ]
 
