@@ -13,6 +13,7 @@ from trunkline_kernels.operations import ForwardBatch, Scores
 # The header of packed rules. ALLOWED is the mask's offset, or 0 if every token is allowed.
 NUM_PROMPT_TOKENS, NUM_BIASES, NUM_BANS, ALLOWED, HAS_PENALTIES, REPETITION, FREQUENCY, PRESENCE = range(8)
 HEADER_WORDS, BIAS_WORDS, BAN_WORDS = 8, 2, 4
+_BIAS = np.dtype("i4,f4")
 
 
 class Ban(NamedTuple):
@@ -55,7 +56,7 @@ class Rules:
         parts = [
             np.array(counts, np.int32),
             penalties.view(np.int32),
-            np.array(list(self.biases), dtype="i4,f4").view(np.int32),
+            np.array(list(self.biases), _BIAS).view(np.int32),
             np.array(bans + prefixes, np.int32),
             pack_masks([self.allowed_mask] if allowed else [], vocab_size),
         ]

@@ -23,6 +23,7 @@ from trunkline_kernels.reference import TorchKernels
 from trunkline_loadtest.bench.overhead.gpu_step import measure_gpu_step
 from trunkline_worker.config import StartupError
 from trunkline_worker.core.bad_words import BadWords
+from trunkline_worker.core.sequence import FinishReason
 from trunkline_worker.core.step import Chunk, NewSequence, Sampling, StepPlan
 from trunkline_worker.runtime.gpu.inputs import Columns
 from trunkline_worker.runtime.gpu.sampler import BatchedSampler
@@ -100,9 +101,8 @@ def test_batched_edits_give_the_bits_of_the_cpus_sampler():
 def test_a_steps_launches_do_not_grow_with_the_batch(llama):
     gpu, totals = StandInGpu(DEVICE), []
     with PretendDevice() as device:
-        engine = load_on(gpu, llama, **LIMITS | {"max_num_batched_tokens": 8}).engine
-        run(engine, sequence([9], 1, **EDITS))
         for count in (2, 4):
+            engine = load_on(gpu, llama, **LIMITS | {"max_num_batched_tokens": 8}).engine
             gpu.counts.clear()
             device.calls.clear()
             run(engine, *(sequence([9, 10 + i], 2, prompt_logprobs=1, **EDITS) for i in range(count)))
@@ -147,6 +147,29 @@ def test_invariant_bits_with_a_graph_and_overlap_in_every_step(tmp_path):
     assert 0 < totals.accepted_draft_tokens < totals.draft_tokens
     assert min(kinds.values()) > 0
     assert gpu.counts["replays"] == gpu.counts["waits"] == len(plans)
+
+
+def test_the_gpus_drafts_change_nothing_through_preemption_stops_and_limits(llama):
+    def sequences():
+        """They have the three pages between them, until the first one needs another."""
+        prompt = [5, 6, 5, 5, 6, 7]
+        return [
+            sequence(prompt, 14, logprobs=1, seed=2, **EDITS),
+            sequence(prompt * 3, 13, [6], logprobs=0, seed=3, min_tokens=8, suppressed_token_ids=(6,), **EDITS),
+        ]
+
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "kv_cache_tokens": 48}
+    engine = load_on(StandInGpu(), llama, batch_invariant=True, speculative="ngram", **limits).engine
+    always_speculate(engine)
+    scheduler, unverified = engine.scheduler, []
+    preempt = scheduler._preempt
+    scheduler._preempt = lambda victim: (unverified.append(victim.num_unverified), preempt(victim))
+    found = run(engine, *sequences())
+    assert max(unverified) > 0
+    assert 0 < scheduler.totals.accepted_draft_tokens < scheduler.totals.draft_tokens
+    assert [each.finish for each in found] == [FinishReason.LENGTH, FinishReason.STOP]
+    scheduler.speculator, scheduler.cache = None, scheduler.cache.emptied()
+    assert run(engine, *sequences()) == found
 
 
 def test_an_invariant_worker_shares_streams_and_pages_only_with_its_like(llama):

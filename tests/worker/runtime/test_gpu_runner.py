@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
 from tests.support.checkpoints import edit_weights, make_checkpoint
@@ -19,6 +20,7 @@ from trunkline_worker.config import ProcessSlot, StartupError
 from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.core.sequence import FinishReason
 from trunkline_worker.core.speed import calibrate
+from trunkline_worker.core.step import Chunk, ChunkResult, NewSequence, Sampling, StepPlan
 from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.gpu.staging import Staging
 
@@ -91,6 +93,25 @@ def test_a_token_that_gives_nan_spoils_no_shared_page(tmp_path, position):
     broken, beside = sequence([*prefix[:position], 5, *prefix], 4), sequence([7], 4)
     assert [each.finish for each in run(engine, broken, beside)] == [FinishReason.INVALID_LOGITS, FinishReason.LENGTH]
     assert_like_the_cpu(run(engine, sequence(prefix, 8, logprobs=1)), folder, [sequence(prefix, 8, logprobs=1)])
+
+
+def test_final_states_follow_the_rows_through_the_batchs_order(tiny):
+    texts = {
+        3: random_tokens(9, 1),
+        1: random_tokens(1, 2),
+        2: random_tokens(5, 3),
+    }  # The shortest goes first.
+    new = (
+        NewSequence(row=row, token_ids=tuple(text), num_prompt_tokens=len(text), sampling=Sampling())
+        for row, text in texts.items()
+    )
+    chunks = (Chunk(row=row, start=0, end=len(text), pages=(row,), samples=False) for row, text in texts.items())
+    runner = load_on(StandInGpu(), tiny, kernels="torch").engine.runner
+    runner.launch(StepPlan(tuple(new), tuple(chunks)))
+    assert runner.wait().chunks == (ChunkResult(),) * 3
+    reference = transformers.AutoModel.from_pretrained(tiny)
+    expected = [reference(torch.tensor([texts[row]])).last_hidden_state[0, -1] for row in (2, 3, 1)]
+    torch.testing.assert_close(runner.final_states([2, 3, 1]), torch.stack(expected), atol=1e-4, rtol=0)
 
 
 def test_staging_grows_without_reusing_what_is_in_flight():

@@ -28,8 +28,8 @@ def summarize_load(
         context_tokens += each.num_tokens
         if each.sequence.is_batch:
             batch_pages += int(shape.pages_for(len(each.table.pages))) // shape.width
-        else:
-            queued_tokens += max(0, each.num_tokens - each.num_scheduled - 1)
+        elif (num_queued := each.num_tokens - each.num_scheduled - 1) > 0:
+            queued_tokens += num_queued
     largest = interactive.largest_tenant()
     return Load(
         running_sequences=len(running),

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from trunkline_worker.core.cache.kv_cache import KVCache, PageTable
-from trunkline_worker.core.sequence import Sequence
+from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
 from trunkline_worker.core.speculation import Speculator
-from trunkline_worker.core.step import Chunk, NewSequence, StepPlan
+from trunkline_worker.core.step import Chunk, ChunkResult, NewSequence, StepPlan
+from trunkline_worker.core.totals import Totals
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -48,11 +49,44 @@ class RunningSequence:
         self.num_scheduled += num_drafts
         self.num_tokens += num_drafts
 
-    def correct(self, num_drafts: int, num_accepted: int) -> None:
+    def _correct(self, num_drafts: int, num_accepted: int) -> None:
         """Replace what `assume_accepted` assumed with the result."""
         self.num_unverified -= num_drafts
         self.num_scheduled -= num_drafts - num_accepted
         self.num_tokens -= num_drafts - num_accepted
+
+    def update(self, chunk: Chunk, result: ChunkResult, cache: KVCache, totals: Totals) -> SequenceOutput | None:
+        """Append a chunk's tokens and cache the pages that it filled. A partial prefill has no output."""
+        sequence = self.sequence
+        if result.invalid_logits:
+            failed = sequence.accept(result)
+            totals.invalid_logits += failed.finish is FinishReason.INVALID_LOGITS
+            return failed
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += result.prompt_logprobs
+        output, num_computed = None, chunk.end
+        if self.has_late_mask and chunk.samples:
+            self.has_late_mask = self.awaits_result = False
+            self.num_tokens = len(sequence.token_ids)
+            self.num_scheduled = num_computed = self.num_tokens - 1
+        elif num_computed >= len(sequence.token_ids):
+            output = sequence.accept(result)
+            totals.generated_tokens += (count := len(output.token_ids))
+            if count:
+                num_computed = len(sequence.token_ids) - 1  # The KV of rejected draft tokens will be overwritten.
+            if num_drafts := chunk.num_drafts:
+                totals.draft_tokens += num_drafts
+                totals.accepted_draft_tokens += count - 1
+            if num_drafts and not chunk.tail_token_ids:
+                self._correct(num_drafts, count - 1)
+            elif num_drafts or num_computed == self.num_scheduled:  # No later chunk is in flight.
+                self.awaits_result = False
+                self.num_scheduled = num_computed
+                self.num_tokens = len(sequence.token_ids)
+        if num_computed > sequence.num_ever_computed:  # `max` is slower, and this runs for every token.
+            sequence.num_ever_computed = num_computed
+        cache.cache_pages(self.table, num_computed)
+        return output
 
     def next_uncached_page(self, page_size: int) -> list[tuple[int, bytes]]:
         """Return the index and hash of its first full page that is not in the prefix cache yet, if it has one."""
@@ -197,4 +231,4 @@ class PlanBuilder:
                     running.assume_accepted(len(drafts))
 
     def build(self) -> StepPlan:
-        return StepPlan(tuple(self._new_sequences), tuple(chunk for _, chunk in self.chunks), self._has_grammar)
+        return StepPlan(tuple(self._new_sequences), tuple([chunk for _, chunk in self.chunks]), self._has_grammar)

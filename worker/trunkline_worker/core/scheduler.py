@@ -20,9 +20,9 @@ from trunkline_worker.core.masks import ComputeMasks, MaskRequest, compute_inlin
 from trunkline_worker.core.pacing import PrefillLimiter
 from trunkline_worker.core.pool import Pool
 from trunkline_worker.core.running import PlanBuilder, RunningSequence
-from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
+from trunkline_worker.core.sequence import Sequence, SequenceOutput
 from trunkline_worker.core.speculation import Speculator
-from trunkline_worker.core.step import Chunk, ChunkResult, Masks, StepPlan, StepResult
+from trunkline_worker.core.step import Chunk, Masks, StepPlan, StepResult
 from trunkline_worker.core.totals import Totals
 
 
@@ -95,7 +95,7 @@ class Scheduler:
         # A pipeline splits the running sequences over as many steps as it has stages, to keep every stage busy.
         max_running = -(-len(self.running) // self.config.num_stages)
         # Whoever has waited longest goes first, so that none starves when a step cannot take them all.
-        ready = sorted((each for each in self.running.values() if each.has_work()), key=attrgetter("last_step"))
+        ready = sorted([each for each in self.running.values() if each.has_work()], key=attrgetter("last_step"))
         interactive = [each for each in ready if not each.sequence.is_batch][:max_running]
         may_admit = self._schedule_pool(plan, self._interactive, interactive, may_admit)
         batch = [each for each in ready if each.sequence.is_batch and self._is_running(each)]
@@ -130,7 +130,7 @@ class Scheduler:
         """Apply the result of the oldest plan in flight, and release the sequences that it finished."""
         outputs, current = [], set(self.running.values())
         for (running, chunk), chunk_result in zip(self._in_flight.popleft(), result.chunks, strict=True):
-            if running in current and (output := self._update_sequence(running, chunk, chunk_result)):
+            if running in current and (output := running.update(chunk, chunk_result, self.cache, self.totals)):
                 outputs.append(output)
                 if output.finish is not None:
                     self._release(running)
@@ -254,39 +254,6 @@ class Scheduler:
         self._pool_of(victim.sequence).enqueue(victim.sequence)
         self._release(victim)
         self.totals.preemptions += 1
-
-    def _update_sequence(self, running: RunningSequence, chunk: Chunk, result: ChunkResult) -> SequenceOutput | None:
-        """Append a chunk's tokens and cache the pages that it filled. A partial prefill has no output."""
-        sequence = running.sequence
-        if result.invalid_logits:
-            failed = sequence.accept(result)
-            self.totals.invalid_logits += failed.finish is FinishReason.INVALID_LOGITS
-            return failed
-        if sequence.prompt_logprobs is not None:
-            sequence.prompt_logprobs += result.prompt_logprobs
-        output, num_computed = None, chunk.end
-        if running.has_late_mask and chunk.samples:
-            running.has_late_mask = running.awaits_result = False
-            running.num_tokens = len(sequence.token_ids)
-            running.num_scheduled = num_computed = running.num_tokens - 1
-        elif num_computed >= len(sequence.token_ids):
-            output = sequence.accept(result)
-            self.totals.generated_tokens += (count := len(output.token_ids))
-            if count:
-                num_computed = len(sequence.token_ids) - 1  # The KV of rejected draft tokens will be overwritten.
-            if num_drafts := chunk.num_drafts:
-                self.totals.draft_tokens += num_drafts
-                self.totals.accepted_draft_tokens += count - 1
-            if num_drafts and not chunk.tail_token_ids:
-                running.correct(num_drafts, count - 1)
-            elif num_drafts or num_computed == running.num_scheduled:  # No later chunk is in flight.
-                running.awaits_result = False
-                running.num_scheduled = num_computed
-                running.num_tokens = len(sequence.token_ids)
-        if num_computed > sequence.num_ever_computed:  # `max` is slower, and this runs for every token.
-            sequence.num_ever_computed = num_computed
-        self.cache.cache_pages(running.table, num_computed)
-        return output
 
     def _is_running(self, running: RunningSequence) -> bool:
         """False once it has been released, even if its sequence has been admitted again since."""

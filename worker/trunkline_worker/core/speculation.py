@@ -172,7 +172,8 @@ class Speculator:
         Each round drafts one more token for every sequence whose previous draft was kept. A draft is kept if its
         chance of acceptance exceeds the tokens that the step would otherwise generate in the time that it adds.
         """
-        proposals = [self._start_proposal(sequence) for sequence in sequences]
+        # A full batch has no room for drafts, and is where the host's time matters most.
+        proposals = [self._start_proposal(sequence) for sequence in sequences] if max_drafts > 0 else []
         step_times = self._step_times
         self._drafting_seconds = 0.0
         expected_tokens = float(len(proposals))

@@ -103,7 +103,7 @@ class KVCache:
 
         If another sequence has cached some of them already, the table switches to those and frees its duplicates.
         """
-        if (count := num_computed // self.page_size) <= (start := table.num_shared):
+        if (count := num_computed // self.page_size) <= (start := table.last_node.end):
             return
         hashes = table.sequence.hashes(self.page_size)
         table.last_node, existing = self.tree.lock_prefix(table.last_node, hashes, count)

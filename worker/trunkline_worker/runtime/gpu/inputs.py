@@ -22,12 +22,8 @@ from trunkline_worker.runtime.gpu.tables import Integers, Table, ranges
 from trunkline_worker.runtime.window_tables import WindowTables
 
 _NUMBERS = attrgetter("row", "start", "end", "samples", "num_drafts", "max_rejected")
-_PREFIX_PAGES = (
-    15,
-    63,
-    255,
-    1023,
-)  # A page id names its whole prefix. Sequences are sorted by the ids at these places.
+# A page id names its whole prefix. Sequences are sorted by the ids at these places.
+_PREFIX_PAGES = (15, 63, 255, 1023)
 _PREFIX_UNIT = 16  # Those places are each the last of this many pages.
 
 

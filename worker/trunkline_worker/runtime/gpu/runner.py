@@ -9,6 +9,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_kernels.driver import Gpu
@@ -59,7 +60,7 @@ class _Launched:
     prompt_scores: list[_Scoring]  # For all the chunks' scored positions, in order.
     tokens: Tensor | None  # For each sampled position.
     scores: _Scoring | None  # The same, if any sequence wants logprobs.
-    wants_logprobs: list[bool]  # For each chunk.
+    wants_logprobs: NDArray[np.bool_]  # For each chunk.
     wait: Callable[[], None]
 
 
@@ -136,7 +137,7 @@ class GpuRunner:
                 prompt_scores=prompt_scores,
                 tokens=tokens,
                 scores=scores,
-                wants_logprobs=(self._num_top[step.columns.rows] >= 0).tolist(),
+                wants_logprobs=self._num_top[step.columns.rows] >= 0,
                 wait=self._gpu.mark(),
             )
         )
@@ -144,19 +145,20 @@ class GpuRunner:
     def wait(self) -> StepResult:
         launched = self._launched.popleft()
         launched.wait()
-        tokens = [] if launched.tokens is None else launched.tokens.tolist()
+        tokens = np.zeros(0, np.int32) if launched.tokens is None else launched.tokens.numpy()
         logprobs = launched.scores() if launched.scores else []
         prompt_scores = (entry for read in launched.prompt_scores for entry in read())
-        nan_rows, results, first = _find_nan_rows(launched.step, launched.hidden_sums), [], 0
-        for chunk, wants_logprobs in zip(launched.step.plan.chunks, launched.wants_logprobs, strict=True):
-            end = first + chunk.num_drafts + chunk.samples
-            if end == first + 1 and not (wants_logprobs or chunk.num_scored or nan_rows):  # Nearly every chunk.
-                results.append(ChunkResult((tokens[first],), (), (), tokens[first] < 0))
-            else:
-                own = logprobs[first:end] if wants_logprobs else ()
-                scored = tuple(islice(prompt_scores, chunk.num_scored))
-                results.append(verify_drafts(chunk, tokens[first:end], own, scored, chunk.row in nan_rows))
-            first = end
+        nan_rows, counts = _find_nan_rows(launched.step, launched.hidden_sums), launched.step.columns.num_sampled
+        firsts = counts.cumsum() - counts
+        first_tokens = np.append(tokens, -1)[firsts]
+        # Nearly every chunk has one valid token and nothing else, so only the others are looked at one by one.
+        results = list(map(ChunkResult, zip(first_tokens.tolist())))
+        has_more = (counts != 1) | (first_tokens < 0) | launched.wants_logprobs
+        for index in np.flatnonzero(has_more | bool(launched.prompt_scores or nan_rows)).tolist():
+            chunk, own = launched.step.plan.chunks[index], slice(firsts[index], firsts[index] + counts[index])
+            wanted = logprobs[own] if launched.wants_logprobs[index] else ()
+            scored = tuple(islice(prompt_scores, chunk.num_scored))
+            results[index] = verify_drafts(chunk, tokens[own].tolist(), wanted, scored, chunk.row in nan_rows)
         return StepResult(tuple(results))
 
     def final_states(self, rows: Sequence[int]) -> Tensor:

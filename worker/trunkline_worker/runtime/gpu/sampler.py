@@ -1,6 +1,7 @@
 """Samples a GPU's batch with a fixed number of launches. Each row's rules and token counts stay on the device."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from trunkline_worker.runtime.gpu.inputs import Columns
 from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, Table, ranges
 from trunkline_worker.runtime.sampler import edits_logits, noise_keys, sampling_columns
+
+_SETTINGS = np.dtype("f4,i4,f4,f4")  # Temperature, top-k, top-p and min-p.
 
 
 def rules_of(sequence: NewSequence) -> Rules:
@@ -50,7 +53,7 @@ class BatchedSampler:
             num_counted=zeros(num_rows),
         )
         self._sampling = [Sampling()] * num_rows
-        self._settings = np.zeros((4, num_rows), np.int32)  # The bits of temperature, top-k, top-p and min-p.
+        self._settings = np.zeros((4, num_rows), np.int32)  # The bits of each row's `_SETTINGS`.
         self._has_edits, self._has_penalties = np.zeros((2, num_rows), bool)
         self._num_counted = np.zeros(num_rows, np.int64)  # At least the GPU's. With 0, it counts again from the start.
 
@@ -58,9 +61,9 @@ class BatchedSampler:
         for sequence in plan.new_sequences:
             self._admit(sequence)
         self._rules.flush()
-        for chunk in plan.chunks:
+        for chunk in filter(attrgetter("tail_token_ids"), plan.chunks):
             # A draft model's own tokens have been counted, and the target's may replace them.
-            if chunk.tail_token_ids and chunk.end - len(chunk.tail_token_ids) < self._num_counted[chunk.row]:
+            if chunk.end - len(chunk.tail_token_ids) < self._num_counted[chunk.row]:
                 self._num_counted[chunk.row] = 0
 
     def look_up_drafts(self, plan: StepPlan, batch: ForwardBatch, ends: Integers) -> None:
@@ -85,8 +88,9 @@ class BatchedSampler:
             known = {place: index for index, place in enumerate(masks)}
             places = zip(row_of_logits.tolist(), ranges(first_positions, counts).tolist(), strict=True)
             mask_indices[:] = [known.get(place, -1) for place in places]
-        parts = *self._settings[:, row_of_logits], mask_indices, self._num_counted[rows] == 0, [0, *counts.cumsum()]
-        uploaded = torch.split(self._staging.upload(np.concatenate(parts), torch.int32), [len(each) for each in parts])
+        bounds = np.concatenate(([0], counts.cumsum()))
+        parts = *self._settings[:, row_of_logits], mask_indices, self._num_counted[rows] == 0, bounds
+        uploaded = self._staging.upload(np.concatenate(parts), torch.int32).split_with_sizes(list(map(len, parts)))
         temperature, top_k, top_p, min_p, own_masks, restarts, firsts = uploaded
         logit_rows = LogitRows(batch=batch, indices=indices, firsts=firsts)
 
@@ -94,8 +98,9 @@ class BatchedSampler:
             self._step_kernels.count_tokens(logit_rows, self._tables, restarts)
             self._num_counted[rows] = first_positions
         if masks or self._has_edits[rows].any():
-            words = pack_masks(list(masks.values()), self._vocab_size)
-            all_masks = self._staging.upload(words, torch.int32) if masks else None
+            all_masks = None
+            if masks:
+                all_masks = self._staging.upload(pack_masks(list(masks.values()), self._vocab_size), torch.int32)
             self._step_kernels.edit_logits(logits, logit_rows, self._tables, all_masks, own_masks)
         settings = SamplingBatch(
             temperature=temperature.view(torch.float32),
@@ -128,7 +133,7 @@ class BatchedSampler:
     def _admit(self, sequence: NewSequence) -> None:
         row, rules = sequence.row, rules_of(sequence)
         (temperature,), (top_k,), (top_p,), (min_p,), _ = sampling_columns([(sequence, 0)])
-        self._settings[:, row] = np.array([(temperature, top_k, top_p, min_p)], "f4,i4,f4,f4").view(np.int32)
+        self._settings[:, row] = np.array([(temperature, top_k, top_p, min_p)], _SETTINGS).view(np.int32)
         self._sampling[row], self._num_counted[row] = sequence.sampling, 0
         self._has_edits[row], self._has_penalties[row] = edits_logits(sequence.sampling), rules.has_penalties
         words, table = rules.pack(self._vocab_size), self._rules.tensor

@@ -33,6 +33,9 @@ class Table:
             return
         rows, columns, values = zip(*self._writes, strict=True)
         self._writes.clear()
+        if len(rows) == 1:  # Such as a new prompt, which then needs no index for each token.
+            self._staging.fill(self.tensor[rows[0], columns[0] :], values[0])
+            return
         cells = ranges(np.array(rows) * self.tensor.shape[1] + columns, np.array([len(each) for each in values]))
         upload = self._staging.upload
         self.tensor.put_(upload(cells, torch.int64), upload(np.concatenate(values), torch.int32))
