@@ -21,6 +21,7 @@ from trunkline_loadtest.gpu.plan import Plan, Sizes, attempt, verdict
 pytestmark = pytest.mark.xdist_group("rehearsal")  # Groups start first, and this one is long.
 
 ABSENT = ["aiohttp", "google.rpc", "grpc_health", "grpc_reflection", "grpc_tools", "opentelemetry", "psutil", "uvloop"]
+ABSENT += ["llguidance", "msgspec", "pyarrow"]
 TINY = Sizes(
     dtypes=(torch.bfloat16,),
     head_dims=(64,),

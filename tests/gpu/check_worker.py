@@ -105,6 +105,7 @@ class EvenAfterOdd:
     """A stale mask would break the alternation."""
 
     failed = is_busy = False
+    masks_from = 0
 
     def mask(self, token_ids):
         return bytes([0b01010101 if token_ids[-1] % 2 else 0b10101010]) * 40

@@ -29,12 +29,12 @@ class StepReport:
 
 def work_of(plan: StepPlan) -> Work:
     """Count the quantities that a plan's running time depends on."""
-    tokens, context_tokens = len(plan.chunks), sum([chunk.end for chunk in plan.chunks])
-    attention_pairs = context_tokens  # That is each chunk's last token, and most chunks have no other.
-    for chunk in [chunk for chunk in plan.chunks if chunk.end - chunk.start > 1]:
-        count = chunk.end - chunk.start - 1
+    tokens = context_tokens = attention_pairs = 0
+    for chunk in plan.chunks:
+        count = chunk.end - chunk.start
         tokens += count
-        attention_pairs += count * (chunk.start + chunk.end) // 2
+        context_tokens += chunk.end
+        attention_pairs += count * (chunk.start + chunk.end + 1) // 2
     return Work(steps=1, tokens=tokens, context_tokens=context_tokens, attention_pairs=attention_pairs)
 
 
@@ -96,7 +96,7 @@ class Engine:
         return StepReport(
             work=work_of(plan) if plan else None,
             num_sequences=len(chunks),
-            num_decoding=len([chunk for chunk in chunks if chunk.end - chunk.start - chunk.num_drafts == 1]),
+            num_decoding=sum(chunk.end - chunk.start - chunk.num_drafts == 1 for chunk in chunks),
             added_ids=added_ids,
             admitted_ids=admitted_ids,
             outputs=outputs,

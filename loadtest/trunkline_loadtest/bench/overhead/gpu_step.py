@@ -1,7 +1,7 @@
 """`trunkline bench gpu-step`: the host's share of a GPU's step, with a driver that does nothing.
 
 Everything above the driver is real: the scheduler, the runner, and the Python that launches each kernel. A forward pass
-is one graph replay whatever the model's size, so the model is tiny, and torch's own operations cost only their calls.
+is one graph replay whatever the model's size, so the model is tiny. torch's own operations run on the CPU, and count.
 """
 
 import gc
