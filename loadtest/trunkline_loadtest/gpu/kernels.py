@@ -32,8 +32,15 @@ def checks(plan: Plan, dtype: torch.dtype, head_dim: int) -> Iterator[Check]:
         head_dim=head_dim,
         vocab_size=sizes.vocab_size,
     )
-    heads = {"heads": sizes.num_heads, "kv_heads": sizes.num_kv_heads, "head_dim": head_dim, "rank": 0}
-    contexts = partial(context_cases, dtype=dtype, kv_dtype=dtype, **heads)
+    contexts = partial(
+        context_cases,
+        dtype=dtype,
+        kv_dtype=dtype,
+        heads=sizes.num_heads,
+        kv_heads=sizes.num_kv_heads,
+        head_dim=head_dim,
+        rank=0,
+    )
     yield from agreements(make_kernels(), [*cases, *contexts(is_invariant=False)])
     if head_dim == sizes.head_dim:
         yield from agreements(make_kernels(batch_invariant=True), contexts(is_invariant=True))

@@ -38,6 +38,7 @@ def requests():
 
 class FixedGrammar:
     failed = is_busy = False
+    masks_from = 0
 
     def __init__(self, *token_ids):
         self._mask = token_mask(token_ids, VOCAB_SIZE)
