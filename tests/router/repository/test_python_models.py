@@ -153,3 +153,38 @@ def test_a_process_that_holds_the_gil_ends_with_a_killed_worker(tmp_path):
     except TimeoutError:
         os.kill(pid, signal.SIGKILL)
         raise
+
+
+async def test_imports_and_helpers_that_tritons_models_use(cluster, tmp_path):
+    source = """
+    import concurrent.futures, multiprocessing
+    from shared import ONE
+    from .own import TWO
+
+    def two():
+        return TWO
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            (request,) = requests
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                assert pool.submit(two).result() == 2
+            packed = pb_utils.serialize_byte_tensor(np.array([["ab", ""]]))
+            assert packed == bytes([2, 0, 0, 0]) + b"ab" + bytes(4)
+            assert pb_utils.deserialize_bytes_tensor(packed).tolist() == [b"ab", b""]
+            call = pb_utils.InferenceRequest(
+                model_name="double",
+                requested_output_names=["y"],
+                inputs=[pb_utils.Tensor("x", np.array([ONE, TWO]))],
+                preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+                trace=request.trace(),
+                parameters=request.parameters(),
+            )
+            return [call.exec()]
+    """
+    save_python(tmp_path / "code", X_TO_Y, source)
+    (tmp_path / "code/shared.py").write_text("ONE = 1")
+    (tmp_path / "code/1/own.py").write_text("TWO = 2")
+    save_scaler(tmp_path / "double", 2)
+    await add_worker(cluster, tmp_path, allow_python_backend=True)
+    assert await infer(stub(cluster), "code", {"mine": to_parameter(1)}, x=[0]) == {"y": [[2, 4]]}

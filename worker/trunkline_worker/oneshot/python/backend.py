@@ -103,6 +103,7 @@ class PythonBackend:
         try:
             replies = process.call("execute", payloads, self._timeout)
         except TimeoutError as error:
+            self.events.cancel_calls(process)  # If it waited for a call to itself, the next process would hang on that.
             problem = f"the model is being restarted: {error} (--python-backend-timeout-seconds)"
             return _fail_all(payloads, grpc.StatusCode.DEADLINE_EXCEEDED, problem)
         except (ModelError, ModelCrashError) as error:

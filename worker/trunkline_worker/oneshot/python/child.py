@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import traceback
+import types
 from typing import Any
 
 import numpy as np
@@ -78,8 +79,14 @@ class Runner:
 
     def _import(self) -> Any:
         if self._model_type is None:
-            spec: Any = importlib.util.spec_from_file_location("model", self._path)
-            module = sys.modules["model"] = importlib.util.module_from_spec(spec)
+            # As in Triton, the version's folder is a package, so `from . import helper` works.
+            folder, file = os.path.split(self._path)
+            package = os.path.basename(folder) if os.path.basename(folder).isdigit() else "1"
+            sys.modules[package] = types.ModuleType(package)
+            sys.modules[package].__path__ = [folder]
+            name = f"{package}.{os.path.splitext(file)[0]}"
+            spec: Any = importlib.util.spec_from_file_location(name, self._path)
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
             self._model_type = module.TritonPythonModel
         return self._model_type
@@ -105,7 +112,9 @@ def main() -> None:
     for descriptor in (calls, events):
         os.set_inheritable(int(descriptor), False)
     sys.argv = [path]
-    sys.path.insert(0, os.path.dirname(path))
+    sys.path.insert(0, folder := os.path.dirname(path))
+    sys.path.append(os.path.dirname(folder))  # For the modules that a model's versions share.
+    sys.path.append(os.path.dirname(__file__))  # The processes that multiprocessing spawns import `utils` from here.
     sys.modules["triton_python_backend_utils"] = utils
     runner, reader = Runner(path), connection.makefile("rb")
     while reader.peek(1):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ class ModelEvents:
         self._config = config
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
+        self._calls: dict[asyncio.Task[None], ModelProcess] = {}  # Only the event loop changes it.
         self._service: tuple[asyncio.AbstractEventLoop, CallModel] | None = None
 
     def connect(self, call_model: CallModel) -> None:
@@ -82,11 +84,27 @@ class ModelEvents:
                     process.send("reply", call_id, {"error": ("UNAVAILABLE", "a model cannot call others as it loads")})
                 else:
                     loop, call_model = self._service
-                    asyncio.run_coroutine_threadsafe(_answer(process, call_id, call_model(ModelCall(*fields))), loop)
+                    loop.call_soon_threadsafe(self._start_call, process, call_id, call_model, ModelCall(*fields))
             case ("ended",):
                 error = TrunklineError(grpc.StatusCode.INTERNAL, "the model's process ended before its last response")
                 for stream in [each for each in list(self._streams.values()) if each.process is process]:
                     stream.on_response(ResponseTensors(error=error), True)
+                self.cancel_calls(process)
+
+    def cancel_calls(self, process: ModelProcess) -> None:
+        """Cancel the calls of a process that has ended, and block until they have left their queues."""
+
+        async def cancel() -> None:
+            if tasks := [task for task, caller in self._calls.items() if caller is process and task.cancel()]:
+                await asyncio.wait(tasks)
+
+        if self._service is not None and self._calls:
+            with contextlib.suppress(RuntimeError, TimeoutError, CancelledError):  # The worker is stopping.
+                asyncio.run_coroutine_threadsafe(cancel(), self._service[0]).result(self.timeout)
+
+    def _start_call(self, process: ModelProcess, call_id: int, call_model: CallModel, call: ModelCall) -> None:
+        self._calls[task := asyncio.create_task(_answer(process, call_id, call_model, call))] = process
+        task.add_done_callback(self._calls.pop)
 
 
 def events_of(model: OneShotModel) -> ModelEvents | None:
@@ -113,9 +131,9 @@ def read_reply(reply: dict[str, Any], config: ModelConfig) -> ResponseTensors:
     return outputs
 
 
-async def _answer(process: ModelProcess, call_id: int, call: Coroutine[Any, Any, Tensors]) -> None:
+async def _answer(process: ModelProcess, call_id: int, call_model: CallModel, call: ModelCall) -> None:
     try:
-        process.send("reply", call_id, {"outputs": dict(await call)})
+        process.send("reply", call_id, {"outputs": dict(await call_model(call))})
     except TrunklineError as error:
         process.send("reply", call_id, {"error": (error.code.name, error.message)})
     except Exception as error:  # The model waits for a reply, whatever was wrong with its call.

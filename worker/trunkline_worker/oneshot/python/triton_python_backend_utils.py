@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from trunkline_worker.oneshot.python.worker_link import WorkerLink
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 # In the order of Triton's type numbers, which start at 1.
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     "TYPE_BOOL": bool,
@@ -52,6 +53,13 @@ class TritonError:
 
     def code(self) -> str:
         return self._code
+
+
+class PreferredMemory(NamedTuple):
+    """Where a call to another model would like its outputs. They are always on the CPU."""
+
+    preferred_memory_type: int
+    preferred_device_id: int = 0
 
 
 class Tensor:
@@ -101,9 +109,9 @@ class InferenceResponse:
         self,
         output_tensors: Iterable[Tensor] | None = None,
         error: TritonError | None = None,
-        parameters: Mapping[str, Any] | None = None,
+        parameters: Mapping[str, Any] | str | None = None,
     ) -> None:
-        self._tensors, self._parameters = list(output_tensors or ()), dict(parameters or {})
+        self._tensors, self._parameters = list(output_tensors or ()), _read_parameters(parameters)
         self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
 
     def output_tensors(self) -> list[Tensor]:
@@ -156,13 +164,15 @@ class InferenceRequest:
         model_name: str = "",
         model_version: int = -1,
         flags: int = 0,
+        timeout: int = 0,
         *,
-        parameters: Mapping[str, Any] | None = None,
+        parameters: Mapping[str, Any] | str | None = None,
         stream: int | None = None,
         **__: object,
     ) -> None:
         self._id, self._correlation_id, self._flags = request_id, correlation_id, flags
-        self._inputs, self._outputs, self._parameters = list(inputs), list(requested_output_names), parameters or {}
+        self._inputs, self._outputs = list(inputs), list(requested_output_names)
+        self._parameters = _read_parameters(parameters) | ({"timeout": int(timeout)} if timeout else {})
         self._model = model_name, model_version
         self._sender = InferenceResponseSender(stream)
 
@@ -183,6 +193,9 @@ class InferenceRequest:
 
     def requested_output_names(self) -> list[str]:
         return self._outputs
+
+    def trace(self) -> None:
+        """Models pass this on to the requests that they make. It is not traced."""
 
     def get_response_sender(self) -> InferenceResponseSender:
         return self._sender
@@ -225,6 +238,20 @@ def numpy_to_triton_type(data_type: Any) -> int:
     return len(_NUMPY_TYPES) if dtype.kind in "OSU" else _NUMPY_TYPES.index(dtype) + 1
 
 
+def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes | NDArray[Any]:
+    """As in Triton, an empty tensor gives an empty array."""
+    from trunkline_protos import tensors  # It imports gRPC, which most models have no use for.
+
+    strings = list(_plain_array(Tensor("input_tensor", input_tensor)).flat)
+    return tensors.pack(tensors.BYTES, strings) if strings else np.empty(0, object)
+
+
+def deserialize_bytes_tensor(encoded_tensor: bytes) -> NDArray[Any]:
+    from trunkline_protos import tensors
+
+    return np.array(tensors.unpack(tensors.BYTES, bytes(encoded_tensor)), object)
+
+
 def plain_response(response: object) -> dict[str, Any]:
     """Convert a response to what the worker can read without the model's classes. Triton has no such function."""
     if not isinstance(response, InferenceResponse):
@@ -233,6 +260,11 @@ def plain_response(response: object) -> dict[str, Any]:
         return {"error": (str(error.code()), error.message())}
     outputs = {str(each.name()): _plain_array(each) for each in response.output_tensors()}
     return {"outputs": outputs, "parameters": json.loads(response.parameters())}
+
+
+def _read_parameters(given: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    """A model may pass on the JSON text that `parameters()` gave it."""
+    return dict(json.loads(given) if given and isinstance(given, str) else given or {})
 
 
 def _plain_array(tensor: Tensor) -> NDArray[Any]:
