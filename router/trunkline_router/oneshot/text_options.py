@@ -40,7 +40,7 @@ def take_text_options(
     parameters: MutableMapping[str, InferParameter], model: ServedOneShotModel, account: Account, auto_truncate: bool
 ) -> InferRequest:
     """Remove the options from `parameters`, and return them as fields of the call to the worker."""
-    call = InferRequest()
+    call = InferRequest(truncate=auto_truncate and "truncate" not in parameters)  # An ensemble's text steps obey it.
     if model.task not in TEXT_TASKS:
         return call
     call.tokenize = TOKENIZE in parameters and parameters.pop(TOKENIZE).bool_param
@@ -52,7 +52,6 @@ def take_text_options(
             setattr(call.text_options, name, value)
     # As for generation, the length prefix stops a crafted salt from spelling another account's namespace.
     call.text_options.cache_salt = f"{len(account.cache)} {account.cache}{call.text_options.cache_salt}"
-    call.truncate |= auto_truncate and "truncate" not in parameters
     return call
 
 
