@@ -25,6 +25,8 @@ def read_parameters(
         if name == "priority":
             level = value if 0 < value <= batching.priority_levels else level
         elif name == "timeout":
+            if config.platform == "ensemble":  # It has no queue, so its steps' policies decide.
+                call.request.parameters[name].CopyFrom(parameter)
             if batching.default_queue_policy.allow_timeout_override:
                 timeout = min(filter(None, (timeout, value)), default=0)  # It can only get shorter.
         elif name == "pool" and value in ("interactive", "batch"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import shutil
 
 import pytest
@@ -220,3 +221,24 @@ def test_a_flag_that_would_do_nothing_is_refused(tmp_path, flags, has_repository
             repositories=(tmp_path,) * has_repository,
             repository_flags=RepositoryFlags(**flags),
         )
+
+
+async def test_a_load_sees_new_weights_with_the_old_size_and_mtime_and_a_removed_folder(cluster, tmp_path):
+    for name, factor in (("repository/scale", 2), ("staged/scale", 3)):
+        save_scaler(tmp_path / name, factor)
+        os.utime(tmp_path / name / "1/model.onnx", (0, 0))
+    await add_worker(cluster, tmp_path / "repository", load_model=("scale",), **EXPLICIT)
+    shutil.copy2(tmp_path / "staged/scale/1/model.onnx", tmp_path / "repository/scale/1")
+    await load(stub(cluster), "scale")
+    assert await infer(stub(cluster), "scale", x=[[1]]) == {"y": [[3]]}
+    shutil.rmtree(tmp_path / "repository/scale")
+    assert "scale has no folder" in await failure(load(stub(cluster), "scale"))
+
+
+@pytest.mark.parametrize("config", ["instance_group { kind: 99999999999 }", "instance_group { kind: 99 }"])
+def test_a_number_for_an_enum_that_has_no_such_value_fails_only_its_model(tmp_path, config):
+    for name in ("good", "bad"):
+        save_scaler(tmp_path / name, 2)
+    save_config(tmp_path / "bad", config)
+    states = repositories.start(tmp_path).states
+    assert (bool(states["good"].versions), "config.pbtxt" in states["bad"].error) == (True, True)

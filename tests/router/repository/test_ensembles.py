@@ -12,12 +12,15 @@ from tests.support.repositories import (
     failure,
     infer,
     num_arrived,
+    save_config,
     save_ensemble,
+    save_python,
     save_scaler,
     step,
     stub,
 )
 from trunkline_protos.kserve import kserve_pb2 as pb
+from trunkline_protos.repository import to_parameter
 
 X_TO_Y = declare("input", "X", "INT64", [-1, -1]) + declare("output", "Y", "INT64", [-1, -1])
 
@@ -94,3 +97,72 @@ def test_a_wrong_ensemble_fails_alone(tmp_path, steps, message):
     states = repositories.start(tmp_path).states
     assert message in states["broken"].error
     assert {name for name, state in states.items() if state.versions} == {"double", "squares"}
+
+
+async def test_a_step_waits_only_for_its_own_inputs(cluster, tmp_path):
+    for name, factor in (("slow", 2), ("first", 3), ("second", 5)):
+        save_scaler(tmp_path / name, factor)
+    steps = step("slow", {"x": "X"}, {"y": "Y"}), step("first", {"x": "X"}, {"y": "t"})
+    outputs = X_TO_Y + declare("output", "Z", "INT64", [-1, -1])
+    save_ensemble(tmp_path / "both", outputs, *steps, step("second", {"x": "t"}, {"y": "Z"}))
+    loaded = (await add_worker(cluster, tmp_path)).service.one_shots.loaded
+    (slow, _), (second, sizes) = (oneshots.gate(loaded[name].versions[0]) for name in ("slow", "second"))
+    second.set()
+    call = asyncio.ensure_future(infer(stub(cluster), "both", X=[[1]]))
+    await until(lambda: sizes)
+    slow.set()
+    assert await call == {"Y": [[2]], "Z": [[15]]}
+
+
+async def test_the_rows_of_a_batch_are_never_taken_for_one_row(cluster, tmp_path):
+    source = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            flat = requests[0].inputs()[0].as_numpy().ravel()
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("y", flat)])]
+    """
+    signature = "max_batch_size: 8\n" + declare("input", "x", "INT64", [-1]) + declare("output", "y", "INT64", [-1])
+    save_python(tmp_path / "flatten", signature, source)
+    save_scaler(tmp_path / "double", 2)
+    steps = step("flatten", {"x": "x"}, {"y": "t"}), step("double", {"x": "t"}, {"y": "y"})
+    save_ensemble(tmp_path / "both", signature, *steps)
+    await add_worker(cluster, tmp_path, allow_python_backend=True)
+    assert "in the step double: x is INT64 [3], not" in await failure(infer(stub(cluster), "both", x=[[1], [2], [3]]))
+
+
+async def test_a_steps_labels_and_queue_policy_apply_through_nested_ensembles(cluster, tmp_path):
+    save_scaler(tmp_path / "double", 2)
+    (tmp_path / "double/labels").write_text("cat\ndog\n")
+    config = "max_batch_size: 8\ndynamic_batching { default_queue_policy { allow_timeout_override: true } }\n"
+    config += declare("input", "x", "INT64", [-1]) + declare("output", "y", "INT64", [-1], 'label_filename: "labels"')
+    save_config(tmp_path / "double", config)
+    save_ensemble(tmp_path / "inner", X_TO_Y, step("double", {"x": "X"}, {"y": "Y"}))
+    save_ensemble(tmp_path / "outer", X_TO_Y, step("inner", {"X": "X"}, {"Y": "Y"}))
+    worker, service = await add_worker(cluster, tmp_path), stub(cluster)
+    event, sizes = oneshots.gate(worker.service.one_shots.loaded["double"].versions[0])
+    request = oneshots.request("outer", X=[[1, 4]])
+    request.outputs.add(name="Y").parameters["classification"].int64_param = 1
+    classified = service.ModelInfer(request)
+    await until(lambda: sizes)
+    late = asyncio.wait_for(infer(service, "outer", {"timeout": to_parameter(1)}, X=[[1]]), 60)
+    assert "in the step double: the request timed out" in await failure(late)
+    event.set()
+    assert oneshots.outputs_of(await classified)["Y"].tolist() == [b"8.000000:1:dog"]
+
+
+async def test_a_text_step_truncates_as_it_would_alone(cluster, tmp_path):
+    (encoder,) = models = oneshots.load(oneshots.save_encoder(tmp_path / "encoder"), name="encoder")
+    signature = declare("input", "text", "STRING", [1]) + declare("output", "embedding", "FP32", [24])
+    only = step("encoder", {encoder.config.input[0].name: "text"}, {"embedding": "embedding"})
+    save_ensemble(tmp_path / "repository/embed", signature, only)
+    routers = [await cluster.add_router(auto_truncate=each) for each in (False, True)]
+    await add_worker(cluster, tmp_path / "repository", models)
+
+    def embed(router, words, **given):
+        parameters = {name: to_parameter(value) for name, value in given.items()}
+        return infer(stub(cluster, router), "embed", parameters, text=[b"mug " * words])
+
+    expected = await embed(routers[0], 30)
+    assert await embed(routers[0], 99, truncate=True) == await embed(routers[1], 99) == expected
+    assert "truncate" in await failure(embed(routers[0], 99))
+    assert "truncate" in await failure(embed(routers[1], 99, truncate=False))

@@ -120,3 +120,40 @@ async def test_a_python_model_calls_others(cluster, tmp_path):
 
     assert await call("double triple triple") == {"y": [[8, 80]]}
     assert (await failure(call("double absent"))).startswith("NOT_FOUND: absent is not loaded")
+
+
+async def test_an_open_decoupled_request_delays_no_other_request_and_no_unload(cluster, tmp_path):
+    signature = declare("input", "n", "INT64", [1]) + declare("output", "i", "INT64", [1])
+    for name in ("count", "other"):
+        save_python(tmp_path / name, signature + "model_transaction_policy { decoupled: true }", COUNTER)
+    save_scaler(tmp_path / "double", 2)
+    flags = {"model_control_mode": "explicit", "load_model": ("*",), "allow_python_backend": True}
+    worker, service = await add_worker(cluster, tmp_path, **flags), stub(cluster)
+    other = worker.service.one_shots.loaded["other"].versions[0].backend
+    call = service.ModelStreamInfer()
+    await call.write(count(2))
+    assert summary(await call.read()) == ("2", [1], False)
+    await call.write(oneshots.request("double", x=[[4]]))
+    assert summary(await call.read()) == ("", [8], True)
+
+    for name in ("count", "other"):
+        assert await cluster.post(f"/v2/repository/models/{name}/unload") == (200, "")
+    await until(lambda: not other.processes)
+    (tmp_path / "count/1/go").touch()
+    assert summary(await call.read()) == ("2", [2], False)
+
+
+async def test_a_model_that_hangs_on_a_call_to_itself_does_so_once(cluster, tmp_path):
+    signature = declare("input", "x", "INT64", [-1, -1]) + declare("output", "y", "INT64", [-1, -1])
+    save_python(tmp_path / "caller", signature, CALLER)
+    save_scaler(tmp_path / "double", 2)
+    worker = await add_worker(cluster, tmp_path, allow_python_backend=True)
+    (model,) = worker.service.one_shots.loaded["caller"].versions
+    event, sizes = oneshots.gate(model)
+    event.set()
+    model.backend._timeout = 1
+    hung = infer(stub(cluster), "caller", {"models": to_parameter("caller")}, x=[[1]])
+    assert (await failure(hung)).startswith("DEADLINE_EXCEEDED")
+    model.backend._timeout = 60
+    assert await infer(stub(cluster), "caller", {"models": to_parameter("double")}, x=[[1]]) == {"y": [[2]]}
+    assert sizes == [1, 1]

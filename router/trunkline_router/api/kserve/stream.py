@@ -63,7 +63,7 @@ class _DecoupledCall:
 class InferStream:
     """One open call. Its requests run at once, so they can share batches.
 
-    As in Triton, they are answered in order, except that a decoupled model's responses wait for no other request.
+    As in Triton, they are answered in order, except that a decoupled request neither waits nor is waited for.
     """
 
     def __init__(self, dispatcher: Dispatcher, guard: Guard, infer: Infer, caller: Caller) -> None:
@@ -74,6 +74,7 @@ class InferStream:
         self._tenant = caller.account.tenant
         self._room = asyncio.Semaphore(MAX_STREAM_REQUESTS)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._turns: dict[int, asyncio.Event] = {}  # The requests that must be answered in order, by number.
         # Only `serve` writes to the stream, so cancelling a request never interrupts a write.
         self._outbox = asyncio.Queue[ModelStreamInferResponse | None](1)
 
@@ -112,16 +113,24 @@ class InferStream:
 
     async def _read(self, messages: AsyncIterator[bytes]) -> None:
         """While too many requests are unanswered it reads no more, and flow control holds the client back."""
-        numbers, previous = itertools.count(1), None
         await self._room.acquire()
+        numbers = itertools.count(1)
         async for data in messages:
-            self._tasks.add(previous := asyncio.create_task(self._answer(data, next(numbers), previous)))
-            previous.add_done_callback(self._tasks.discard)
-            previous.add_done_callback(lambda _: self._room.release())
+            self._turns[number := next(numbers)] = asyncio.Event()
+            self._pass_turn()
+            self._tasks.add(task := asyncio.create_task(self._answer(data, number)))
+            task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(lambda _: self._room.release())
             del data
             await self._room.acquire()
 
-    async def _answer(self, data: bytes, number: int, previous: asyncio.Task[None] | None) -> None:
+    def _pass_turn(self, leaving: int = 0) -> None:
+        """Take a request out of the line, if one is given, and let the first in line answer."""
+        self._turns.pop(leaving, None)
+        if first := next(iter(self._turns.values()), None):
+            first.set()
+
+    async def _answer(self, data: bytes, number: int) -> None:
         answer, decoupled, is_wanted = ModelStreamInferResponse(), None, True
         try:
             with self._guard.hold_request(GRPC, self._tenant, len(data) + _REQUEST_OVERHEAD_BYTES):
@@ -132,6 +141,7 @@ class InferStream:
                     raise self._guard.refuse(GRPC, "reply_bytes")
                 if self._is_decoupled(request):
                     decoupled = _DecoupledCall(self._dispatcher.registry, self._send)
+                    self._pass_turn(number)
                 caller = replace(self._caller, request_id=f"{self._caller.request_id}/{number}")
                 answer.infer_response.MergeFrom(
                     await self._infer(request, caller, decoupled.send if decoupled else None)
@@ -147,12 +157,13 @@ class InferStream:
             answer.error_message = "internal error in the router"
         answer.infer_response.parameters[FINAL_PARAMETER].bool_param = True
         if is_wanted:
-            await self._send(answer, None if decoupled else previous)
+            await self._send(answer, self._turns.get(number))
+        self._pass_turn(number)
 
-    async def _send(self, response: ModelStreamInferResponse, after: asyncio.Task[None] | None = None) -> None:
+    async def _send(self, response: ModelStreamInferResponse, turn: asyncio.Event | None = None) -> None:
         with Hold(self._guard.reply_bytes, self._tenant, response.ByteSize()):
-            if after is not None and not after.done():
-                await asyncio.wait([after])
+            if turn is not None:
+                await turn.wait()
             await self._outbox.put(response)
 
     def _is_decoupled(self, request: ModelInferRequest) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from trunkline_protos.kserve.kserve_pb2 import ModelConfig, ModelInput, ModelOutput
+from trunkline_protos.repository import to_json
 from trunkline_worker.config import StartupError
 
 PLAN_ADVICE = "TensorRT engines are not supported; serve the ONNX file on ONNX Runtime's TensorRT provider instead"
@@ -78,13 +79,15 @@ def read_config(folder: Path) -> ModelConfig:
     if path.exists() or path.is_symlink():
         text = _SWITCHED_OFF.sub("", _read_text(path, MAX_CONFIG_BYTES))
         try:
-            text_format.Parse(text, config)
+            to_json(text_format.Parse(text, config))  # The parser takes any number for an enum, and this does not.
         except text_format.ParseError as error:
             if any(word in text for word in ('"tensorrt_plan"', 'backend: "tensorrt"')):
                 raise StartupError(f"{path}: {PLAN_ADVICE}") from None
             unknown = re.search(r'has no (?:field|value) named "?(\w+)', str(error))
             problem = f"line {error.GetLine()}: {unknown[1]} is not supported" if unknown else str(error)[:300]
             raise StartupError(f"{path}: {problem}") from None
+        except (KeyError, ValueError, OverflowError) as error:
+            raise StartupError(f"{path}: a setting has a value that it cannot take: {str(error)[:300]}") from None
     if config.name not in ("", folder.name):
         raise StartupError(f"{path}: its name, {config.name!r}, is not its folder's name")
     config.name = folder.name

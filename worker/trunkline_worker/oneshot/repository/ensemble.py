@@ -23,8 +23,18 @@ class Step:
 class Ensemble:
     """It stands where a model's backend does, but has no batches of its own: each step joins its model's queue."""
 
-    stages: list[list[Step]]  # The steps of a stage need only the outputs of earlier stages.
-    num_steps: int
+    steps: list[Step]  # Each needs only the outputs of earlier ones.
+    num_steps: int  # With those of nested ensembles.
+
+    @property
+    def labels(self) -> dict[str, Sequence[str]]:
+        """The class labels that the steps have for their outputs, under the ensemble's names."""
+        return {
+            tensor: step.model.labels[name]
+            for step in self.steps
+            for name, tensor in step.outputs.items()
+            if name in step.model.labels
+        }
 
     def prepare(self, *_: object) -> NoReturn:
         raise TypeError("an ensemble runs through its steps")
@@ -41,20 +51,20 @@ def plan_ensemble(config: ModelConfig, models: Mapping[str, Sequence[OneShotMode
     if (num_steps := len(pending) + sum(each.num_steps for each in nested if isinstance(each, Ensemble))) > MAX_STEPS:
         raise StartupError(f"{config.name}: it has more than {MAX_STEPS} steps, with those of nested ensembles")
     types = {each.name: each.data_type for each in config.input}  # Of the tensors that exist so far.
-    stages = []
+    ordered = []
     while pending:
         if not (stage := [step for step in pending if types.keys() >= set(step.inputs.values())]):
             missing = min({tensor for step in pending for tensor in step.inputs.values()} - types.keys())
             raise StartupError(f"{config.name}: no input or earlier step gives the tensor {missing!r}")
         for step in stage:
             _connect(config, step, types)
-        stages.append(stage)
+        ordered += stage
         pending = [step for step in pending if not any(step is each for each in stage)]
     for output in config.output:
         if output.name not in types:
             raise StartupError(f"{config.name}: no step gives the output {output.name!r}")
         _check_type(config, output.name, types[output.name], output.data_type, "the ensemble's output")
-    return Ensemble(stages, num_steps)
+    return Ensemble(ordered, num_steps)
 
 
 def _bind(config: ModelConfig, step: ModelEnsembling.Step, versions: Sequence[OneShotModel]) -> Step:

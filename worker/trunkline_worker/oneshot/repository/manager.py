@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 MAX_NESTING = 16
 _MAX_ERROR_CHARS = 800
 
-_Files = frozenset[tuple[str, int, int]]  # The path, size and time of each file in a model's folder.
+_Files = frozenset[tuple[str, int, int, int]]  # The path, size, mtime and ctime of each file in a model's folder.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,9 +151,10 @@ def _list_files(folders: Sequence[Path]) -> _Files:
         with contextlib.suppress(OSError):
             for top in (folder, *(each for each in folder.iterdir() if each.is_symlink())):
                 for parent, _, names in os.walk(top):
-                    found.add((parent, 0, 0))
+                    found.add((parent, 0, 0, 0))
                     for path in (os.path.join(parent, name) for name in names):
                         with contextlib.suppress(OSError):
                             status = os.stat(path)
-                            found.add((path, status.st_size, status.st_mtime_ns))
+                            # New weights have the old size, and `cp -p` or an image may give them the old mtime.
+                            found.add((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return frozenset(each for each in found if "__pycache__" not in each[0])

@@ -68,11 +68,12 @@ def _load_ensemble(
 ) -> OneShotModel:
     sizing.check_settings(file.config)
     ensemble = plan_ensemble(file.config, steps)
-    models = [step.model for stage in ensemble.stages for step in stage]
+    models = [step.model for step in ensemble.steps]
     names = ", ".join(model.config.name for model in models)
     logger.info("Loaded %s version %d: an ensemble of %s", file.config.name, file.version, names)
     revision = " ".join(model.canonical_revision for model in models)
-    return _unmeasured(file, ensemble, context, revision, sum(model.row_seconds for model in models))
+    model = _unmeasured(file, ensemble, context, revision, sum(each.row_seconds for each in models))
+    return replace(model, labels=ensemble.labels | file.labels)
 
 
 def _load_python(file: ModelFile, flags: RepositoryFlags, context: DeviceContext) -> OneShotModel:

@@ -90,6 +90,8 @@ class RepositoryService(repository_pb2_grpc.RepositoryServiceServicer):
                 await (self._poll if repository.flags.model_control_mode == POLL else self._obey)(repository)
             except StartupError as error:  # A repository that cannot be listed, such as a lost mount, changes nothing.
                 logger.warning("%s", error)
+            except Exception:  # If this loop ended, polling would stop and every load would wait for ever.
+                logger.exception("The repository could not be updated")
             self._models.follow_repository()
             self._publish(repository)
             for obeyed in self._obeying.values():
@@ -108,7 +110,8 @@ class RepositoryService(repository_pb2_grpc.RepositoryServiceServicer):
         await self._has_work.wait()
         self._has_work.clear()
         self._obeying, self._pending = self._pending, {}
-        loads = {name for name in self._obeying if self._directives[name].load and name in self._index}
+        known = self._index.keys() | repository.states.keys()  # To reload a model whose folder is gone is an error.
+        loads = {name for name in self._obeying if self._directives[name].load and name in known}
         unloads = {name for name in self._obeying if not self._directives[name].load}
         repository.forget_failures(loads)
         await _on_daemon_thread(partial(repository.update, (repository.states.keys() | loads) - unloads, reload=loads))

@@ -13,7 +13,7 @@ from trunkline_protos.kserve.kserve_pb2 import ModelStatistics
 from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.oneshot.backend import OneShotModel
-from trunkline_worker.oneshot.repository.ensemble import Ensemble
+from trunkline_worker.oneshot.repository.ensemble import Ensemble, Step
 from trunkline_worker.service.oneshot import OneShotService
 from trunkline_worker.service.repository.steps import Infer, RawTensor, decode, fit_shape, run_step
 from trunkline_worker.service.tensors import write_outputs
@@ -90,26 +90,14 @@ class EnsembleService(OneShotService):
         assert isinstance(model.backend, Ensemble)
         request, config = call.request, model.config
         values = {
-            each.name: RawTensor(each.datatype, each.shape, data)
+            each.name: RawTensor(each.datatype, each.shape, data, config.max_batch_size > 0)
             for each, data in zip(request.inputs, request.raw_input_contents, strict=True)
         }
-        for stage in model.backend.stages:
-            tasks = [
-                asyncio.create_task(run_step(step, self._steps[step.model.config.name], call, values)) for step in stage
-            ]
-            try:
-                for step, found in zip(stage, await asyncio.gather(*tasks), strict=True):
-                    values |= found if step.outputs else {}
-            finally:
-                for task in tasks:
-                    task.cancel()
-
+        await self._run_steps(model.backend, call, values)
         outputs = {}
         for declared in config.output:
             tensor = values[declared.name]
-            outputs[declared.name] = tensor._replace(
-                shape=fit_shape(tensor.shape, config, declared.dims) or tensor.shape
-            )
+            outputs[declared.name] = tensor._replace(shape=fit_shape(tensor, config, declared.dims) or tensor.shape)
 
         def encode() -> worker_pb2.InferResponse:
             response = write_outputs(request, [decode(outputs)], model, call.max_response_bytes or math.inf)
@@ -118,3 +106,23 @@ class EnsembleService(OneShotService):
         is_small = sum(len(each.data) for each in outputs.values()) <= _INLINE_BYTES
         is_small = is_small and not any(each.parameters for each in request.outputs)
         return encode() if is_small else await asyncio.to_thread(encode)
+
+    async def _run_steps(self, ensemble: Ensemble, call: worker_pb2.InferRequest, values: dict[str, RawTensor]) -> None:
+        """Add each step's outputs to `values`. A step waits only for those that give its inputs."""
+        givers: dict[str, asyncio.Task[None]] = {}
+
+        async def run(step: Step) -> None:
+            for tensor in givers.keys() & step.inputs.values():
+                await givers[tensor]
+            found = await run_step(step, self._steps[step.model.config.name], call, values)
+            values.update(found if step.outputs else {})
+
+        tasks = []
+        for step in ensemble.steps:
+            tasks.append(asyncio.create_task(run(step)))
+            givers |= dict.fromkeys(step.outputs.values(), tasks[-1])
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()

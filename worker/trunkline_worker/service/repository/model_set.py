@@ -27,11 +27,12 @@ if TYPE_CHECKING:  # The service imports this file before torch, so that probes 
 _IDLE_POLL_SECONDS = 0.05
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _Loaded:
     """One load of a repository's model."""
 
     versions: Sequence[OneShotModel]
+    steps: Sequence[Sequence[OneShotModel]]  # The `versions` of each model that it calls as an ensemble.
     service: OneShotService
     description: worker_pb2.OneShotModel
 
@@ -68,9 +69,12 @@ class ModelSet(OneShotService):
                 for events in filter(None, map(events_of, state.versions)):
                     events.connect(partial(self._call_model, name))
                 self.loaded[name] = _Loaded(
-                    versions=state.versions, service=service, description=next(service.describe())
+                    versions=state.versions,
+                    steps=list(state.steps.values()),
+                    service=service,
+                    description=next(service.describe()),
                 )
-        self._retired += reversed(old.values())
+        self._retired += old.values()
         if self._retired and (self._reaper is None or self._reaper.done()):
             self._reaper = asyncio.create_task(self._stop_retired())
 
@@ -145,11 +149,16 @@ class ModelSet(OneShotService):
         return self.loaded[name].service.infer if name in self.loaded else partial(OneShotService.infer, self)
 
     async def _stop_retired(self) -> None:
-        """They stop in order, since an ensemble is always retired before the steps that it may still call."""
         assert self.repository is not None
         while self._retired:
-            while (oldest := self._retired[0]).service.num_requests or oldest.service.running_batches:
+            if (idle := next(filter(self._is_idle, self._retired), None)) is None:
                 await asyncio.sleep(_IDLE_POLL_SECONDS)
-            oldest.service.stop()
-            await asyncio.to_thread(self.repository.close, oldest.versions)
-            del self._retired[0]
+                continue
+            idle.service.stop()
+            await asyncio.to_thread(self.repository.close, idle.versions)
+            self._retired.remove(idle)
+
+    def _is_idle(self, loaded: _Loaded) -> bool:
+        """A retired ensemble may still call its steps, so they outlast it."""
+        is_step = any(loaded.versions is steps for each in self._retired for steps in each.steps)
+        return not (is_step or loaded.service.num_requests or loaded.service.running_batches)

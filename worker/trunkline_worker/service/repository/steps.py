@@ -9,11 +9,11 @@ import grpc
 from trunkline_protos import tensors
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.kserve.kserve_pb2 import DataType, ModelConfig, ModelInferRequest
-from trunkline_protos.repository import to_parameter
+from trunkline_protos.repository import to_parameter, value_of
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.oneshot.backend import OneShotModel, Tensors
 from trunkline_worker.oneshot.python.events import ModelCall
-from trunkline_worker.oneshot.repository.ensemble import Step
+from trunkline_worker.oneshot.repository.ensemble import Ensemble, Step
 from trunkline_worker.service.tensors import read_inputs, write_outputs
 
 Infer = Callable[[worker_pb2.InferRequest], Awaitable[worker_pb2.InferResponse]]
@@ -23,11 +23,12 @@ class RawTensor(NamedTuple):
     datatype: str
     shape: Sequence[int]
     data: bytes
+    is_batched: bool | None = None  # Whether the model that it comes from has a batch dimension, if that is known.
 
 
 def decode(values: dict[str, RawTensor]) -> Tensors:
     message = ModelInferRequest()
-    for name, (datatype, shape, data) in values.items():
+    for name, (datatype, shape, data, _) in values.items():
         message.inputs.add(name=name, datatype=datatype, shape=shape)
         message.raw_input_contents.append(data)
     return read_inputs(message)
@@ -53,17 +54,23 @@ async def run_step(
     step: Step, infer: Infer, call: worker_pb2.InferRequest, values: dict[str, RawTensor]
 ) -> dict[str, RawTensor]:
     """Run a step on the tensors so far, and return its outputs under the ensemble's names."""
-    config = step.model.config
+    config, parameters = step.model.config, dict(call.request.parameters)
+    policy, timeouts = config.dynamic_batching.default_queue_policy, []
+    if (given := parameters.pop("timeout", None)) and policy.allow_timeout_override:
+        timeouts.append(value_of(given))
+    if given and isinstance(step.model.backend, Ensemble):
+        parameters["timeout"] = given
     own = worker_pb2.InferRequest(
         charge=call.charge,
         priority=call.priority,
-        timeout_seconds=config.dynamic_batching.default_queue_policy.default_timeout_microseconds / 1e6,
+        timeout_seconds=min(filter(None, [policy.default_timeout_microseconds, *timeouts]), default=0) / 1e6,
+        truncate=parameters["truncate"].bool_param if "truncate" in parameters else call.truncate,
         trace_headers=call.trace_headers,
         tenant=call.tenant,
     )
     request = own.request
     request.model_name, request.model_version, request.id = config.name, str(step.model.version), call.request.id
-    request.parameters.MergeFrom(call.request.parameters)
+    request.MergeFrom(ModelInferRequest(parameters=parameters))
     for name in step.outputs:
         request.outputs.add(name=name)
     try:
@@ -73,7 +80,7 @@ async def run_step(
         message = f"in the step {config.name}: {error.message}"
         raise TrunklineError(error.code, message, error.field, error.retry_delay) from None
     return {
-        step.outputs.get(each.name, each.name): RawTensor(each.datatype, each.shape, data)
+        step.outputs.get(each.name, each.name): RawTensor(each.datatype, each.shape, data, config.max_batch_size > 0)
         for each, data in zip(response.outputs, response.raw_output_contents, strict=True)
         if each.name in step.outputs or not step.outputs
     }
@@ -90,7 +97,7 @@ def _add_inputs(request: ModelInferRequest, step: Step, values: dict[str, RawTen
         shape: Sequence[int] | None = tensor.shape
         if declared.data_type:
             datatype = tensors.datatype_of(DataType.Name(declared.data_type))
-            if (shape := fit_shape(tensor.shape, config, declared.dims)) is None or tensor.datatype != datatype:
+            if (shape := fit_shape(tensor, config, declared.dims)) is None or tensor.datatype != datatype:
                 expected = [-1] * (config.max_batch_size > 0) + list(declared.dims)
                 problem = f"{declared.name} is {tensor.datatype} {list(tensor.shape)}, not {datatype} {expected}"
                 raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, problem)
@@ -103,14 +110,15 @@ def _add_inputs(request: ModelInferRequest, step: Step, values: dict[str, RawTen
         raise TrunklineError(grpc.StatusCode.INVALID_ARGUMENT, problem)
 
 
-def fit_shape(shape: Sequence[int], config: ModelConfig, dims: Sequence[int]) -> list[int] | None:
+def fit_shape(tensor: RawTensor, config: ModelConfig, dims: Sequence[int]) -> list[int] | None:
     """Return the shape as the model declares it, or None if it does not match.
 
     As in Triton, a batch dimension of 1 is added or dropped between a model that has one and a model that has none.
     """
-    pattern = [-1] * (config.max_batch_size > 0) + list(dims)
-    other = [1, *shape] if config.max_batch_size else list(shape[1:] if list(shape[:1]) == [1] else shape)
-    for each in (list(shape), other):
+    shape, is_batched = list(tensor.shape), config.max_batch_size > 0
+    pattern = [-1] * is_batched + list(dims)
+    other = [1, *shape] if is_batched else shape[1:] if shape[:1] == [1] else shape
+    for each in [shape] if tensor.is_batched == is_batched else [shape, other]:
         if len(each) == len(pattern) and all(want in (-1, size) for want, size in zip(pattern, each, strict=True)):
             return each
     return None
