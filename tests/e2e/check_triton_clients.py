@@ -33,6 +33,13 @@ def output_of(*command, **options):
     return result.stdout + result.stderr
 
 
+def outcomes(server, model):
+    """Return how many of the model's requests have succeeded, and how many have failed."""
+    with grpc.insecure_channel(server.address) as channel:
+        (found,) = GRPCInferenceServiceStub(channel).ModelStatistics(pb.ModelStatisticsRequest(name=model)).model_stats
+    return found.inference_stats.success.count, found.inference_stats.fail.count
+
+
 @pytest.mark.parametrize(("environment", "program"), [("kserve", "kserve_user"), ("tritonclient", "triton_operator")])
 def test_python_clients(server, environment, program):
     path = Path(__file__).with_name(f"{program}.py")
@@ -44,9 +51,12 @@ def test_python_clients(server, environment, program):
 def test_perf_analyzer(server, tmp_path, protocol, model):
     address = server.http_address if protocol == "http" else server.address
     flags = f"-u {address} -i {protocol} -m {model} --concurrency-range 4 --request-count 40"
+    before = outcomes(server, name := model.split()[0])
     report = output_of(ROOT / ".venv/perf-analyzer/perf_analyzer", *flags.split(), cwd=tmp_path)
+    # Its own reading of the server's counts starts after its first requests, so it may miss any number of them.
+    assert outcomes(server, name) == (before[0] + 40, before[1])
+    assert re.search(r"Client: \s+Request count: (\d+)", report)[1] == "40"
     assert float(re.search(r"Throughput: ([\d.e+]+) infer/sec", report)[1]) > 0
-    assert int(re.search(r"Successful request count: (\d+)", report)[1]) > 0
     assert "error" not in report.lower()
     assert ("Composing models" in report) == model.startswith("pipeline")
 
