@@ -135,6 +135,21 @@ tests:
             exp_annotations:
               summary: "bad: an engine step took 15 s or more"
 
+  - name: a model that cannot load, but not one that is mended at once
+    interval: 1m
+    input_series:
+      - series: 'trunkline_repository_load_failed{instance="bad", model_name="m"}'
+        values: 1x6
+      - series: 'trunkline_repository_load_failed{instance="good", model_name="m"}'
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: TrunklineModelLoadFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, model_name: m}
+            exp_annotations:
+              summary: "bad: the last load of m failed"
+
   - name: kernel fallback
     interval: 1m
     input_series:

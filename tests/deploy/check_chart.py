@@ -39,6 +39,8 @@ def test_every_option_in_the_schema_reaches_its_flag():
     worker |= {"maxBatchSize": 8, "maxQueueDelayMicroseconds": 100, "instanceCount": 2}
     worker |= {"quantization": "int4", "speculative": "ngram", "itlP95": "80ms"}
     worker |= {"tensorParallelSize": 2, "pipelineParallelSize": 3}
+    worker |= {"modelControlMode": "explicit", "loadModel": ["*", "a: b"], "repositoryPollSecs": 0.5}
+    worker |= {"exitOnError": False, "allowPythonBackend": True, "pythonBackendTimeoutSeconds": 9}
     assert set(router) == set(schema["properties"]["router"]["properties"]["options"]["properties"])
     assert set(worker) == set(schema["definitions"]["worker"]["properties"]["options"]["properties"])
 

@@ -113,10 +113,12 @@ def test_every_dashboard_query_that_needs_no_gpu_returns_data(prometheus):
 
 def test_gpu_queries_and_alerts_parse_and_name_only_metrics_that_exist(prometheus):
     source = (ROOT / "worker/trunkline_worker/telemetry/metrics.py").read_text()
+    source += (ROOT / "worker/trunkline_worker/service/repository/model_set.py").read_text()
     for query in *filter(needs_gpu, QUERIES), *(rule["expr"] for rule in RULES):
         prometheus.values(query)
         for name in re.findall(r"trunkline_(\w+)", query):
-            assert f'"{name}"' in source if name.startswith("gpu_") else prometheus.values(f"trunkline_{name}"), name
+            is_absent = name.startswith(("gpu_", "repository_"))  # This release has no GPU and no repository.
+            assert f'"{name}"' in source if is_absent else prometheus.values(f"trunkline_{name}"), name
 
 
 def test_the_autoscalers_queries_each_return_one_number(release, prometheus):

@@ -172,7 +172,9 @@ worker:
   startupSeconds: 1800
   # Flags of `trunkline worker`: dtype, quantization, kvCacheDtype, speculative, kernels, gpuMemoryUtilization,
   # kvCacheTokens, maxModelLen, maxNumSeqs, maxNumBatchedTokens, itlP95, tensorParallelSize, pipelineParallelSize and
-  # threads; and for one-shot models maxBatchSize, maxQueueDelayMicroseconds and instanceCount.
+  # threads; and for one-shot models maxBatchSize, maxQueueDelayMicroseconds and instanceCount. For modelRepository:
+  # modelControlMode, loadModel (a list), repositoryPollSecs, exitOnError, allowPythonBackend and
+  # pythonBackendTimeoutSeconds.
   options: {}
   extraArgs: []
   env: []

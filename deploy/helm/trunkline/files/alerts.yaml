@@ -60,6 +60,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }}: {{ $labels.model_name }} is loaded, but no router uses this worker"
+      - alert: TrunklineModelLoadFailed
+        expr: trunkline_repository_load_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: the last load of {{ $labels.model_name }} failed"
       - alert: TrunklineKernelFallback
         expr: trunkline_kernel_fallback == 1
         labels: {severity: warning}

@@ -85,7 +85,13 @@ livenessProbe:
 - --worker-secret-file=/secrets/worker/worker-secret
 {{- end }}
 {{- range $key, $value := .role.options }}
+{{- if kindIs "slice" $value }}
+{{- range $value }}
+- {{ printf "--%s=%s" (kebabcase $key) . | quote }}
+{{- end }}
+{{- else }}
 - --{{ kebabcase $key }}={{ toJson $value | trimAll "\"" }}
+{{- end }}
 {{- end }}
 {{- range .role.extraArgs }}
 - {{ quote . }}
