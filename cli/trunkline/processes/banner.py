@@ -23,15 +23,19 @@ class Banner:
     def base_url(self) -> str:
         return f"{'https' if self.uses_tls else 'http'}://{_connectable(self.http_address)}/v1"
 
+    @property
+    def _names(self) -> str:
+        return ", ".join(self.models) or "no model yet"
+
     def short(self) -> str:
         """One line for the log."""
         grpc_address = _connectable(self.grpc_address)
-        return f"Serving {', '.join(self.models)} at {self.base_url} (OpenAI base URL) and {grpc_address} (gRPC)"
+        return f"Serving {self._names} at {self.base_url} (OpenAI base URL) and {grpc_address} (gRPC)"
 
     def full(self) -> str:
         """The examples need a language model, and work only without API keys and TLS."""
         heading = (
-            f"Serving {', '.join(self.models)}\n"
+            f"Serving {self._names}\n"
             f"  OpenAI base URL: {self.base_url}\n"
             f"  gRPC address:    {_connectable(self.grpc_address)}"
         )

@@ -36,3 +36,7 @@ def test_the_examples_suit_a_model_without_a_chat_template_and_name_it_among_sev
     assert chat[-4:] == ["chat", "127.0.0.1:50051", "--model", "a"]
     for request in map(json.loads, (curl[-1], grpcurl[3])):
         assert (request["model"], "prompt" in request) == ("a", True)
+
+
+def test_a_server_whose_models_are_loaded_later_says_so():
+    assert banner().short().startswith("Serving no model yet at ")
