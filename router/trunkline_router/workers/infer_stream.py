@@ -59,7 +59,9 @@ class InferStream:
                     if on_outcome := self._waiting.pop(request_id, None):
                         on_outcome(response)
         except grpc.aio.AioRpcError as error:
-            status = error.code(), error.details() or ""
+            # gRPC reports a write to a dead worker as INTERNAL. A request's own failure is in its reply instead.
+            if error.code() is not grpc.StatusCode.INTERNAL:
+                status = error.code(), error.details() or ""
         finally:
             writer.cancel()
             call.cancel()

@@ -10,8 +10,10 @@ from tests.router.oneshot.test_batching import waiting
 from tests.support import oneshots
 from tests.support.cluster import until
 from tests.support.oneshots import outputs_of, request
+from trunkline_protos.errors import TrunklineError
 from trunkline_router.workers.infer_stream import InferStream
-from trunkline_worker.service import tensors
+from trunkline_worker.oneshot.preprocessing import Preprocessor
+from trunkline_worker.service import service, tensors
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +29,9 @@ def streamed(monkeypatch):
     return sent
 
 
-async def embed(cluster, *texts):
+async def embed(cluster, *texts, **parameters):
     try:
-        reply = await oneshots.stub(cluster).ModelInfer(request(text=list(texts)))
+        reply = await oneshots.stub(cluster).ModelInfer(request(parameters=parameters, text=list(texts)))
     except grpc.aio.AioRpcError as error:
         return error.code().name
     return outputs_of(reply)["embedding"][0].tolist()
@@ -67,6 +69,42 @@ async def test_a_lost_workers_requests_move(cluster, model, streamed):
     cluster.router.add_worker((await oneshots.add_worker(cluster, [model])).endpoint.grpc_address)
     assert await asyncio.gather(first, *calls) == [await embed(cluster, b"mug")] * 4
     assert len(streamed) >= 9
+
+
+async def test_requests_are_retried_when_the_stream_ends_with_internal(cluster, model, streamed, monkeypatch):
+    """That is the status which gRPC gives a stream if the router writes to it just after the worker has died."""
+
+    async def break_once(messages, *_):
+        await anext(messages)
+        monkeypatch.setattr(service, "serve_infer_stream", serve)
+        raise TrunklineError(grpc.StatusCode.INTERNAL, "Internal error from Core")
+
+    serve = service.serve_infer_stream
+    monkeypatch.setattr(service, "serve_infer_stream", break_once)
+    await oneshots.serve(cluster, [model])
+    assert (await embed(cluster, b"mug"), len(streamed)) == (await embed(cluster, b"mug"), 2)
+
+
+async def test_a_queued_request_times_out_alone_and_a_drain_finishes_the_others(cluster, model, streamed):
+    worker, gate, sizes, first = await held(cluster, model)
+    second = asyncio.ensure_future(embed(cluster, b"mug"))
+    await until(lambda: waiting(worker) == 1)
+    assert await embed(cluster, b"mug", timeout={"int64_param": 1000}) == "DEADLINE_EXCEEDED"
+    drained = asyncio.ensure_future(worker.drain(60))
+    await until(lambda: worker.service.draining)
+    gate.set()
+    await drained
+    assert await first == await second
+    assert (sizes, len(streamed)) == ([1, 1], 3)
+
+
+async def test_an_instruction_that_many_texts_repeat_is_not_tokenized_on_the_event_loop(cluster, model, monkeypatch):
+    inline, collect_now = [], Preprocessor.collect_now
+    monkeypatch.setattr(Preprocessor, "collect_now", lambda *each: inline.append(each) or collect_now(*each))
+    await oneshots.serve(cluster, [model])
+    instruction = {"string_param": "blue" + " " * 500}
+    alone = await embed(cluster, b"mug", instruction=instruction)
+    assert (await embed(cluster, *[b"mug"] * 16, instruction=instruction), len(inline)) == (alone, 1)
 
 
 async def test_an_unexpected_exception_leaves_the_stream_open(cluster, model, monkeypatch):

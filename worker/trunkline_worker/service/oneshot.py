@@ -216,7 +216,8 @@ def _is_tiny(call: worker_pb2.InferRequest, max_length: int) -> bool:
     """Measuring a large request would copy it, so the charge goes first: below its cap, it is size / 4."""
     rows = call.request.inputs[0].shape[0]
     is_short = rows <= _MAX_INLINE_ITEMS and call.charge < min(_MAX_INLINE_BYTES // 4, rows * max_length)
-    return is_short and call.ByteSize() <= _MAX_INLINE_BYTES
+    repeated = (rows - 1) * len(call.text_options.instruction)  # It is tokenized again with each text.
+    return is_short and call.ByteSize() + repeated <= _MAX_INLINE_BYTES
 
 
 def _add_duration(duration: kserve_pb2.StatisticDuration, seconds: float, count: int = 1) -> None:
