@@ -57,8 +57,7 @@ def reference_outputs(model, texts):
 
 def load(folder, loader=STATES, **options):
     defaults = {"device": torch.device("cpu"), "dtype": None, "threads": 2, "cache_dir": CACHE_DIR}
-    loaded = load_encoder(folder, loader, DeviceContext(**defaults | options))
-    return loaded and loaded[0]
+    return load_encoder(folder, loader, DeviceContext(**defaults | options))
 
 
 def outputs_of(encoder, texts):

@@ -1,11 +1,15 @@
 """The encoders that run on our CPU kernels, against transformers."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 from tests.support import CACHE_DIR, encoders, oneshots
 from tests.support.checkpoints import edit_config, edit_weights
@@ -50,6 +54,25 @@ def test_a_texts_bits_depend_on_neither_its_batch_nor_the_threads(tmp_path, fami
     assert encoders.lowest_cosine(alone, reference_outputs(model, texts)) > 0.99
 
 
+def test_instances_that_share_an_encoder_get_the_same_bits(tmp_path):
+    encoders.save(tmp_path, "bert", SEQUENCE, width=128, inner=128)
+    texts, encoder = random_texts(40, 40, 40, 70, 520), encoders.load(tmp_path, SEQUENCE)
+    batches = [texts[:1], texts[1:2], texts[:4], texts[2:]] * 10
+    with ThreadPoolExecutor(4) as instances:
+        found = list(instances.map(lambda batch: np.vstack(outputs_of(encoder, batch)), batches))
+    np.testing.assert_array_equal(np.vstack(found), np.vstack([outputs_of(encoder, [t]) for b in batches for t in b]))
+
+
+def test_only_the_shards_that_the_index_names_are_read(tmp_path):
+    model, texts = encoders.save(tmp_path), random_texts(9)
+    edit_weights(tmp_path, lambda tensors: tensors["embeddings.word_embeddings.weight"].neg_())
+    stale = (tmp_path / "model.safetensors").rename(tmp_path / "stale")
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    stale.rename(tmp_path / "model-00009-of-00009.safetensors")
+    found = outputs_of(encoders.load(tmp_path, dtype=torch.float32), texts)
+    np.testing.assert_allclose(found, reference_outputs(model, texts), atol=2e-5)
+
+
 def test_an_old_checkpoint_with_another_head_gives_its_states(tmp_path):
     def rename(tensors):
         for name in [name for name in tensors if "LayerNorm" in name]:
@@ -68,6 +91,7 @@ def test_an_old_checkpoint_with_another_head_gives_its_states(tmp_path):
         ("electra", {}, "model_type"),
         ("bert", {"hidden_act": "relu"}, "hidden_act"),
         ("bert", {"is_decoder": True}, "is_decoder"),
+        ("bert", {"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_parameters"),
     ],
@@ -104,6 +128,16 @@ def test_quantization_is_for_encoders_only_without_a_language_model_and_changes_
     only_a_file = OneShotConfig(models=(str(oneshots.save_onnx(tmp_path / "squares.onnx")),))
     with pytest.raises(StartupError, match="--quantization applies to none of these models"):
         load_within_budget(only_a_file, engine, has_language_model=False)
+
+
+def test_quantization_is_refused_for_t5_beside_an_encoder_that_takes_it(tmp_path):
+    config = transformers.T5Config(vocab_size=12, d_model=24, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    transformers.T5EncoderModel(config).save_pretrained(t5 := oneshots.save_encoder(tmp_path / "t5"))
+    SentenceTransformer(modules=[modules.Transformer(str(t5)), modules.Pooling(24)]).save(str(tmp_path / "saved"))
+    models = OneShotConfig(models=(str(tmp_path / "saved"), str(oneshots.save_encoder(tmp_path / "bert"))))
+    engine = EngineConfig("", CACHE_DIR, device="cpu", quantization="int8")
+    with pytest.raises(StartupError, match=r"--quantization int8: .* its model_type is 't5'"):
+        load_within_budget(models, engine, has_language_model=False)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 9, 13, 200])

@@ -25,6 +25,7 @@ _OBEYED: dict[str, tuple[object, ...]] = {
     "position_embedding_type": ("absolute",),
     "pruned_heads": ({},),
     "quantization_config": (),
+    "transformers_weights": (),  # It names another file of weights.
 }
 _TWO_LAYER_HEAD = HeadConfig(dense="classifier.dense", classifier="classifier.out_proj")
 

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from trunkline_kernels.operations import Kernels, Matrix, Norm
 from trunkline_kernels.quantized import Code, quantize
-from trunkline_worker.models.encoder.config import EncoderConfig, UnsupportedEncoderError
+from trunkline_worker.models.encoder.config import EncoderConfig
 from trunkline_worker.models.weights.checkpoint import Checkpoint
 from trunkline_worker.models.weights.names import text_model_name
 from trunkline_worker.models.weights.precision import Precision
+from trunkline_worker.models.weights.source import ModelSource
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    files = list(folder.glob("model.safetensors")) or sorted(folder.glob("model-*-of-*.safetensors"))
-    if not files:
-        raise UnsupportedEncoderError("it has no model.safetensors")
-    return Checkpoint(files, skips=lambda key: key.endswith("_ids"), takes_samples=False)
+    return Checkpoint(
+        ModelSource(str(folder)).weight_files(), skips=lambda key: key.endswith("_ids"), takes_samples=False
+    )
 
 
 class EncoderWeights:

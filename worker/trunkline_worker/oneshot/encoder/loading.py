@@ -31,14 +31,14 @@ _TASKS = {
 }
 
 
-def load_encoder(folder: Path, loader: Any, context: DeviceContext) -> tuple[PackedEncoder, Any] | None:
-    """Return what stands in for the model that `loader` would load, and its transformers config.
+def load_encoder(folder: Path, loader: Any, context: DeviceContext) -> PackedEncoder | None:
+    """Return what stands in for the model that `loader` would load.
 
     Returns None if the model must run on transformers, which then also reports any fault in its files.
     """
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     try:
-        return _load(folder, config, loader.__name__, context), config
+        return _load(folder, config, loader.__name__, context)
     except (UnsupportedEncoderError, StartupError) as error:
         if context.quantization:
             problem = f"{folder} cannot run on Trunkline's encoder kernels: {error}"
