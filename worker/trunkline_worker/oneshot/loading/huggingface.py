@@ -123,6 +123,4 @@ def _load_text_model(folder: Path, kind: ModelKind, context: DeviceContext) -> L
 
 
 def _load_text_network(folder: Path, loader: Any, context: DeviceContext) -> Network | PackedEncoder:
-    is_t5 = loader is transformers.AutoModelForTextEncoding
-    network, _ = (None if is_t5 else load_encoder(folder, loader, context)) or _load_network(folder, loader, context)
-    return network
+    return load_encoder(folder, loader, context) or _load_network(folder, loader, context)[0]
