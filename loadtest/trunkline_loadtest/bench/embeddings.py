@@ -120,6 +120,8 @@ def measure(
 async def _measure(servers: list[_Server], options: EmbedOptions, progress: Callable[[str], None]) -> list[Figure]:
     rng, first, values = random.Random(0), servers[0], defaultdict[tuple[str, str], list[float]](list)
     name, loops = (await first.embed("a")).model, {}
+    for server in servers:
+        await _check_length(server, max(options.tokens))
     if is_loopback(first.address.rpartition(":")[0]):
         from trunkline_loadtest.bench import offline_loops  # It imports torch and transformers.
 
@@ -148,6 +150,12 @@ async def _measure(servers: list[_Server], options: EmbedOptions, progress: Call
     for figure, value in (await _batching(first, rng, options.seconds / 2)).items():
         values[first.address, figure].append(value)
     return [Figure.measured(scenario, figure, each) for (scenario, figure), each in sorted(values.items())]
+
+
+async def _check_length(server: _Server, tokens: int) -> None:
+    """A server that truncates would do less work than the loops. Some tokenizers add no special tokens."""
+    if (found := (await server.embed(_text(random.Random(0), tokens))).usage.prompt_tokens) < tokens - 2:
+        raise BenchError(f"{server.address} truncates texts of {tokens} tokens to {found}; lower --tokens")
 
 
 async def _batching(server: _Server, rng: random.Random, seconds: float) -> dict[str, float]:
