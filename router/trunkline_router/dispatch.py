@@ -23,7 +23,7 @@ from trunkline_router.generate.threads import TokenizerThreads
 from trunkline_router.generate.validation import validate
 from trunkline_router.grammar.checker import GrammarChecker
 from trunkline_router.oneshot.job import OneShotJob, Send
-from trunkline_router.oneshot.text_options import needed_features, take_text_options
+from trunkline_router.oneshot.text_options import add_text_options, needed_features, take_text_options
 from trunkline_router.oneshot.validation import check_request
 from trunkline_router.scheduling.admission import RefusalError
 from trunkline_router.scheduling.rate_limit import RateLimiter
@@ -112,11 +112,11 @@ class Dispatcher:
             options = take_text_options(request.parameters, model, caller.account, self.config.auto_truncate)
             call = await self.threads.run_if_long(tenant, size, check_request, request, model, max_bytes)
             del request  # The call has its own copy of the tensors.
-            call.head.MergeFrom(options)
+            add_text_options(call, options, model)
             if call.head.priority and self.config.scheduling_policy == "fcfs":
                 raise invalid("parameters.priority", "not supported with --scheduling-policy fcfs")
             job = OneShotJob(call, model, log, send)
-            job.ticket.added_parameters = needed_features(options)
+            job.ticket.added_parameters = needed_features(options, model)
             with _held(self.one_shot_bytes, caller, size, "one-shot"), self._admitted(job, model, log):
                 reply = await job.result()
             if (size := reply.response.ByteSize()) > self.config.max_message_bytes:

@@ -5,10 +5,11 @@ from typing import Any
 
 from trunkline_protos.errors import invalid
 from trunkline_protos.kserve.kserve_pb2 import InferParameter
-from trunkline_protos.repository import value_of
+from trunkline_protos.repository import to_parameter, value_of
 from trunkline_protos.v1.inference_pb2 import TextOptions
 from trunkline_protos.v1.worker_pb2 import InferRequest
 from trunkline_router.config import Account
+from trunkline_router.oneshot.worker_call import WorkerCall
 from trunkline_router.workers.oneshot_model import TEXT_OPTIONS, TEXT_TASKS, ServedOneShotModel
 
 MAX_OPTION_CHARS = 8192  # An instruction is tokenized again with each text.
@@ -29,7 +30,7 @@ _OPTIONS: dict[str, tuple[type, tuple[str, ...]]] = {
     "add_special_tokens": (bool, ("embed", "classify-text", "classify-tokens")),
     "cache_salt": (str, TEXT_TASKS),
 }
-_EXPECTED = {
+_EXPECTED: dict[type, str] = {
     str: f"a string of up to {MAX_OPTION_CHARS} characters",
     int: "a non-negative integer",
     bool: "true or false",
@@ -56,9 +57,19 @@ def take_text_options(
     return call
 
 
-def needed_features(call: InferRequest) -> frozenset[str]:
+def add_text_options(call: WorkerCall, options: InferRequest, model: ServedOneShotModel) -> None:
+    """Put the options in a checked call. Each text is computed with the instruction, so each is charged for it."""
+    call.head.MergeFrom(options)
+    if instruction := options.text_options.instruction:
+        rows = call.head.request.inputs[0].shape[0]
+        call.head.charge = model.charge(rows, sum(map(len, call.raw_inputs)) + rows * len(instruction.encode()))
+
+
+def needed_features(call: InferRequest, model: ServedOneShotModel) -> frozenset[str]:
     """What a worker must support to obey the call. One that ignores `cache_salt` has no cache to keep apart."""
     names = {field.name for field, _ in call.text_options.ListFields()} - {"cache_salt"}
+    if "dimensions" in names and call.text_options.dimensions == _width_of(model):
+        names.remove("dimensions")  # It matters only with a saved `truncate_dim`, which older workers do not apply.
     return frozenset([TEXT_OPTIONS] if names or call.tokenize else [])
 
 
@@ -68,17 +79,14 @@ def as_parameters(options: TextOptions) -> dict[str, InferParameter]:
         if field.name == "reject_long_texts":
             parameters["truncate"] = InferParameter(bool_param=False)
         else:
-            kind = {str: "string_param", int: "int64_param", bool: "bool_param"}[type(value)]
-            parameters[field.name] = InferParameter(**{kind: value})
+            parameters[field.name] = to_parameter(value)
     return parameters
 
 
 def _changes_answer(name: str, value: Any, model: ServedOneShotModel, tokenizes: bool) -> bool:
     """Check one option. One that has no effect is left out, so that workers of an earlier release can serve it."""
     (kind, tasks), field = _OPTIONS[name], f"parameters.{name}"
-    size, limit = (len(value), MAX_OPTION_CHARS) if isinstance(value, str) else (value, 2**32 - 1)
-    is_of_kind = type(value) is kind
-    if not is_of_kind or not 0 <= size <= limit:
+    if not _is_valid(value, kind):
         raise invalid(field, f"expected {_EXPECTED[kind]}")
     if name == "add_special_tokens" and (value or tokenizes):
         return not value
@@ -86,9 +94,16 @@ def _changes_answer(name: str, value: Any, model: ServedOneShotModel, tokenizes:
         raise invalid(field, "expected left or right")
     if model.task not in tasks and (name, value) != ("truncation_side", "right"):
         raise invalid(field, f"it does not apply to {model.name}, whose task is {model.task}")
-    if name == "dimensions":
-        width = next(each.dims[0] for each in model.version("")[1].output if each.name == "embedding")
-        if not 0 < value <= width:
-            raise invalid(field, f"this model's embeddings have {width} dimensions, so expected 1 to {width}")
-        return bool(value < width)
+    if name == "dimensions" and not 0 < value <= (width := _width_of(model)):
+        raise invalid(field, f"this model's embeddings have {width} dimensions, so expected 1 to {width}")
     return True
+
+
+def _is_valid(value: object, kind: type) -> bool:
+    if isinstance(value, str):
+        return kind is str and len(value) <= MAX_OPTION_CHARS
+    return isinstance(value, int) and type(value) is kind and 0 <= value < 2**32
+
+
+def _width_of(model: ServedOneShotModel) -> int:
+    return next(each.dims[0] for each in model.version("")[1].output if each.name == "embedding")

@@ -60,6 +60,7 @@ class DecoderEngine:
     runner: Runner
     new_scheduler: Callable[[], Scheduler]  # Each one starts with an empty prefix cache.
     max_length: int  # The longest text that its KV cache holds.
+    kv_cache_bytes: int
 
 
 # Takes a model's folder, its transformers config, its longest text and a quantization.

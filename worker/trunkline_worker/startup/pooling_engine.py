@@ -57,6 +57,7 @@ def open_decoder(
         runner=rank.runner,
         new_scheduler=lambda: Scheduler(limits, make_cache(rank.kv_pool, limits)),
         max_length=rank.max_model_len,
+        kv_cache_bytes=rank.kv_pool.num_pages * rank.page_bytes,
     )
 
 

@@ -12,7 +12,7 @@ from trunkline_kernels.driver import DRIVER
 from trunkline_kernels.encoder.operations import EncoderKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, OneShotConfig, StartupError
-from trunkline_worker.oneshot.backend import OneShotModel, OpenDecoder
+from trunkline_worker.oneshot.backend import DecoderEngine, OneShotModel, OpenDecoder
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.loading.loader import load_one_shot_models
 from trunkline_worker.runtime.devices import find_gpu
@@ -37,13 +37,14 @@ def load_within_budget(
     share = find_gpu(engine, DRIVER)
     device = torch.device("cpu") if share is None else torch.device("cuda", share.index)
     dtype = None if engine.dtype == "auto" else getattr(torch, engine.dtype)
+    decoders: list[DecoderEngine] = []
     context = DeviceContext(
         device=device,
         dtype=dtype,
         threads=engine.threads or resources.count_threads(),
         cache_dir=engine.cache_dir,
         quantization=quantization,
-        open_decoder=open_decoder,
+        open_decoder=open_decoder and partial(_open_and_list, open_decoder, decoders),
         open_gpu_kernels=open_gpu_kernels
         and partial(open_gpu_kernels, DRIVER, device.index, engine.cache_dir / "kernels"),
     )
@@ -51,7 +52,9 @@ def load_within_budget(
         process, budget = psutil.Process(), engine.slot.memory_bytes or resources.available_memory()
         before = process.memory_info().rss
         load_repository(context, models := _load(config, context))
-        remaining = _remaining(budget, process.memory_info().rss - before)
+        # A KV cache becomes resident only as it fills. The pages that start-up has touched are counted twice.
+        cache_bytes = sum(each.kv_cache_bytes for each in decoders)
+        remaining = _remaining(budget, max(0, process.memory_info().rss - before) + cache_bytes)
         return models, engine.with_memory(remaining)
 
     cuda: Any = torch.cuda
@@ -63,6 +66,11 @@ def load_within_budget(
     # Sizing the KV cache subtracts what torch has allocated, so that is added back here to count it only once.
     remaining = _remaining(budget, used) + cuda.memory_allocated(device)
     return models, replace(engine, slot=replace(engine.slot, gpu_memory_left=min(1.0, remaining / budget)))
+
+
+def _open_and_list(open_decoder: OpenDecoder, decoders: list[DecoderEngine], *arguments: Any) -> DecoderEngine:
+    decoders.append(open_decoder(*arguments))
+    return decoders[-1]
 
 
 def _load(config: OneShotConfig, context: DeviceContext) -> list[OneShotModel]:
