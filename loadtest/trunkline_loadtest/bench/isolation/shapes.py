@@ -68,7 +68,9 @@ SHAPES = (
     Shape(
         name="embed-instruction", description="an instruction before each of 64 texts, truncated", task="embed",
         unit="characters", usual=200, near=MAX_OPTION_CHARS, past=MAX_OPTION_CHARS + 1,
-        make=lambda _, size: Post("/v1/embeddings", {"input": ["a"] * 64, "instruction": "a" * size, "truncate": True}),
+        make=lambda _, size: Post(
+            "/v1/embeddings", {"input": ["a"] * 64, "instruction": ("a " * size)[:size], "truncate": "START"}
+        ),
     ),
     Shape(
         name="embed-long", description="texts of 130,000 characters, truncated; past the limit, not", task="embed",
