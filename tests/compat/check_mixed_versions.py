@@ -62,8 +62,8 @@ def grammar(client):
     return choice
 
 
-def embedding(client):
-    (found,) = client.embed("blue mug", model=ENCODER).embeddings
+def embedding(client, text="blue mug"):
+    (found,) = client.embed(text, model=ENCODER).embeddings
     assert len(found.values) == 24
     return list(found.values)
 
@@ -118,10 +118,22 @@ def test_tokens_and_logprobs_are_equal_to_the_bit(release_models, tree_models, v
     assert tree_models[variant] == release_models[variant]
 
 
-@pytest.mark.parametrize("call", [greedy, sampled, streamed, logprobs, grammar, embedding, errors])
+@pytest.mark.parametrize("call", [greedy, sampled, streamed, logprobs, grammar, errors])
 @pytest.mark.parametrize(("router", "worker"), [("old", "new"), ("new", "old"), ("new", "new")])
 def test_each_pairing_answers_as_the_release_does(clients, router, worker, call):
     assert call(clients[router, worker]) == call(clients["old", "old"])
+
+
+def test_a_router_changes_no_bit_of_an_embedding(clients):
+    for worker in ("old", "new"):
+        assert embedding(clients["new", worker]) == embedding(clients["old", worker])
+
+
+def test_an_embedding_differs_from_the_releases_only_by_rounding(clients):
+    """An encoder's default precision may change between releases. One changed letter must still be noticed."""
+    expected = pytest.approx(embedding(clients["old", "old"]), abs=1e-3)
+    assert embedding(clients["new", "new"]) == expected
+    assert embedding(clients["new", "new"], "blue rug") != expected
 
 
 @pytest.mark.parametrize("router", ["old", "new"])
