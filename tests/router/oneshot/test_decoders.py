@@ -19,8 +19,10 @@ from tests.support.saved_models import CHAT, NO, YES, call, load, load_all, save
 from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import StandInGpu, driver_of
 from trunkline_protos.errors import TrunklineError
-from trunkline_worker.config import BatchingConfig, EngineConfig, OneShotConfig
+from trunkline_router.api.auth import parse_keys
+from trunkline_worker.config import BatchingConfig, EngineConfig, OneShotConfig, ProcessSlot
 from trunkline_worker.oneshot.device import DeviceContext
+from trunkline_worker.oneshot.loading.budget import load_within_budget
 from trunkline_worker.oneshot.loading.loader import load_one_shot_models
 from trunkline_worker.startup import pooling_engine
 
@@ -76,6 +78,27 @@ async def test_a_salt_keeps_prefixes_apart(cluster, folder):
     assert [each.usage.cached_tokens for each in replies] == [0, 0, 272]
 
 
+async def test_tenants_share_prefixes_only_within_a_cache_group(cluster, folder):
+    groups = {"ann": "", "bob": "", "cy": "cache=both", "di": "cache=both"}
+    keys = "\n".join(f"{name}-key-0123456789abc {name} {group}" for name, group in groups.items())
+    await oneshots.serve(cluster, [load(folder)], accounts=parse_keys(keys))
+    hits = []
+    for name in (*groups, "ann"):
+        headers = {"Authorization": f"Bearer {name}-key-0123456789abc"}
+        _, reply = await cluster.post("/rerank", {"query": QUERY, "documents": ["a"]}, headers=headers)
+        hits.append("prompt_tokens_details" in reply["usage"])
+    assert hits == [False, False, False, True, True]
+
+
+async def test_truncation_never_removes_a_whole_document(cluster, folder):
+    """The template puts the query first, so all documents would get one score."""
+    await oneshots.serve(cluster, [load(folder)])
+    with pytest.raises(TrunklineError, match=r"documents\[0\]: .* fills all 512 tokens.*max_tokens_per_query"):
+        await cluster.client.score(QUERY * 2, DOCUMENTS[:2], truncate=True)
+    reply = await cluster.client.score(QUERY * 2, DOCUMENTS[:2], truncate=True, max_tokens_per_query=256)
+    assert reply.scores == pytest.approx(CrossEncoder(str(folder)).predict(PAIRS[:2]), abs=1e-4)
+
+
 def test_the_same_bits_alone_in_a_batch_and_after_evictions(tmp_path):
     folder = save_reranker(tmp_path, torch.bfloat16)
     roomy, tight = (load(folder, dtype="auto", pooling_kv_cache_tokens=size) for size in (None, 352))
@@ -119,6 +142,15 @@ def test_two_decoders_start_beside_a_language_model(tmp_path, folder):
     assert call(models.one_shots[1], "probabilities", text=["blue mug"]).max() == pytest.approx(
         theirs["score"], abs=1e-4
     )
+
+
+def test_a_language_model_does_not_get_the_memory_of_a_decoders_empty_kv_cache(folder):
+    """A token's keys and values take 512 bytes, so the cache takes 2 GiB, which nothing here touches."""
+    flags = {"device": "cpu", "threads": 1, "pooling_kv_cache_tokens": 4 << 20}
+    engine = EngineConfig("", CACHE_DIR, slot=ProcessSlot(memory_bytes=8 << 30), **flags)
+    config = OneShotConfig(models=(str(folder),), batching=BatchingConfig(max_batch_size=2))
+    _, left = load_within_budget(config, engine, open_decoder=partial(pooling_engine.open_decoder, engine))
+    assert 4 << 30 < left.slot.memory_bytes <= 6 << 30
 
 
 async def test_a_text_that_gives_nan_fails_alone(cluster, tmp_path):

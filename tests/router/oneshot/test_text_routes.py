@@ -1,6 +1,9 @@
 """Calls tiny text models through every route, and compares the answers with their own libraries'."""
 
+import asyncio
 import base64
+import contextlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +15,11 @@ from sentence_transformers.sentence_transformer import modules
 from tests.support import oneshots
 from tests.support.cluster import until
 from tests.support.saved_models import load
+from trunkline_loadtest.bench.isolation.requests import Target
+from trunkline_loadtest.bench.isolation.shapes import NEAR, PAST, select_shapes
+from trunkline_loadtest.client.http import HttpServer
 from trunkline_protos.errors import TrunklineError
+from trunkline_protos.transport.channels import Credentials
 from trunkline_worker.oneshot.backend import OneShotModel
 
 TEXTS = ["blue mug", "a long text", "mug : a blue long mug text"]
@@ -92,6 +99,24 @@ async def test_prompts_and_dimensions(cluster, post, embedder):
     assert outputs["embedding"] == pytest.approx(queries[:1], **APPROX)
 
 
+async def test_dimensions_equal_to_a_saved_truncate_dim_normalizes_again(cluster, tmp_path, embedder):
+    theirs = SentenceTransformer(modules=list(embedder), truncate_dim=8)
+    theirs.save(str(tmp_path), create_model_card=False)
+    await oneshots.serve(cluster, [load(tmp_path)])
+    (found,) = (await cluster.client.embed("mug", dimensions=8)).embeddings
+    assert found.values == pytest.approx(theirs.encode("mug", normalize_embeddings=True), **APPROX)
+
+
+async def test_each_text_is_charged_for_the_instruction(cluster, folders):
+    event, sizes = oneshots.gate(model := load(folders["embedder"]))
+    await oneshots.serve(cluster, [model])
+    embedding = asyncio.create_task(cluster.client.embed(["a"] * 10, instruction="a long text " * 5))
+    await until(lambda: sizes)
+    (charge,) = (job.ticket.charge for job in cluster.router.dispatcher.jobs)
+    event.set()
+    assert charge == pytest.approx((await embedding).usage.prompt_tokens, rel=0.2)
+
+
 async def test_coheres_embedding_types(post, embedder):
     types = ["float", "base64", "binary", "ubinary"]
     reply = await post("/v2/embed", texts=[LONG], input_type="search_query", embedding_types=types, output_dimension=16)
@@ -136,6 +161,8 @@ async def test_every_rerank_and_score_route(cluster, post, reranker):
     pairwise = reranker.predict(list(zip(TEXTS[::-1], TEXTS, strict=True)), activation_fn=torch.nn.Identity())
     reply = await cluster.client.score(TEXTS[::-1], TEXTS, use_activation=False)
     assert reply.scores == pytest.approx(pairwise, **APPROX)
+    older = await post("/score", text_1=TEXTS[::-1], text_2=TEXTS, activation=False)  # vLLM's earlier name for it.
+    assert [each["score"] for each in older["data"]] == pytest.approx(pairwise, **APPROX)
 
 
 async def test_a_query_and_its_documents_are_cut_apart(post, reranker):
@@ -205,6 +232,7 @@ async def test_each_refusal_names_its_field(cluster, post):
         ("/v1/embeddings", {"input": "a", "prompt_name": "title"}, "prompt_name", "query, document"),
         ("/v1/embeddings", {"input": "a", "input_type": "image"}, "input_type", "search_query"),
         ("/v1/embeddings", {"input": "a", "instruction": "a" * 8193}, "instruction", "8192"),
+        ("/v1/embeddings", {"input": "a", "instruction": LONG, "truncate": True}, "input[0]", "remove all of it"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 33}, "truncate_prompt_tokens", "at most 32"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens", "2 special"),
         ("/v1/embeddings", {"input": "a", "truncation_side": "up"}, "truncation_side", "left or right"),
@@ -216,17 +244,31 @@ async def test_each_refusal_names_its_field(cluster, post):
         ("/rerank", PAIR | {"dimensions": 2}, "dimensions", "task is rerank"),
         ("/rerank", PAIR | {"chat_template_kwargs": {"tone": 1}}, "chat_template_kwargs", "instruction"),
         ("/rerank", PAIR | {"rank_fields": ["title"]}, "rank_fields", "not supported"),
+        ("/rerank", PAIR | {"raw_scores": True}, "raw_scores", "use use_activation"),
+        ("/rerank", PAIR | {"top_k": 1}, "top_k", "use top_n"),
+        ("/rerank", PAIR | {"instruct": "Judge."}, "instruct", "use instruction"),
+        ("/rerank", PAIR | {"documents": [{"text": "a", "image": "a.png"}]}, "documents", "only text"),
+        ("/v1/embeddings", {"input": "a", "output_dimension": 8}, "output_dimension", "use dimensions"),
+        ("/v1/embeddings", {"input": "a", "lora_path": "other"}, "lora_path", "not supported"),
         ("/score", {"text_1": ["a", "a"], "text_2": TEXTS}, "text_1", "one for each"),
         ("/score", {"text_1": "a", "text_2": ["a", LONG], "model": "embedder"}, "text_2[1]", "66 tokens"),
         ("/classify", {"input": "a", "model": "embedder"}, "model", "task is embed"),
         ("/classify", {"input": "a", "model": "tagger", "truncation_side": "left"}, "truncation_side", "not apply"),
         ("/pooling", {"input": "a", "task": "embed"}, "task", "/v1/embeddings"),
         ("/tokenize", {"messages": [{"role": "user", "content": "a"}]}, "prompt", "no messages"),
-        ("/tokenize", {"prompt": "a " * 5000}, "prompt", "8192 characters"),
+        ("/tokenize", {"prompt": "a " * 5000}, "prompt", "8192 characters; tokenize it in parts"),
     ]:
         status, reply = await cluster.post(path, body)
         assert (status, reply["error"]["param"]) == (400, field), reply
         assert words in reply["error"]["message"], reply
+
+
+async def test_the_isolation_shape_for_instructions_lies_on_each_side_of_the_limit(cluster, post):
+    (shape,) = select_shapes(["embed-instruction"], {"embed"})
+    async with contextlib.aclosing(HttpServer(cluster.router.endpoint.http_address, Credentials())) as http:
+        for level, status in ((NEAR, "200"), (PAST, "400")):
+            traffic = shape.build(Target({"embed": "embedder"}, 1), level)
+            assert await traffic.send(SimpleNamespace(http=http), "-") == {status: 1}
 
 
 async def test_options_go_only_to_workers_that_obey_them(cluster, models, monkeypatch):

@@ -226,6 +226,8 @@ def plain(tmp_path_factory, encoder):
         (MODULE_FILE, {"modality_config": {"image": TEXT_MODALITY}}, "modality_config: image"),
         (MODULE_FILE, {"modality_config": {"message": TEXT_MODALITY}}, "needs a chat template"),
         (MODULE_FILE, {"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "pooler_output"),
+        ("1_Pooling/config.json", {"pooling_mode": ""}, "pooling_mode"),
+        ("1_Pooling/config.json", {"pooling_mode": []}, "pooling_mode"),
         ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
         ("3_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
         ("adapter_config.json", {"peft_type": "LORA"}, "adapter_config.json.*merge_and_unload"),

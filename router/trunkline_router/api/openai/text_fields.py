@@ -11,6 +11,7 @@ from trunkline_router.oneshot.validation import MAX_ROWS
 SCORE_FIELDS = (("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2"))
 COHERE_TYPES = ("float", "base64", "binary", "ubinary")
 TRUNCATIONS = {"NONE": "", "START": "left", "END": "right"}  # Cohere's, with the side that each removes.
+_MEDIA = ("image", "image_url", "audio", "video")
 
 # Fields that would change the answer, with the values that do not.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
@@ -22,7 +23,18 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "late_chunking": (False,),
     "rank_fields": (["text"],),
     "max_chunks_per_doc": (1,),
-    **dict.fromkeys(("messages", "chat_template", "images", "inputs"), ()),
+    **dict.fromkeys(("return_multivector", "item_first", "add_generation_prompt", "continue_final_message"), (False,)),
+    **dict.fromkeys(("messages", "chat_template", "images", "inputs", "lora_path", "label_token_ids"), ()),
+}
+# Other servers' names for what a field here does: TEI's, Voyage's and SGLang's.
+_OTHER_NAMES: Mapping[str, tuple[str, tuple[Any, ...]]] = {
+    "raw_scores": ("use_activation", (False,)),
+    "truncation_direction": ("truncation_side", ("Right", "right")),
+    "truncation": ("truncate", (True,)),
+    "top_k": ("top_n", ()),
+    "output_dimension": ("dimensions", ()),
+    "output_dtype": ("embedding_types on /v2/embed", ("float",)),
+    "instruct": ("instruction", ()),
 }
 
 
@@ -39,8 +51,9 @@ def read_embeddings(body: JsonFields) -> tuple[pb.EmbedRequest, str]:
 
 def read_cohere_embed(body: JsonFields) -> tuple[pb.EmbedRequest, list[str]]:
     """Return the request and its `embedding_types`."""
+    dimensions = body.integer("output_dimension", 1)
     request = pb.EmbedRequest(**_read_shared(body, truncates=True), texts=_read_texts(body, "texts"))
-    request.options.dimensions = body.integer("output_dimension", 1) or request.options.dimensions
+    request.options.dimensions = dimensions or request.options.dimensions
     request.options.max_tokens_per_doc = body.integer("max_tokens", 1) or request.options.max_tokens_per_doc
     types = body.get("embedding_types", list) or ["float"]
     if len(types) > len(COHERE_TYPES) or not all(each in COHERE_TYPES for each in types):
@@ -91,6 +104,8 @@ def _read_texts(body: JsonFields, key: str) -> list[str]:
     if (given := body.raw(key)) is None:
         raise body.invalid(key, "this field is required")
     check_num_rows(key, given := given if isinstance(given, list) else [given])
+    if any(isinstance(each, dict) and any(map(each.get, _MEDIA)) for each in given):
+        raise body.invalid(key, "only text is supported, not images, audio or video")
     return [convert(key, each.get("text") if isinstance(each, dict) else each, str) for each in given]
 
 
@@ -100,6 +115,9 @@ def _read_shared(body: JsonFields, truncates: bool = False) -> dict[str, Any]:
     if body.unread <= {"model", "encoding_format"}:  # Looking for every option is a tenth of a short request's cost.
         return {"model": body.text("model"), "truncate": truncates, "options": pb.TextOptions()}
     body.reject_unsupported(_UNSUPPORTED)
+    for key in sorted(body.unread & _OTHER_NAMES.keys()):
+        name, no_op_values = _OTHER_NAMES[key]
+        body.reject_unsupported({key: no_op_values}, f"use {name}")
     options = pb.TextOptions(
         prompt_name=body.text("prompt_name"),
         input_type=body.text("input_type"),
@@ -111,7 +129,7 @@ def _read_shared(body: JsonFields, truncates: bool = False) -> dict[str, Any]:
         add_special_tokens=body.get("add_special_tokens", bool),
         cache_salt=body.text("cache_salt"),
     )
-    for key in ("normalized", "normalize", "use_activation"):
+    for key in ("softmax", "activation", "normalized", "normalize", "use_activation"):
         if (value := body.get(key, bool)) is not None:
             options.use_activation = value
     if isinstance(truncate := body.raw("truncate"), str):

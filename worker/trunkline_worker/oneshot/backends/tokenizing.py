@@ -252,7 +252,7 @@ class TextTokenizer:
         return ids, type_ids
 
 
-def decode(name: str, data: bytes, max_length: int, truncate: bool, truncates_left: bool) -> str:
+def decode(name: str, data: bytes, max_length: int, truncate: bool, truncates_left: bool, advice: str = _ADVICE) -> str:
     """Return a text, with at most `max_chars` of its characters. `name` is its field."""
     try:
         text = data.decode()
@@ -260,7 +260,7 @@ def decode(name: str, data: bytes, max_length: int, truncate: bool, truncates_le
         raise invalid(name, "it is not valid UTF-8") from None
     if len(text) > (limit := max_chars(max_length)):
         if not truncate:
-            raise invalid(name, f"it has more than {limit} characters; {_ADVICE}")
+            raise invalid(name, f"it has more than {limit} characters; {advice}")
         return text[-limit:] if truncates_left else text[:limit]
     return text
 

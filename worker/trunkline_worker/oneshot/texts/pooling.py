@@ -98,9 +98,10 @@ def read_pooling(modules: list[tuple[str, Path]], device: torch.device, output: 
         raise StartupError(f"modules.json: a reranker with Pooling must end with Dense; found {names}")
     settings = _module_settings(modules[1][1])
     switched = [mode for mode in _POOLINGS if settings.get(f"pooling_mode_{_LEGACY_KEYS.get(mode, mode)}", False)]
-    modes = settings.values.get("pooling_mode") or switched or "mean"
+    if (modes := settings.values.get("pooling_mode")) is None:
+        modes = switched or "mean"
     modes = modes if isinstance(modes, list) else [modes]
-    if not all(isinstance(mode, str) and mode in _POOLINGS for mode in modes):
+    if not modes or not all(isinstance(mode, str) and mode in _POOLINGS for mode in modes):
         raise settings.refuse("pooling_mode", f"supported: {', '.join(_POOLINGS)}")
     include_prompt = settings.get("include_prompt", True)
     refuse_unread(settings, ("pooling_mode", "embedding_dimension", "word_embedding_dimension"))

@@ -53,6 +53,8 @@ class Reading:
         task = _task_of(options.input_type, config.prompts)
         self._variables = {"task": task} if task else {}
         self.prompt = self._choose_prompt(options, task)
+        self._has_instruction = bool(options.instruction)
+        self._with_room: Sequence[str] | None = None  # What `_check_room` last accepted.
         self._longest = config.lengths.get(task, config.text.max_length)
         if options.truncate_prompt_tokens > self._longest:
             problem = f"the model takes at most {self._longest} tokens; -1 truncates to that"
@@ -68,13 +70,17 @@ class Reading:
 
     def encode(self, columns: Sequence[Sequence[bytes]]) -> Iterator[Tokens]:
         """Yield each row's tokens. The work is done as the rows are asked for."""
+        is_prefixed = self._has_instruction and self._config.template is None and len(self._names) == 1
+        if is_prefixed and self._truncate and not self._is_left:
+            self._check_room(0, [])
         if self._config.template is None and not any(self._cuts):
             return self.tokenizer.encode(columns, self._truncate)
         return self._encode_one_by_one(list(zip(*columns, strict=True)))
 
     def encode_whole(self, data: bytes) -> tokenizers.Encoding:
         """Tokenize a text however long it is. A reranker's text is taken alone, with no prompt or template."""
-        text, template = decode(f"{self._names[0]}[0]", data, self._longest, False, False), self._config.template
+        text = decode(f"{self._names[0]}[0]", data, self._longest, False, False, "tokenize it in parts")
+        template = self._config.template
         if not self._is_bare and len(self._names) == 1:
             text = template.render([text], self.prompt, self._variables) if template else self.prompt + text
         return self.tokenizer.encode_whole(text, add_special_tokens=not (self._is_bare or template))
@@ -123,7 +129,21 @@ class Reading:
         ids, type_ids = self.tokenizer.encode_texts(index, [rendered], self._truncate)
         if len(ids) == self._max_length and self._config.restores_suffix and (suffix := self._suffix[-len(ids) :]):
             ids[-len(suffix) :] = suffix
+            if texts[-1] and not self._is_left:
+                self._check_room(index, texts[:-1])
         return ids, type_ids
+
+    def _check_room(self, index: int, queries: Sequence[str]) -> None:
+        """Refuse to truncate a row's last text to nothing, because every text would then get the same answer."""
+        if queries == self._with_room:
+            return
+        template = self._config.template
+        rest = template.render([*queries, ""], self.prompt, self._variables) if template else ""
+        if len(self.tokenizer.encode_texts(index, [rest], truncate=True)[0]) == self._max_length:
+            problem = f"what precedes it fills all {self._max_length} tokens, so truncation would remove all of it"
+            advice = "shorten the query, or set max_tokens_per_query" if queries else "shorten the instruction"
+            raise invalid(f"{self._names[-1]}[{index}]", f"{problem}; {advice}")
+        self._with_room = queries
 
     @cached_property
     def _suffix(self) -> list[int]:
