@@ -32,6 +32,13 @@ def test_lanes_that_leave_a_loop_keep_its_last_values():
     assert launch(f"mov.u32 %r3, 0; LOOP: {body} @%p1 bra LOOP; {STORE}") == [2 * thread for thread in range(64)]
 
 
+def test_a_multiply_add_carries_into_its_high_half():
+    start, size = 0x5_FFFF_FF00, 0x9000_0001
+    body = f"mov.b64 {{%r3, %r4}}, {start}; mad.lo.cc.u32 %r3, %r1, {size}, %r3; madc.hi.u32 %r4, %r1, {size}, %r4;"
+    body += "mov.b64 %rd4, {%r3, %r4}; shr.u64 %rd4, %rd4, 16; cvt.u32.u64 %r2, %rd4;"
+    assert launch(f"{body} {STORE}") == [start + thread * size >> 16 for thread in range(64)]
+
+
 def test_the_orders_differ():
     last_warp = "shr.u32 %r2, %r1, 5; st.global.u32 [%rd1], %r2;"
     assert len({launch(last_warp, 256, order)[0] for order in Order}) == 3

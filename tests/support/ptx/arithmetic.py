@@ -151,10 +151,14 @@ def _find(opcode: str, first_source: str) -> tuple[list[str], Callable[..., NDAr
 
 
 def decode(instruction: Instruction) -> Action:
-    if instruction.opcode == "mov.b32" and isinstance(instruction.operands[0], tuple):
-        return _split(*instruction.operands[0], reader(instruction.operands[1], "b32"))
-    if instruction.opcode == "mov.b32" and isinstance(instruction.operands[1], tuple):
-        return _join(instruction.operands[0], *(reader(name, "b16") for name in instruction.operands[1]))
+    if bits := {"mov.b32": 16, "mov.b64": 32}.get(instruction.opcode):
+        if isinstance(instruction.operands[0], tuple):
+            return _split(bits, *instruction.operands[0], reader(instruction.operands[1], f"b{2 * bits}"))
+        if isinstance(instruction.operands[1], tuple):
+            return _join(bits, instruction.operands[0], *(reader(name, f"b{bits}") for name in instruction.operands[1]))
+    if instruction.opcode in ("mad.lo.cc.u32", "madc.hi.u32"):
+        target, *sources = instruction.operands
+        return _with_carry(instruction.opcode == "madc.hi.u32", target, [reader(name, "u32") for name in sources])
     target, *sources = instruction.operands or ("",)
     kinds, function = _find(instruction.opcode, str(sources[0]) if sources else "")
     if len(sources) != len(kinds) or not all(
@@ -171,14 +175,28 @@ def decode(instruction: Instruction) -> Action:
     return lambda warp: warp.write(target, function(*[read(warp) for read in readers]))
 
 
-def _join(target: str, low: Callable[[Warp], NDArray], high: Callable[[Warp], NDArray]) -> Action:
-    return lambda warp: warp.write(target, low(warp) | high(warp).astype(np.uint32) << 16)
+def _with_carry(is_high: bool, target: str, readers: list[Callable[[Warp], NDArray]]) -> Action:
+    """The low half of a multiply-add sets the carry, and the high half adds it."""
+    carry = reader("carry", "u32")
+
+    def multiply_add(warp: Warp) -> None:
+        a, b, c = (_wide(read(warp)) for read in readers)
+        total = (a * b >> 32) + c + carry(warp) if is_high else (a * b & 0xFFFFFFFF) + c
+        warp.write(target, total.astype(np.uint32))
+        if not is_high:
+            warp.write("carry", (total >> 32).astype(np.uint32))
+
+    return multiply_add
 
 
-def _split(low: str, high: str, read: Callable[[Warp], NDArray]) -> Action:
+def _join(bits: int, target: str, low: Callable[[Warp], NDArray], high: Callable[[Warp], NDArray]) -> Action:
+    return lambda warp: warp.write(target, low(warp) | _wide(high(warp)) << bits)
+
+
+def _split(bits: int, low: str, high: str, read: Callable[[Warp], NDArray]) -> Action:
     def split(warp: Warp) -> None:
         word = read(warp)
-        warp.write(low, word.astype(np.uint16))
-        warp.write(high, (word >> 16).astype(np.uint16))
+        warp.write(low, word.astype(TYPES[f"b{bits}"]))
+        warp.write(high, (word >> bits).astype(TYPES[f"b{bits}"]))
 
     return split
