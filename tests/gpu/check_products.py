@@ -176,15 +176,11 @@ def test_the_interpreters_fragments_are_cutes():
 
 @pytest.mark.parametrize("code", [Code.UINT4, Code.INT8, Code.UINT8], ids=format_name)
 def test_the_main_loop_takes_few_instructions_a_weight(code, capsys):
-    """At 64 tokens a lane's weight takes exactly one HMMA, in any kernel. The limit is on all the rest."""
+    """At 64 tokens a lane's weight takes exactly one HMMA, so the HMMAs count the weights. The limit includes them."""
     assert tile_of(code, Size.LARGE).inputs.rows == 64
     ptx = Compiler(CACHE_DIR / "kernels").ptx(tile_variant(product_kernels.linear, torch.bfloat16, code, Size.LARGE))
     loops = [inspect(ptx, architecture).main_loop for architecture in ARCHITECTURES]
     worst = max(len(loop) / sum(opcode.startswith("HMMA") for opcode in loop) for loop in loops)
     with capsys.disabled():
-        print(
-            f"\n{format_name(code)}: {worst - 1:.1f} instructions a weight, or {worst:.2f} with its HMMA",
-            file=sys.stderr,
-        )
-    assert worst - 1 <= 2.5
-    assert worst <= 2.6  # Today's figure, so that it cannot grow unnoticed.
+        print(f"\n{format_name(code)}: {worst:.2f} instructions a weight", file=sys.stderr)
+    assert worst <= 2.5

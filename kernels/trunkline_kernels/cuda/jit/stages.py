@@ -39,10 +39,12 @@ def address_of(pointer: Any) -> Any:
 
 @_primitive
 def add_product(address: Any, count: Any, size: Any) -> Any:
-    """address + count * size, for unsigned words."""
+    """address + count * size, for unsigned words. This becomes one instruction, where `mad.wide` becomes three."""
 
     def emit(builder: Any, *operands: Any) -> Any:
-        return _ptx(builder, "mad.wide.u32 $0, $2, $3, $1;", [_I64], operands, pure=True)[0]
+        text = "{ .reg .b32 lower, upper; mov.b64 {lower, upper}, $1; mad.lo.cc.u32 lower, $2, $3, lower; "
+        text += "madc.hi.u32 upper, $2, $3, upper; mov.b64 $0, {lower, upper}; }"
+        return _ptx(builder, text, [_I64], operands, pure=True)[0]
 
     return types.int64(types.int64, types.int32, types.int32), emit
 
@@ -55,6 +57,22 @@ def keep(value: Any) -> Any:
         return _ptx(builder, "shfl.sync.bfly.b32 $0, $1, 0, 31, -1;", [_I32], [word])[0]
 
     return types.int32(types.int32), emit
+
+
+@_primitive
+def store_address(target: Any, address: Any) -> Any:
+    def emit(builder: Any, *inputs: Any) -> None:
+        _ptx(builder, "st.shared.b64 [$0], $1;", [], inputs)
+
+    return types.void(types.int32, types.int64), emit
+
+
+@_primitive
+def load_address(source: Any) -> Any:
+    def emit(builder: Any, at: Any) -> Any:
+        return _ptx(builder, "ld.volatile.shared.b64 $0, [$1];", [_I64], [at])[0]
+
+    return types.int64(types.int32), emit
 
 
 def _shared_load(count: int) -> Callable[..., Any]:

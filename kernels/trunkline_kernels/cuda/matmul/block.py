@@ -14,7 +14,7 @@ from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.floats import fma, store_floats
 from trunkline_kernels.cuda.jit.primitives import WARP, Floats, Halves, Registers, Shorts, advance, f32, i32
-from trunkline_kernels.cuda.matmul.fetch import Sources, Tokens, fetch, find_sources, move_on, row_of
+from trunkline_kernels.cuda.matmul.fetch import Sources, Tokens, fetch, find_sources, row_of
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Tile
 from trunkline_kernels.cuda.matmul.widen import FACTORS, copy_pair, make_factors, widen
 from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight
@@ -101,10 +101,10 @@ def _multiply_part(
         if i < tile.lane_outputs:
             chunk = advance(codes, 4 * i)
             chunk_at = weights_at + part // parts_per_chunk * tile.weights.plane_bytes + 8 * tile.output_warps * i * ROW
-            if tile.code == UNQUANTIZED or tile.lane_outputs < 8:
+            if i < tile.whole_chunks:
                 if place == 0:
                     stages.load_four_words(chunk_at, chunk)
-            elif 2 * place % parts_per_chunk == 0:  # Eight whole chunks would not fit in the registers.
+            elif 2 * place % parts_per_chunk == 0:
                 half = 2 * place // parts_per_chunk
                 stages.load_two_words(chunk_at + 8 * half, advance(chunk, 2 * half))
             for pair in range(4):
@@ -126,16 +126,22 @@ def _multiply_part(
 
 @helper
 def _step(
-    like: Halves, sources: Sources, reads: _Reads, stage: int, free: int, has_more: bool, sums: Registers, tile: Tile
+    like: Halves,
+    sources: Sources,
+    reads: _Reads,
+    places: tuple[int, int],
+    step: int,
+    end: int,
+    sums: Registers,
+    tile: Tile,
 ) -> None:
-    """Multiply the step in `stage`, while another is copied to `free`, where the last one was."""
-    codes, factors = pairs.words(32), pairs.words(12)
+    """Multiply the stage at the first of `places`, while `step` is copied to the second, where the last one was."""
+    (stage, free), codes, factors = places, pairs.words(32), pairs.words(12)
     stages.wait_for_groups(tile.stages - 2)
     ptx.barrier()
-    if has_more:
-        fetch(sources, free, False, tile)
+    if step < end:
+        fetch(sources, step, free, False, tile)
     stages.commit_copies()
-    move_on(sources, tile)
     if tile.code != UNQUANTIZED:
         _load_factors(like, reads, stage, factors, tile)
     _multiply_part(like, reads, stage, 0, codes, factors, sums, tile)
@@ -191,34 +197,30 @@ def multiply_block(
     """Sum up to `max_steps` steps from `first_step` on, for the tile's outputs from `first_output` on."""
     end = i32(min(first_step + max_steps, ptx.divide(weight.num_columns + tile.columns - 1, tile.columns)))
     addresses, sums = pairs.addresses(18), ptx.registers(128)
-    sources = find_sources(tokens, weight, first_output, first_step, addresses, tile)
+    sources = find_sources(tokens, weight, first_output, addresses, tile)
     reads = _find_reads(tile)
     for i in range(128):
         sums[i] = f32(0)
 
-    start, num_left = ptx.shared_memory(), i32(end - first_step)  # The steps that are still to be fetched.
+    start, step = ptx.shared_memory(), i32(first_step)  # The next step to fetch, which runs on past the end.
     filled, last = start, i32(start + (tile.stages - 1) * tile.stage_bytes)
     while filled != last:
-        if num_left > 0:
-            fetch(sources, filled, num_left == end, tile)
+        if step < end:
+            fetch(sources, step, filled, step == 0, tile)
         stages.commit_copies()
-        move_on(sources, tile)
-        num_left, filled = i32(num_left - 1), i32(filled + tile.stage_bytes)
+        step, filled = i32(step + 1), i32(filled + tile.stage_bytes)
 
     stage = start
     while True:
-        _step(tokens.x, sources, reads, stage, filled, num_left > 0, sums, tile)
-        if num_left <= 2 - tile.stages:
+        _step(tokens.x, sources, reads, (stage, filled), step, end, sums, tile)
+        if step >= i32(end + tile.stages - 2):
             break
+        step = i32(step + 1)
         if tile.stages == 2:  # With both stages in one trip, their addresses are constants.
-            _step(tokens.x, sources, reads, filled, stage, num_left > 1, sums, tile)
-            if num_left <= 1:
+            _step(tokens.x, sources, reads, (filled, stage), step, end, sums, tile)
+            if step >= end:
                 break
-            num_left = i32(num_left - 2)
+            step = i32(step + 1)
         else:
-            num_left, filled, stage = (
-                i32(num_left - 1),
-                stage,
-                start if stage == last else i32(stage + tile.stage_bytes),
-            )
+            filled, stage = stage, start if stage == last else i32(stage + tile.stage_bytes)
     _store(tokens, weight, target, first_output, sums, tile)

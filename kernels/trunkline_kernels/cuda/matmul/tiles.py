@@ -43,6 +43,7 @@ class Tile(NamedTuple):
     output_warps: int  # The warps side by side along the outputs. Any others take further tokens.
     warp_tokens: int
     lane_outputs: int  # A lane has this many adjacent outputs, and a warp eight times as many.
+    whole_chunks: int  # For this many of them, the registers hold a whole chunk. The rest are loaded by halves.
     stages: int
     stage_bytes: int
     scales: int  # Where the scales [4 runs, outputs] start. Zero points follow, eight in each chunk.
@@ -60,6 +61,7 @@ def _tile(code: Code | None, size: Size) -> Tile:
     else:
         shape = (2, 2, 64, 8, 3) if code is None else (1, 16 // code.bits, 64, 8, 2)
     token_warps, output_warps, warp_tokens, lane_outputs, stages = shape
+    whole_chunks = {None: 8, Code.FP8: 0}.get(code, 2) if size is Size.LARGE else lane_outputs
     has_zeros = code in (Code.UINT8, Code.UINT4)
     columns = 64 if code is None else 4 * GROUP
 
@@ -80,6 +82,7 @@ def _tile(code: Code | None, size: Size) -> Tile:
         output_warps=output_warps,
         warp_tokens=warp_tokens,
         lane_outputs=lane_outputs,
+        whole_chunks=whole_chunks,
         stages=stages,
         stage_bytes=scales + (0 if code is None else 4 * outputs * (4 if has_zeros else 2)),
         scales=scales,

@@ -13,9 +13,7 @@ from trunkline_kernels.operations import Matrix
 from trunkline_kernels.quantized import FLOAT8, NVFP4_GROUP, Code, Coding
 
 SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 2048)  # The tokens in a step.
-FP8_INPUT_ERROR = (
-    0.15  # The error allowed when the inputs are quantized to FP8 too, as a share of a row's largest value.
-)
+FP8_INPUT_ERROR = 0.15  # Allowed when the inputs are quantized to FP8 too, as a share of a row's largest value.
 _CHECKED_ROWS = 12
 
 
