@@ -60,6 +60,26 @@ def test_a_graph_never_holds_flash(flash_lengths):
     assert flash_lengths == [512]
 
 
+def test_flash_does_not_hide_a_fault_in_our_kernel_which_still_takes_the_short_chunks():
+    choices = kernels_with((1, 1)).launcher.choices
+    choices.settle(PROBLEM, {"numba": Result(seconds=(2, 2)), "flash": Result(fault="it is wrong")})
+    assert choices.failed_operations() == {}
+    choices.settle(PROBLEM, {"numba": Result(fault="it is wrong"), "flash": Result(seconds=(1, 1))})
+    assert choices.failed_operations() == {"attend": "attend prefill 2/1x64 has no working kernel; numba: it is wrong"}
+
+
+@pytest.mark.parametrize(("flash_seconds", "expected"), [((1, 3), 1), ((3, 3), 0)])
+def test_flash_is_imported_at_start_up_if_it_wins(monkeypatch, flash_seconds, expected):
+    loads = []
+    monkeypatch.setattr(library_attention, "_causal_mask", lambda *_: loads.append(True))
+    kernels_with(flash_seconds).launcher.choices.freeze()
+    assert len(loads) == expected
+
+
+def test_a_long_contexts_mask_takes_no_memory():
+    assert library_attention._causal_mask(8192, 32768).untyped_storage().nbytes() == 0
+
+
 def test_the_trial_passes_both_candidates_and_no_wrong_output():
     launcher = make_kernels(StandInGpu()).launcher
     for candidate in PROBLEM.candidates(launcher):

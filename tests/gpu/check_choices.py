@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import pickle
+import re
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -179,6 +180,20 @@ def test_a_worker_serves_with_its_choices_and_shows_them(small_start, monkeypatc
     gpu.counts.clear()
     run(model.engine, sequence([5, 6], 1))
     assert gpu.counts["linear"] == 5  # A layer's four products, and the LM head.
+
+
+def test_an_operation_whose_kernels_all_fail_in_the_models_shape_runs_on_torch(small_start, monkeypatch):
+    def results(_driver, launcher, _folder):
+        problem = launcher.choices.problems[0]
+        faults = {each.name: Result(fault="it is wrong") for each in launcher.choices.allowed(problem)}
+        return {f"{problem.operation} {problem.shape}": faults}
+
+    monkeypatch.setattr(contests, "find_results", results)
+    model = small_start(gpu := StandInGpu())
+    assert re.fullmatch(r"linear: linear 16-bit \S+ has no working kernel; numba: it is wrong.*", model.kernel_fallback)
+    gpu.counts.clear()
+    run(model.engine, sequence([5, 6], 1))
+    assert (model.kernel_choices, gpu.counts["decode"]) == ((), 1)
 
 
 def test_invariant_mode_refuses_by_name_a_product_that_it_cannot_keep(small_start):

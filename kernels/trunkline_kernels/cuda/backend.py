@@ -63,9 +63,8 @@ class CudaKernels:
         """Stop using kernels, each for a reason. A name is an operation, or a candidate such as "linear/numba"."""
         for name, reason in faults.items():
             self.faults[name], self._launcher.is_lazy = reason, True
-            if "/" in name:
-                self._launcher.choices.disable(name)
-            else:
+            self._launcher.choices.disable(name)
+            if "/" not in name:
                 setattr(self, name, partial(self._fallback.run, reason, getattr(self._torch, name)))
 
     @property

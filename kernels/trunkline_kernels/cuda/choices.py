@@ -8,13 +8,12 @@ from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 ANY_SIZE = range(1 << 62)
-_Launcher = TypeVar(
-    "_Launcher", contravariant=True
-)  # Always Launcher, which holds the choices and so imports this file.
+# Always Launcher, which holds the choices and so imports this file.
+_Launcher = TypeVar("_Launcher", contravariant=True)
 
 
 class NoCandidateError(Exception):
-    """Every candidate that the mode allows has failed."""
+    """Every candidate that the mode allows has failed, or a required one has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +25,8 @@ class Candidate:
     is_invariant: bool = False  # A row's bits depend on neither the size nor the row's place in the batch.
     expected: range = ANY_SIZE  # Until they are timed, the first candidate that is expected to win at a size runs.
     can_capture: bool = True  # Otherwise it is timed outside a CUDA graph, and its caller must not capture it.
+    is_required: bool = False  # The operation runs it whatever the choice, so if it fails, none can be used.
+    load: Callable[[], object] | None = None  # If it wins at any size, this is called before any request waits for it.
     prepare: Callable[[Any], object] | None = None  # If it wins at any size, it is first given each layer's weights.
 
 
@@ -91,8 +92,9 @@ class Choices(Generic[_Launcher]):
 
     @property
     def problems(self) -> list[Problem[_Launcher]]:
-        """Those whose weights are gone are left out."""
-        return [problem for problem, entry in self._entries.items() if entry.weights is None or entry.weights]
+        """Those whose weights are gone, or whose whole operation is disabled, are left out."""
+        alive = (problem for problem, entry in self._entries.items() if entry.weights is None or entry.weights)
+        return [problem for problem in alive if problem.operation not in self.disabled]
 
     def pick(self, problem: Problem[_Launcher], size: int, weights: object = None) -> Candidate:
         entry = self._entry(problem)
@@ -116,7 +118,7 @@ class Choices(Generic[_Launcher]):
         return [each for each in candidates if full_name(problem, each) not in self.disabled]
 
     def disable(self, name: str) -> None:
-        """Rule out a candidate, by its full name, in every shape."""
+        """Rule out an operation, or a candidate by its full name, in every shape."""
         self._change()
         self.disabled.add(name)
 
@@ -124,14 +126,26 @@ class Choices(Generic[_Launcher]):
         self._change()
         self._entry(problem).results = results
 
+    def failed_operations(self) -> dict[str, str]:
+        """Those that have no working candidate in some shape, each with the reason."""
+        reasons = {}
+        for problem in self.problems:
+            try:
+                self._usable(problem)
+            except NoCandidateError as error:
+                reasons[problem.operation] = str(error)
+        return reasons
+
     def freeze(self) -> None:
         """CUDA graphs hold the choices that they were captured with, so none may change from now on."""
         self._is_frozen = True
         for problem in self.problems:
-            winners = {self._best(problem, size) for size in problem.sizes}
-            for prepare in (each.prepare for each in winners if each.prepare):
-                for weights in list((self._entries[problem].weights or {}).values()):
-                    prepare(weights)
+            for winner in {self._best(problem, size) for size in problem.sizes}:
+                if winner.load:
+                    winner.load()
+                if winner.prepare:
+                    for weights in list((self._entries[problem].weights or {}).values()):
+                        winner.prepare(weights)
 
     def describe(self, problem: Problem[_Launcher]) -> str:
         """For example "linear int4 4096x4096: numba up to 256, then cublas"."""
@@ -151,13 +165,17 @@ class Choices(Generic[_Launcher]):
         for entry in self._entries.values():
             entry.picks.clear()
 
-    def _best(self, problem: Problem[_Launcher], size: int) -> Candidate:
-        results = self._entry(problem).results
+    def _usable(self, problem: Problem[_Launcher]) -> list[Candidate]:
+        candidates, results = self._entry(problem).candidates, self._entry(problem).results
         usable = [each for each in self.allowed(problem) if not results.get(each.name, Result()).fault]
-        if not usable:
+        if not usable or any(each.is_required and each not in usable for each in candidates):
             kind = "batch-invariant kernel" if self._batch_invariant else "kernel"
             faults = "".join(f"; {name}: {result.fault}" for name, result in results.items() if result.fault)
             raise NoCandidateError(f"{problem.operation} {problem.shape} has no working {kind}{faults}")
+        return usable
+
+    def _best(self, problem: Problem[_Launcher], size: int) -> Candidate:
+        usable, results = self._usable(problem), self._entry(problem).results
         if timed := [each for each in usable if results.get(each.name, Result()).seconds]:
             place = min(bisect_left(problem.sizes, size), len(problem.sizes) - 1)
             return min(timed, key=lambda each: results[each.name].seconds[place])

@@ -24,9 +24,7 @@ class Launcher:
         self.gpu, self.dtype, self.architecture = gpu, dtype, gpu.card.architecture
         self.batch_invariant = batch_invariant
         self.choices = Choices[Launcher](self, batch_invariant)
-        self.is_lazy = (
-            False  # Then a kernel is loaded by its first launch, so a broken one that never runs is harmless.
-        )
+        self.is_lazy = False  # Then only a launch loads a kernel, so a broken one that never runs is harmless.
         self._compiler = Compiler(cache_dir)
         self._launches: dict[Variant, Launch] = {}
 

@@ -7,6 +7,7 @@ host, so it never happens in a CUDA graph. It has no sinks, and takes no 8-bit o
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, takewhile
 
 import torch
@@ -29,17 +30,23 @@ _MAX_COPIED_BYTES = 128 << 20
 _ROUNDINGS = 4  # The error allowed, in units of the type's epsilon times a row's largest value.
 
 
+def _causal_mask(num_queries: int, length: int) -> Tensor:
+    from torch.nn.attention.bias import causal_lower_right  # It imports torch's compiler, which takes seconds.
+
+    mask = causal_lower_right(0, 0)  # Given the sizes, it would allocate 8 unused bytes on the host for each score.
+    mask.seq_len_q, mask.seq_len_kv = num_queries, length
+    return mask
+
+
 def _attend_with_flash(
     qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor, chunk: slice, length: int
 ) -> None:
     """Attention for the tokens in `chunk`, which end a context of `length`."""
-    from torch.nn.attention.bias import causal_lower_right  # It imports torch's compiler, which takes seconds.
-
     pages = batch.page_table[:, : ceil_div(length, PAGE_SIZE)].index_select(0, batch.rows[chunk][:1])[0]
     keys, values = (part.index_select(0, pages).flatten(0, 1)[:length] for part in (cache.keys, cache.values))
     queries = torch.unflatten(qkv[chunk, : spec.query_size], 1, (spec.num_heads, spec.head_dim))
     queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-    mask = causal_lower_right(queries.shape[2], length)
+    mask = _causal_mask(queries.shape[2], length)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         heads = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
     out[chunk].view(-1, spec.num_heads, spec.head_dim).copy_(heads[0].transpose(0, 1))
@@ -69,8 +76,8 @@ class PrefillProblem:
             paged.attend(qkv, replace(spec), batch, cache, out)
 
         return [
-            Candidate(name="numba", run=as_a_later_layer, is_invariant=True),
-            Candidate(name="flash", run=_attend_with_flash, can_capture=False),
+            Candidate(name="numba", run=as_a_later_layer, is_invariant=True, is_required=True),
+            Candidate(name="flash", run=_attend_with_flash, can_capture=False, load=partial(_causal_mask, 0, 0)),
         ]
 
     def trial(self, launcher: Launcher, size: int) -> Trial:

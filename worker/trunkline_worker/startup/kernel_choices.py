@@ -21,7 +21,7 @@ def settle_choices(config: EngineConfig, driver: Driver, placement: Placement, g
     """Choose for each shape that the model's steps have used so far. Return whether any rank's choices changed.
 
     Ranks that compute the same values must get the same bits, so all take the first rank's times for a shape, and
-    none uses a kernel that failed on another.
+    none uses a kernel that failed on another. An operation that is left with no kernel runs on the torch reference.
     """
     if (kernels := _cuda_kernels(placement)) is None:
         return False
@@ -40,6 +40,8 @@ def settle_choices(config: EngineConfig, driver: Driver, placement: Placement, g
             choices.settle(problem, own := results.get(f"{problem.operation} {problem.shape}", {}))
             for name, fault in ((name, result.fault) for name, result in own.items() if result.fault):
                 logger.error("%s %s does not use %s: %s", problem.operation, problem.shape, name, fault)
+        if not config.batch_invariant:
+            kernels.disable(choices.failed_operations())
         after = _describe(kernels)
     except NoCandidateError as error:
         raise StartupError(f"--batch-invariant: {error}" if config.batch_invariant else str(error)) from error
