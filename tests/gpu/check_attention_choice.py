@@ -7,12 +7,12 @@ import torch
 
 from tests.gpu.check_operations import make_kernels
 from tests.support.stand_in.gpu import StandInGpu
-from trunkline_kernels.cases import MismatchError
-from trunkline_kernels.context_cases import ContextCase
-from trunkline_kernels.cuda import library_attention
+from trunkline_kernels.cases.common import MismatchError
+from trunkline_kernels.cases.contexts import ContextCase
+from trunkline_kernels.cuda.attention import library as library_attention
+from trunkline_kernels.cuda.attention.library import PrefillProblem
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.choices import Result
-from trunkline_kernels.cuda.library_attention import PrefillProblem
 
 CASE = ContextCase(heads=2, kv_heads=1, head_dim=64, contexts=((40, 1, 0), (21, 260, 0), (3, 20, 0), (0, 513, 0)))
 ONE_CHUNK = replace(CASE, contexts=((0, 256, 0),))

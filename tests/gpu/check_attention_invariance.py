@@ -10,12 +10,12 @@ import torch
 from tests.support import CACHE_DIR
 from tests.support.ptx.machine import Order
 from tests.support.stand_in.gpu import SMALL_CARD, StandInGpu
-from trunkline_kernels.attention_cases import PagedCase, all_options_case
-from trunkline_kernels.cases import MismatchError, Setup
-from trunkline_kernels.context_cases import ContextCase
+from trunkline_kernels.cases.attention import PagedCase, all_options_case
+from trunkline_kernels.cases.common import MismatchError, Setup
+from trunkline_kernels.cases.contexts import ContextCase
+from trunkline_kernels.cases.latent import LatentCase
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare
-from trunkline_kernels.latent_cases import LatentCase
 
 # Row 0 crosses a segment's end at 512: in chunks, then in decodes and in draft checks, beside row 1.
 _EDGES = (0, 301, 509, 510, 515, 516, 540), (0, 1, 2, 20, 21, 26, 40)

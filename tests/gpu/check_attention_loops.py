@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.gpu.resources import ARCHITECTURES, inspect
+from trunkline_kernels.cuda.attention.variants import attention_variants
 from trunkline_kernels.cuda.jit.compiler import Compiler
-from trunkline_kernels.cuda.variants import attention_variants
 
 
 def main_loop(kernel_cache, variant, architecture):

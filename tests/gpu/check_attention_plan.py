@@ -12,13 +12,13 @@ from tests.gpu.check_operations import H100, make_kernels
 from tests.support import CACHE_DIR
 from tests.support.ptx.machine import Order
 from tests.support.stand_in.gpu import SMALL_CARD, StandInGpu
-from trunkline_kernels.cases import Setup, make_batch
-from trunkline_kernels.context_cases import ContextCase, pad_batch
-from trunkline_kernels.cuda.attention_plan import BEGIN, DECODE_ROWS, END, NUM_ROWS, SEGMENT
-from trunkline_kernels.cuda.attention_planner import UNLIMITED, Planner
+from trunkline_kernels.cases.common import Setup, make_batch
+from trunkline_kernels.cases.contexts import ContextCase, pad_batch
+from trunkline_kernels.cuda.attention.plan import BEGIN, DECODE_ROWS, END, NUM_ROWS, SEGMENT
+from trunkline_kernels.cuda.attention.planner import UNLIMITED, Planner
+from trunkline_kernels.cuda.attention.variants import attention_variants
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.launcher import Launcher
-from trunkline_kernels.cuda.variants import attention_variants
 from trunkline_kernels.reference import TorchKernels
 
 LLAMA_8B = ContextCase(heads=32, kv_heads=8, head_dim=128)

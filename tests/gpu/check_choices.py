@@ -17,13 +17,13 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import run, sequence
 from tests.support.stand_in.gpu import StandInGpu, driver_of
 from tests.support.stand_in.serving import load_on
-from trunkline_kernels.cases import MismatchError
+from trunkline_kernels.cases.common import MismatchError
 from trunkline_kernels.cuda.choices import Candidate, NoCandidateError, Result, Trial
 from trunkline_kernels.cuda.choosing import timing
-from trunkline_kernels.cuda.expert_candidates import ExpertsProblem
 from trunkline_kernels.cuda.launcher import Launcher
 from trunkline_kernels.cuda.matmul.trials import MatrixShape
-from trunkline_kernels.cuda.products import LinearProblem
+from trunkline_kernels.cuda.products.calls import LinearProblem
+from trunkline_kernels.cuda.products.expert_candidates import ExpertsProblem
 from trunkline_kernels.quantized import Code
 from trunkline_worker.config import StartupError
 from trunkline_worker.parallel.group import _Reader

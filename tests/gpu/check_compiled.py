@@ -9,10 +9,11 @@ import torch
 
 from tests.gpu.resources import ARCHITECTURES, inspect, resident_warps, table_row
 from tests.support import ROOT
+from trunkline_kernels.cuda.attention.variants import attention_variants
 from trunkline_kernels.cuda.jit import compiler, primitives
 from trunkline_kernels.cuda.jit.compiler import Compiler, Variant
 from trunkline_kernels.cuda.jit.primitives import Floats, Ints
-from trunkline_kernels.cuda.variants import attention_variants, every_variant
+from trunkline_kernels.cuda.variants import every_variant
 
 ATTENTION = (r"LDGSTS.*\.128", r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4")
 VECTORS = (r"LDG.*\.128", r"STG.*\.128")

@@ -15,12 +15,12 @@ from tests.support.routing import TIED_GROUPS
 from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import StandInGpu
 from tests.support.stand_in.serving import load_on, logprobs_of
-from trunkline_kernels.cases import MismatchError, Setup
+from trunkline_kernels.cases.common import MismatchError, Setup
+from trunkline_kernels.cases.experts import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.cuda import checks
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare, expert_cases
 from trunkline_kernels.cuda.jit.compiler import Compiler
-from trunkline_kernels.expert_cases import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.operations import Activation, ExpertBuffers
 from trunkline_kernels.quantized import Code, quantize
 from trunkline_kernels.reference import TorchKernels, route

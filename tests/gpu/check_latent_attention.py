@@ -10,9 +10,9 @@ from tests.gpu.check_operations import kernels_in, make_kernels
 from tests.support import CACHE_DIR
 from tests.support.ptx.machine import Order
 from tests.support.stand_in.gpu import StandInGpu, driver_of
-from trunkline_kernels.attention_cases import Leftovers
+from trunkline_kernels.cases.attention import Leftovers
+from trunkline_kernels.cases.latent import LATENT_CASES, LatentCase
 from trunkline_kernels.cuda.checks import compare
-from trunkline_kernels.latent_cases import LATENT_CASES, LatentCase
 from trunkline_kernels.quantized import KV_LIMITS
 from trunkline_worker.startup import self_check
 

@@ -11,8 +11,8 @@ from tests.support import CACHE_DIR
 from tests.support.ptx.machine import Order
 from tests.support.ptx.program import PtxError
 from tests.support.stand_in.gpu import SMALL_CARD, StandInGpu
-from trunkline_kernels.attention_cases import PagedCase, all_options_case
-from trunkline_kernels.cases import (
+from trunkline_kernels.cases.attention import PagedCase, all_options_case
+from trunkline_kernels.cases.common import (
     QUANTIZED_CASES,
     ActivateCase,
     GateCase,

@@ -14,15 +14,15 @@ from tests.support.ptx import collectives
 from tests.support.ptx.machine import Order
 from tests.support.ptx.program import PtxError
 from tests.support.stand_in.gpu import SMALL_CARD, StandInGpu
-from trunkline_kernels.cases import QuantizedCase, Setup
+from trunkline_kernels.cases.common import QuantizedCase, Setup
+from trunkline_kernels.cases.experts import ExpertsCase
+from trunkline_kernels.cases.latent import HEAD_LINEAR_CASES
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.cuda.matmul import kernels as product_kernels
 from trunkline_kernels.cuda.matmul.tiles import Size
 from trunkline_kernels.cuda.matmul.variants import format_name, tile_of, tile_variant
-from trunkline_kernels.expert_cases import ExpertsCase
-from trunkline_kernels.latent_cases import HEAD_LINEAR_CASES
 from trunkline_kernels.operations import ExpertBuffers
 from trunkline_kernels.quantized import FLOAT8, Code, quantize_rows
 

@@ -11,11 +11,8 @@ from tests.support.ptx.machine import Order
 from tests.support.recurrent import assert_a_snapshot_resumes_in_another_row, assert_same_bits_in_any_passes, run_whole
 from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import StandInGpu
-from trunkline_kernels.cases import MismatchError, Setup
-from trunkline_kernels.cuda.backend import CudaKernels
-from trunkline_kernels.cuda.checks import compare
-from trunkline_kernels.operations import Spans
-from trunkline_kernels.recurrent_cases import (
+from trunkline_kernels.cases.common import MismatchError, Setup
+from trunkline_kernels.cases.recurrent import (
     DELTA_NET,
     MAMBA,
     RECURRENT_CASES,
@@ -23,6 +20,9 @@ from trunkline_kernels.recurrent_cases import (
     RecurrentReplayCase,
     make_recurrent_batch,
 )
+from trunkline_kernels.cuda.backend import CudaKernels
+from trunkline_kernels.cuda.checks import compare
+from trunkline_kernels.operations import Spans
 from trunkline_kernels.reference import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)

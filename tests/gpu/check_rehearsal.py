@@ -13,7 +13,7 @@ import torch
 
 from tests.support import CACHE_DIR, ROOT
 from tests.support.stand_in.gpu import StandInGpu, driver_of
-from trunkline_kernels.cases import QUANTIZED_CASES
+from trunkline_kernels.cases.common import QUANTIZED_CASES
 from trunkline_kernels.cuda.checks import expert_cases
 from trunkline_loadtest.gpu import primitives, report, serving
 from trunkline_loadtest.gpu.plan import Plan, Sizes, attempt, verdict

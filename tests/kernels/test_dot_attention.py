@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.kernels.test_dots import EXACT, FORMS, assert_close, relative_error
-from trunkline_kernels import cases
-from trunkline_kernels.attention_cases import ATTENTION_CASES, ROTARY_CASES, PagedCase
-from trunkline_kernels.cases import Setup
+from trunkline_kernels.cases import common as cases
+from trunkline_kernels.cases.attention import ATTENTION_CASES, ROTARY_CASES, PagedCase
+from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.operations import AttentionSpec

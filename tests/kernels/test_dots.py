@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from trunkline_kernels import cases
-from trunkline_kernels.cases import Setup
+from trunkline_kernels.cases import common as cases
+from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.cpu.jit.isa import NATIVE_DOTS

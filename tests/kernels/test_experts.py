@@ -10,10 +10,10 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHTopkRout
 
 from tests.kernels.test_dots import FORMS, relative_error
 from tests.support.routing import TIED_GROUPS
-from trunkline_kernels.cases import Setup
+from trunkline_kernels.cases.common import Setup
+from trunkline_kernels.cases.experts import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
-from trunkline_kernels.expert_cases import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.operations import Activation, ExpertBuffers, Routing
 from trunkline_kernels.quantized import Code
 from trunkline_kernels.reference import TorchKernels, route

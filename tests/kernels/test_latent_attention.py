@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.kernels.test_dots import EXACT, FORMS, relative_error
-from trunkline_kernels.attention_cases import Leftovers
-from trunkline_kernels.cases import Setup, make_batch
+from trunkline_kernels.cases.attention import Leftovers
+from trunkline_kernels.cases.common import Setup, make_batch
+from trunkline_kernels.cases.latent import HEAD_LINEAR_CASES, LATENT_CASES, LatentCase
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
-from trunkline_kernels.latent_cases import HEAD_LINEAR_CASES, LATENT_CASES, LatentCase
 from trunkline_kernels.quantized import FLOAT8
 
 # The relative error allowed. bfloat16 pages are multiplied in pairs, which rounds the queries and the weights too.

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from trunkline_kernels import cases
-from trunkline_kernels.attention_cases import ATTENTION_CASES
-from trunkline_kernels.cases import Setup
+from trunkline_kernels.cases import common as cases
+from trunkline_kernels.cases.attention import ATTENTION_CASES
+from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.quantized import FLOAT8, KV_LIMITS, Code, Quantized, quantize, stack
 from trunkline_kernels.reference import TorchKernels

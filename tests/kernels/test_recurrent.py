@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from tests.kernels.test_dots import relative_error
 from tests.support.recurrent import assert_a_snapshot_resumes_in_another_row, assert_same_bits_in_any_passes, run_whole
-from trunkline_kernels.cases import Setup
+from trunkline_kernels.cases.common import Setup
+from trunkline_kernels.cases.recurrent import DELTA_NET, MAMBA, RECURRENT_CASES, RecurrentCase
 from trunkline_kernels.cpu.backend import CpuKernels
-from trunkline_kernels.recurrent_cases import DELTA_NET, MAMBA, RECURRENT_CASES, RecurrentCase
 from trunkline_kernels.reference import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)

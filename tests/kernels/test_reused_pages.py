@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.kernels.test_dots import FORMS
-from trunkline_kernels.attention_cases import Leftovers, PagedCase
-from trunkline_kernels.cases import Setup
+from trunkline_kernels.cases.attention import Leftovers, PagedCase
+from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.quantized import FLOAT8

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from trunkline_kernels.recurrent_cases import make_recurrent_batch
+from trunkline_kernels.cases.recurrent import make_recurrent_batch
 
 
 def run_whole(setup, spec, cache, x, row):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trunkline_kernels.expert_cases import ExpertsCase
+from trunkline_kernels.cases.experts import ExpertsCase
 from trunkline_kernels.reference import route
 
 

@@ -9,16 +9,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cpu import linear, rowwise, sampling
+from trunkline_kernels.cpu import rowwise, sampling
 from trunkline_kernels.cpu.arguments import checked, ints, optional
-from trunkline_kernels.cpu.attention_calls import AttentionCalls, page_bytes
+from trunkline_kernels.cpu.attention.calls import AttentionCalls, page_bytes
 from trunkline_kernels.cpu.dot_check import Dots
-from trunkline_kernels.cpu.expert_calls import ExpertCalls
 from trunkline_kernels.cpu.jit.compiler import Compiler
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET, LANES
 from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, Program, ThreadPool
-from trunkline_kernels.cpu.matrices import Matrices
+from trunkline_kernels.cpu.products import linear
+from trunkline_kernels.cpu.products.expert_calls import ExpertCalls
+from trunkline_kernels.cpu.products.matrices import Matrices
 from trunkline_kernels.cpu.recurrent_calls import RecurrentCalls
 from trunkline_kernels.operations import (
     Activation,

@@ -184,7 +184,7 @@ def store_kv(
     spec: Longs,
     limit_bits: int,
 ) -> None:
-    """qkv: [tokens, input heads, head_dim]. scratch: [LANES]. attention.py has the pages' layout."""
+    """qkv: [tokens, input heads, head_dim]. scratch: [LANES]. attention/paged.py has the pages' layout."""
     num_heads, num_kv_heads = spec[word.NUM_HEADS], spec[word.NUM_KV_HEADS]
     head_dim, padded_dim, rotary_dim = spec[word.HEAD_DIM], spec[word.PADDED_DIM], spec[word.ROTARY_DIM]
     position = positions[task]

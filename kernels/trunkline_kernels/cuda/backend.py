@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cuda import sampling, support, variants
+from trunkline_kernels.cuda.attention.library import ChosenAttention
 from trunkline_kernels.cuda.jit.primitives import VECTOR
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
-from trunkline_kernels.cuda.library_attention import ChosenAttention
-from trunkline_kernels.cuda.products import Products
-from trunkline_kernels.cuda.recurrent_calls import RecurrentCalls, recurrent_refusal
+from trunkline_kernels.cuda.products.calls import Products
+from trunkline_kernels.cuda.recurrent.calls import RecurrentCalls, recurrent_refusal
 from trunkline_kernels.cuda.step.calls import CudaStepKernels
 from trunkline_kernels.driver import Gpu
 from trunkline_kernels.fallback import Fallback

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trunkline_kernels import cases
-from trunkline_kernels.attention_cases import ATTENTION_CASES, ROTARY_CASES, PagedCase, all_options_case
-from trunkline_kernels.cases import Case, MismatchError, QuantizedCase, SampleCase, Setup
-from trunkline_kernels.context_cases import ContextCase
+from trunkline_kernels.cases import common as cases
+from trunkline_kernels.cases.attention import ATTENTION_CASES, ROTARY_CASES, PagedCase, all_options_case
+from trunkline_kernels.cases.common import Case, MismatchError, QuantizedCase, SampleCase, Setup
+from trunkline_kernels.cases.contexts import ContextCase
+from trunkline_kernels.cases.experts import EXPERT_CASES, ExpertsCase
+from trunkline_kernels.cases.latent import HEAD_LINEAR_CASES, LatentCase
+from trunkline_kernels.cases.recurrent import RecurrentCase, cases_for_shape
 from trunkline_kernels.cuda.matmul.trials import FP8_INPUT_ERROR
-from trunkline_kernels.cuda.products import FEW_ROWS
-from trunkline_kernels.cuda.recurrent_calls import recurrent_refusal
+from trunkline_kernels.cuda.products.calls import FEW_ROWS
+from trunkline_kernels.cuda.recurrent.calls import recurrent_refusal
 from trunkline_kernels.cuda.step.checks import StepCase
 from trunkline_kernels.cuda.support import attention_refusal, store_kv_refusal, width_refusal
-from trunkline_kernels.expert_cases import EXPERT_CASES, ExpertsCase
-from trunkline_kernels.latent_cases import HEAD_LINEAR_CASES, LatentCase
 from trunkline_kernels.operations import Activation, AttentionSpec, Kernels, Norm
 from trunkline_kernels.quantized import Code
 from trunkline_kernels.recurrent import RecurrentShape
-from trunkline_kernels.recurrent_cases import RecurrentCase, cases_for_shape
 from trunkline_kernels.reference import TorchKernels
 
 _ROUNDINGS = 4  # The error allowed, in units of the type's epsilon times a row's largest value.

@@ -2,10 +2,10 @@
 
 import torch
 
+from trunkline_kernels.cuda.attention.variants import HEAD_DIMS, LATENT_ROPE_DIMS
 from trunkline_kernels.cuda.jit.compiler import HALVES
 from trunkline_kernels.cuda.jit.primitives import VECTOR
 from trunkline_kernels.cuda.sampling import MAX_VOCAB_SIZE
-from trunkline_kernels.cuda.variants import HEAD_DIMS, LATENT_ROPE_DIMS
 from trunkline_kernels.quantized import KV_LIMITS
 
 

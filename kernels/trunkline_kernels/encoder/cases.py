@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cases import Case, MismatchError, NormCase, Setup
+from trunkline_kernels.cases.common import Case, MismatchError, NormCase, Setup
 from trunkline_kernels.encoder.operations import UNLIMITED_REACH, BidirectionalSpec, EncoderKernels, TextBounds
 from trunkline_kernels.encoder.reference import TorchEncoderKernels
 

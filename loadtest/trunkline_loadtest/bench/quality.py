@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cases import Setup, make_batch
+from trunkline_kernels.cases.common import Setup, make_batch
 from trunkline_kernels.driver import DRIVER
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.tables import align

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from trunkline_kernels.cases import Setup, make_batch
+from trunkline_kernels.cases.common import Setup, make_batch
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.operations import PAGE_SIZE, ForwardBatch, KVLayer
 from trunkline_kernels.reference import TorchKernels

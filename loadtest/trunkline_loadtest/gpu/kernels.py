@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from trunkline_kernels.cases import Case
+from trunkline_kernels.cases.common import Case
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare, context_cases, latent_cases, model_cases
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, verdict

@@ -5,8 +5,8 @@ from functools import cache, partial
 
 import torch
 
-from trunkline_kernels.attention_cases import PagedCase
-from trunkline_kernels.cases import QUANTIZED_CASES
+from trunkline_kernels.cases.attention import PagedCase
+from trunkline_kernels.cases.common import QUANTIZED_CASES
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.operations import Matrix
 from trunkline_kernels.quantized import KV_LIMITS, Code, quantize

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support import engines
 from tests.support.checkpoints import make_checkpoint
 from tests.support.families import VARIANTS
-from trunkline_kernels.cases import Setup, make_batch
+from trunkline_kernels.cases.common import Setup, make_batch
 from trunkline_worker.models.decoder import Workspace
 from trunkline_worker.models.families import registry
 

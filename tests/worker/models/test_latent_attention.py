@@ -14,7 +14,7 @@ from tests.support.engines import load, random_tokens, run, sequence
 from tests.support.families import TOLERANCE, VARIANTS, error_against
 from tests.support.latent_families import DEEPSEEK_V3, LATENT
 from tests.worker.models.test_published import add_tensors, copies, edit_text_config, matches
-from trunkline_kernels.cases import Setup, make_batch
+from trunkline_kernels.cases.common import Setup, make_batch
 from trunkline_kernels.quantized import FLOAT8
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker.config import StartupError

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import SMOLLM
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import load
-from trunkline_kernels.cases import Setup, make_batch
+from trunkline_kernels.cases.common import Setup, make_batch
 from trunkline_kernels.cpu import dot_check
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.cpu.jit.isa import NATIVE_DOTS

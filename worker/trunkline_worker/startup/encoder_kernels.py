@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from trunkline_kernels.cases import QUANTIZED_CASES, MismatchError
+from trunkline_kernels.cases.common import QUANTIZED_CASES, MismatchError
 from trunkline_kernels.driver import Driver, DriverError, Gpu
 from trunkline_kernels.encoder import cases
 from trunkline_kernels.encoder.operations import EncoderKernels

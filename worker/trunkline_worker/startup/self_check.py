@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from trunkline_kernels.cases import QUANTIZED_CASES, Case
+from trunkline_kernels.cases.common import QUANTIZED_CASES, Case
 from trunkline_kernels.cuda import checks
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.choosing.blame import EVERYTHING, Investigation

@@ -24,7 +24,7 @@ from trunkline_kernels.cpu.jit.primitives import (
 from trunkline_kernels.cpu.jit.transposes import transpose_square
 from trunkline_kernels.cpu.jit.types import Floats, Ints
 from trunkline_kernels.cpu.jit.vectors import exp, load_up_to, maximum, store_up_to
-from trunkline_kernels.cpu.linear import PANEL, TILE_ROWS
+from trunkline_kernels.cpu.products.linear import PANEL, TILE_ROWS
 from trunkline_kernels.cpu.rowwise import rotate
 
 BLOCK_TOKENS = 256

@@ -5,7 +5,7 @@ from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import call_kernel, fma, load, splat
 from trunkline_kernels.cpu.jit.types import Floats, Longs, Vector
 from trunkline_kernels.cpu.jit.vectors import exp, load_up_to, maximum, store_up_to
-from trunkline_kernels.cpu.linear import PANEL
+from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.encoder.operations import TAIL_SERIES, TAIL_SLOPE
 
 

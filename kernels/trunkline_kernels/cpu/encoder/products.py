@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trunkline_kernels.cpu.encoder.gelu import gelu
-from trunkline_kernels.cpu.fixed_point import NORM
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums, round_to_pairs
 from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
@@ -31,7 +30,8 @@ from trunkline_kernels.cpu.jit.primitives import (
 )
 from trunkline_kernels.cpu.jit.types import Floats, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import euclidean_norm, load_two, store_up_to
-from trunkline_kernels.cpu.linear import PANEL
+from trunkline_kernels.cpu.products.fixed_point import NORM
+from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.operations import Matrix
 
 TILE_ROWS = 12 if NUM_REGISTERS == 32 else 6

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 
-from trunkline_kernels.cases import Case, MismatchError
+from trunkline_kernels.cases.common import Case, MismatchError
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.choices import NoCandidateError

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from trunkline_kernels.cases import MismatchError
+from trunkline_kernels.cases.common import MismatchError
 from trunkline_kernels.cuda.choices import Candidate, Problem, Result
 from trunkline_kernels.cuda.launcher import Launcher
 

@@ -15,9 +15,9 @@ from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.floats import fma, store_floats
 from trunkline_kernels.cuda.jit.primitives import WARP, Floats, Halves, Registers, Shorts, advance, f32, i32
 from trunkline_kernels.cuda.matmul.fetch import Sources, Tokens, fetch, find_sources, row_of
+from trunkline_kernels.cuda.matmul.quantized_linear import UNQUANTIZED, Weight
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Tile
 from trunkline_kernels.cuda.matmul.widen import FACTORS, copy_pair, make_factors, widen
-from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight
 
 
 class Target(NamedTuple):

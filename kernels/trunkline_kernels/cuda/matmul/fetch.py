@@ -9,8 +9,8 @@ from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit import stages
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.primitives import VECTOR, Halves, Ints, Registers, advance, i32
+from trunkline_kernels.cuda.matmul.quantized_linear import UNQUANTIZED, Weight, padded_outputs
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, ROW, Operand, Tile
-from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED, Weight, padded_outputs
 
 _AHEAD = 128  # A chunk-major address is this many outputs ahead, because a copy's offset has 12 bits and a sign.
 
@@ -77,9 +77,9 @@ def _keep(address: int) -> int:
     scratch = ptx.shared_memory() + 8 * ptx.thread_index()
     stages.store_address(scratch, address)
     ptx.barrier()
-    address = stages.load_address(scratch)
+    kept: int = stages.load_address(scratch)
     ptx.barrier()
-    return address
+    return kept
 
 
 @helper

@@ -2,7 +2,6 @@
 
 import math
 
-from trunkline_kernels.cuda.experts import TILE_INTS, expert_bias, expert_weight
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.dequantize import quantize_word
 from trunkline_kernels.cuda.jit.primitives import (
@@ -20,9 +19,10 @@ from trunkline_kernels.cuda.jit.primitives import (
 )
 from trunkline_kernels.cuda.jit.reductions import block_max
 from trunkline_kernels.cuda.matmul.block import Target, multiply_block
+from trunkline_kernels.cuda.matmul.experts import TILE_INTS, expert_bias, expert_weight
 from trunkline_kernels.cuda.matmul.fetch import Tokens
+from trunkline_kernels.cuda.matmul.quantized_linear import Weight
 from trunkline_kernels.cuda.matmul.tiles import TILES
-from trunkline_kernels.cuda.quantized_linear import Weight
 from trunkline_kernels.quantized import FLOAT8, KV_LIMITS
 
 QUANTIZING_THREADS = 512  # A narrower block must have a thread for each vector.

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from trunkline_kernels.cuda.jit.primitives import WARP
-from trunkline_kernels.cuda.quantized_linear import UNQUANTIZED
+from trunkline_kernels.cuda.matmul.quantized_linear import UNQUANTIZED
 from trunkline_kernels.quantized import GROUP, Code
 
 CHUNK = 16  # Bytes.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cases import MismatchError
+from trunkline_kernels.cases.common import MismatchError
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.matmul.layout import count_columns, lay_out
 from trunkline_kernels.cuda.matmul.variants import format_name

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cases import MismatchError, Setup
+from trunkline_kernels.cases.common import MismatchError, Setup
 from trunkline_kernels.operations import INVALID_TOKEN, ForwardBatch, Scores
 from trunkline_kernels.step import Ban, LogitRows, RowTables, Rules, StepKernels, pack_masks
 

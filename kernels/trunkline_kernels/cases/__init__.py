@@ -1,0 +1,1 @@
+"""The cases on which every back end is compared with the reference."""

@@ -1,0 +1,1 @@
+"""Gated DeltaNet and Mamba-2 layers on a GPU."""
