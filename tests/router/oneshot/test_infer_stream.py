@@ -104,7 +104,10 @@ async def test_an_instruction_that_many_texts_repeat_is_not_tokenized_on_the_eve
     await oneshots.serve(cluster, [model])
     instruction = {"string_param": "blue" + " " * 500}
     alone = await embed(cluster, b"mug", instruction=instruction)
-    assert (await embed(cluster, *[b"mug"] * 16, instruction=instruction), len(inline)) == (alone, 1)
+    inline.clear()
+    assert (await embed(cluster, *[b"mug"] * 16, instruction=instruction), inline) == (alone, [])
+    await embed(cluster, b"mug")
+    assert len(inline) == 1
 
 
 async def test_an_unexpected_exception_leaves_the_stream_open(cluster, model, monkeypatch):
