@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from trunkline_worker.core.cache.kv_cache import KVCache, PageTable
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.core.speculation import Draft, DraftRequest, StepTimes
+from trunkline_worker.core.speculation import UNSEEN_DRAFT, Draft, DraftRequest, StepTimes
 from trunkline_worker.core.step import Chunk, NewSequence, Runner, StepPlan
 
 _NGRAM_SIZES = (12, 5, 3, 2, 1)
@@ -213,3 +213,31 @@ class ModelDrafter:
     def _within_vocabulary(self, tokens: list[int]) -> tuple[int, ...]:
         """Replace the ids that only the target model has with 0."""
         return tuple(token if token < self._vocab_size else 0 for token in tokens)
+
+
+class DeviceDrafter(ModelDrafter):
+    """Plans a draft model's work, for the target's GPU runner to queue. The model must have no recurrent state.
+
+    A grammar's masks depend on the draft tokens, so a sequence that has one is drafted for by the base class.
+    """
+
+    def draft(self, requests: list[DraftRequest]) -> list[Draft | None]:
+        seen = iter(super().draft([each for each in requests if each[0].grammar is not None]))
+        return [self._promise(*each) if each[0].grammar is None else next(seen) for each in requests]
+
+    def plan(self, sequence: Sequence, chunk: Chunk, num_drafts: int, num_planned_tokens: int) -> Chunk | None:
+        budget, num_known = self._max_num_batched_tokens - num_planned_tokens, len(sequence.token_ids)
+        length = chunk.start + num_drafts  # The last draft token does not go through the draft model.
+        if budget < 2 or (state := self._allocate(sequence, length - num_known, [])) is None:
+            return None
+        self.cache.cache_pages(state.table, min(state.num_accepted, num_known) - 1)
+        # Whichever of the drafts in flight are accepted, the draft model lacks at most the last two positions.
+        start = chunk.start - 1 if chunk.max_rejected else state.num_accepted
+        end = min(chunk.end, start + budget)
+        samples = end == chunk.end
+        state.num_accepted = end - chunk.max_rejected
+        state.drafts = [UNSEEN_DRAFT.token] * (length - state.num_accepted) if samples else []
+        return Chunk(row=state.row, start=start, end=end, pages=state.table.take_update()[0], samples=samples)
+
+    def _promise(self, sequence: Sequence, drafts: list[int]) -> Draft | None:
+        return UNSEEN_DRAFT if len(sequence.token_ids) + len(drafts) < self._max_model_len else None

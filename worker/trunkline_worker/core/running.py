@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trunkline_worker.core.cache.kv_cache import KVCache, PageTable
 from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
-from trunkline_worker.core.speculation import Speculator
+from trunkline_worker.core.speculation import DraftPlanner, Speculator
 from trunkline_worker.core.step import Chunk, ChunkResult, NewSequence, StepPlan
 from trunkline_worker.core.totals import Totals
 
@@ -113,6 +113,7 @@ class PlanBuilder:
         self._waiting = waiting
         self._full_budget = token_budget
         self._new_sequences: list[NewSequence] = []
+        self._draft_chunks: list[tuple[int, Chunk]] = []
         self._has_grammar = False
         self._is_pipeline = is_pipeline
 
@@ -216,19 +217,32 @@ class PlanBuilder:
             if not (drafts := proposed.get(running.sequence.id)):
                 continue
             drafts = drafts[: min(running.table.max_end, running.sequence.max_length - 1) - chunk.end]
-            if drafts and self._cache.grow(running.table, chunk.end + len(drafts)):
-                pages, window = running.table.take_update()
-                extended = chunk._replace(
-                    end=chunk.end + len(drafts),
-                    pages=pages or chunk.pages,
-                    window=window or chunk.window,
-                    tail_token_ids=(*chunk.tail_token_ids, *drafts) if on_host else (),
-                    num_drafts=len(drafts),
-                )
-                self.chunks[index] = running, extended
-                self._has_grammar |= running.sequence.needs_mask(extended.end)
-                if not on_host:  # Only their number is used: the runner has later tokens to look up drafts from.
-                    running.assume_accepted(len(drafts))
+            if not drafts or not self._cache.grow(running.table, chunk.end + len(drafts)):
+                continue
+            if speculator.planner and not on_host and not self._add_draft_chunk(speculator.planner, index, len(drafts)):
+                continue
+            pages, window = running.table.take_update()
+            extended = chunk._replace(
+                end=chunk.end + len(drafts),
+                pages=pages or chunk.pages,
+                window=window or chunk.window,
+                tail_token_ids=(*chunk.tail_token_ids, *drafts) if on_host else (),
+                num_drafts=len(drafts),
+            )
+            self.chunks[index] = running, extended
+            self._has_grammar |= running.sequence.needs_mask(extended.end)
+            if not on_host:  # Only their number is used: the runner has later tokens to draft from.
+                running.assume_accepted(len(drafts))
 
     def build(self) -> StepPlan:
-        return StepPlan(tuple(self._new_sequences), tuple([chunk for _, chunk in self.chunks]), self._has_grammar)
+        chunks = tuple([chunk for _, chunk in self.chunks])
+        return StepPlan(tuple(self._new_sequences), chunks, self._has_grammar, tuple(self._draft_chunks))
+
+    def _add_draft_chunk(self, planner: DraftPlanner, index: int, num_drafts: int) -> bool:
+        """Have the draft model catch up with a chunk. False if it has no room, or needs more steps for that."""
+        running, chunk = self.chunks[index]
+        num_planned_tokens = sum(each.end - each.start for _, each in self._draft_chunks)
+        if (planned := planner.plan(running.sequence, chunk, num_drafts, num_planned_tokens)) is None:
+            return False
+        self._draft_chunks.append((index, planned))
+        return planned.samples

@@ -129,9 +129,12 @@ class Scheduler:
     def update(self, result: StepResult) -> list[SequenceOutput]:
         """Apply the result of the oldest plan in flight, and release the sequences that it finished."""
         outputs, current = [], set(self.running.values())
+        learner = self.speculator if self.speculator and self.speculator.planner else None
         for (running, chunk), chunk_result in zip(self._in_flight.popleft(), result.chunks, strict=True):
             if running in current and (output := running.update(chunk, chunk_result, self.cache, self.totals)):
                 outputs.append(output)
+                if learner and chunk.num_drafts and not chunk.tail_token_ids:
+                    learner.observe_verdicts(running.sequence, chunk.num_drafts, len(chunk_result.token_ids) - 1)
                 if output.finish is not None:
                     self._release(running)
         return outputs

@@ -7,7 +7,7 @@ equals the sampled token. So nothing here affects the output, only how many step
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.step import Chunk, NewSequence, Runner, Sampling, StepPlan
@@ -32,6 +32,9 @@ class Draft(NamedTuple):
     confidence: int  # A level defined by the drafter. The acceptance rate is tracked separately for each level.
 
 
+UNSEEN_DRAFT = Draft(token=-1, confidence=_OVERALL)  # The runner will draft it, and the host learns only its verdict.
+
+
 class Drafter(Protocol):
     """A cheap source of draft tokens."""
 
@@ -47,6 +50,14 @@ class Drafter(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """Drop the state of a sequence that has stopped running."""
+
+
+@runtime_checkable
+class DraftPlanner(Protocol):
+    """A drafter whose model is run by the target's runner."""
+
+    def plan(self, sequence: Sequence, chunk: Chunk, num_drafts: int, num_planned_tokens: int) -> Chunk | None:
+        """Plan the draft model's catch-up with a decode chunk. There are drafts only if the result samples."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,7 @@ class _Acceptance:
     rates: list[float]  # One for each confidence level, then the overall rate.
     position: int = 0  # Where `pending` starts in the sequence.
     pending: list[Draft] = field(default_factory=list)  # Includes a draft that was not verified: it teaches as much.
+    verdicts: list[bool] = field(default_factory=list)  # Whether each unseen draft was accepted.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -148,10 +160,11 @@ class Speculator:
         """`context_weight` is the FLOPs of attending to one position, as a fraction of the other FLOPs of a token.
 
         `runner_overlaps` says that the runner normally overlaps steps with scheduling, which drafting prevents.
-        `runner_looks_up` says that it finds n-gram drafts by itself, and so keeps that overlap. The drafter then works
-        on tokens that are a step old, and decides only how many drafts a sequence gets.
+        `runner_looks_up` says that it makes the drafts by itself, and so keeps that overlap. The drafter then works on
+        tokens that are a step old, and decides only how many drafts a sequence gets.
         """
         self.drafter = drafter
+        self.planner = drafter if isinstance(drafter, DraftPlanner) else None
         self.runner_looks_up = runner_looks_up
         self._step_times = step_times
         self._context_weight = context_weight
@@ -218,6 +231,11 @@ class Speculator:
             excess_seconds = seconds - self._step_times(num_tokens) - had_drafts * self._drafting_seconds
             self._overhead.observe(excess_seconds, had_drafts)
 
+    def observe_verdicts(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
+        """Learn from unseen drafts, up to the first that was rejected."""
+        if acceptance := self._acceptance.get(sequence.id):
+            acceptance.verdicts += ([True] * num_accepted + [False])[:num_drafts]
+
     def forget(self, sequence: Sequence) -> None:
         self._acceptance.pop(sequence.id, None)
         self.drafter.forget(sequence)
@@ -229,7 +247,8 @@ class Speculator:
         candidates = []
         for proposal, draft in zip(proposals, self.drafter.draft(requests), strict=True):
             if draft is not None:
-                proposal.acceptance.pending.append(draft)
+                if draft is not UNSEEN_DRAFT:
+                    proposal.acceptance.pending.append(draft)
                 probability = proposal.probability * proposal.acceptance.rates[draft.confidence]
                 candidates.append((probability, proposal, draft.token))
         return sorted(candidates, key=lambda candidate: -candidate[0])
@@ -251,8 +270,11 @@ class Speculator:
                     rates[index] += smoothing * ((draft.token == token) - rates[index])
             if draft.token != token:
                 break
-        if not acceptance.pending:
+        for is_accepted in acceptance.verdicts:
+            for rates, smoothing in averages:
+                rates[_OVERALL] += smoothing * (is_accepted - rates[_OVERALL])
+        if not acceptance.pending and not acceptance.verdicts:
             for rates, _ in averages:
                 rates[_OVERALL] += _RECOVERY_RATE * max(0, _PRIOR_ACCEPTANCE - rates[_OVERALL])
         acceptance.position = len(sequence.token_ids)
-        acceptance.pending = []
+        acceptance.pending, acceptance.verdicts = [], []

@@ -86,7 +86,7 @@ class Chunk(NamedTuple):
     samples: bool  # Whether to sample the token at position `end`.
     num_scored: int = 0  # How many prompt tokens need logprobs, beginning at position `start + 1`.
     tail_token_ids: tuple[int, ...] = ()  # The tokens just before `end` that the runner may not have yet.
-    # How many positions, counted from the end, are draft tokens to verify. With no tail, the runner looks them up.
+    # How many positions, counted from the end, are draft tokens to verify. With no tail, the runner drafts them.
     num_drafts: int = 0
     window: WindowTable | None = None  # It comes with `pages`.
     state: StatePlan | None = None  # None stands for a state that goes from `start` to `end`.
@@ -110,6 +110,9 @@ class StepPlan:
     new_sequences: tuple[NewSequence, ...]
     chunks: tuple[Chunk, ...]
     has_grammar: bool = False  # If set, the runner does not sample until `sample_tokens` gives it the masks.
+    # For a runner that runs the draft model itself: the index of a chunk, and the draft model's chunk that catches up
+    # with it. That one ends with the chunk's first position if it samples, and then moves back with it.
+    draft_chunks: tuple[tuple[int, Chunk], ...] = ()
 
 
 def without_sampling(plan: StepPlan) -> StepPlan:
@@ -138,7 +141,7 @@ def verify_drafts(
 
     The first token is always kept. Each later one was sampled on the assumption that the draft tokens before it were
     right, so it is kept only if they match what was sampled. A negative token id means that the logits were invalid.
-    A runner that looked the drafts up has compared them too, and made the tokens after a mismatch negative.
+    A runner that made the drafts has compared them too, and made the tokens after a mismatch negative.
     """
     drafts = chunk.tail_token_ids[len(chunk.tail_token_ids) - chunk.num_drafts :] or token_ids
     count = min(1, len(token_ids))

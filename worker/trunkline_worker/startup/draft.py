@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.core.drafters import ModelDrafter, NgramDrafter
+from trunkline_worker.core.drafters import DeviceDrafter, ModelDrafter, NgramDrafter
 from trunkline_worker.core.speculation import Drafter, Speculator, StepTimes, time_steps
 from trunkline_worker.model_flags import HubOptions, ModelFlags
 from trunkline_worker.models.weights.precision import CODES
 from trunkline_worker.models.weights.quantized_config import parse_scheme
 from trunkline_worker.models.weights.source import ModelSource
+from trunkline_worker.runtime.gpu.runner import GpuRunner
 from trunkline_worker.startup.loaded import LoadedModel
 
 NGRAM = "ngram"
@@ -54,7 +55,8 @@ def make_speculator(target: LoadedModel, draft: LoadedModel | None, *, can_look_
     drafter: Drafter = NgramDrafter()
     if draft is not None:
         scheduler, vocab = draft.engine.scheduler, min(draft.vocab_size, target.vocab_size)
-        drafter = ModelDrafter(
+        can_look_up = can_look_up and _attach(draft, target)
+        drafter = (DeviceDrafter if can_look_up else ModelDrafter)(
             runner=draft.engine.runner,
             cache=scheduler.cache,
             step_times=_times(draft),
@@ -71,8 +73,19 @@ def make_speculator(target: LoadedModel, draft: LoadedModel | None, *, can_look_
         _times(target),
         context_weight=context_weight,
         runner_overlaps=overlaps,
-        runner_looks_up=can_look_up and draft is None,
+        runner_looks_up=can_look_up,
     )
+
+
+def _attach(draft: LoadedModel, target: LoadedModel) -> bool:
+    """Have the target's runner run the draft model, if that can do without knowing its positions on the host."""
+    own, other = target.engine.runner, draft.engine.runner
+    if not (isinstance(own, GpuRunner) and isinstance(other, GpuRunner)):
+        return False
+    if draft.engine.scheduler.cache.shape.is_hybrid or not (draft.decoder and draft.decoder.kernels.can_capture):
+        return False
+    own.draft_with(other)
+    return True
 
 
 def _times(model: LoadedModel) -> StepTimes:

@@ -59,7 +59,7 @@ class LoadedRank:
     peaks: Peaks
     kernel_fallback: str
     kernel_choices: tuple[str, ...]
-    looks_up_drafts: bool  # The runner can find n-gram drafts by itself.
+    looks_up_drafts: bool  # The runner can make drafts by itself, and move chunks back after rejected ones.
 
 
 def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:

@@ -27,6 +27,7 @@ from trunkline_worker.core.step import (
     verify_drafts,
 )
 from trunkline_worker.models.decoder import Decoder, Workspace
+from trunkline_worker.runtime.gpu.drafting import Complete, DraftLoop
 from trunkline_worker.runtime.gpu.inputs import Columns, GpuInputs
 from trunkline_worker.runtime.gpu.sampler import BatchedSampler
 from trunkline_worker.runtime.gpu.staging import Staging
@@ -94,6 +95,7 @@ class GpuRunner:
             vocab_size = model.config.vocab_size
             self._sampler = BatchedSampler(model.kernels, step_kernels, self._staging, token_table, vocab_size)
         self._score_kernel = step_kernels.score if step_kernels and is_invariant else model.kernels.score
+        self._draft_loop: DraftLoop | None = None
         self._graphs: dict[int, Callable[[], None]] = {}
         self._buckets: list[int] = []
         self._rows: dict[int, NewSequence] = {}
@@ -111,6 +113,19 @@ class GpuRunner:
             self._gpu.mark()()
         self._buckets = sorted(self._graphs)
 
+    def draft_with(self, draft: "GpuRunner") -> None:
+        """Run the plans' `draft_chunks` on another model's runner, which must be on the same GPU."""
+        assert self._sampler is not None
+        self._draft_loop = DraftLoop(
+            run_draft_model=draft._queue_logits,
+            draft_staging=draft._staging,
+            draft_vocab_size=draft._model.config.vocab_size,
+            sampler=self._sampler,
+            staging=self._staging,
+            token_table=self._inputs.token_table,
+            vocab_size=self._model.config.vocab_size,
+        )
+
     def launch(self, plan: StepPlan) -> None:
         if len(self._launched) == self.depth:
             raise RuntimeError("every staging buffer is in use; wait for a step first")
@@ -120,7 +135,7 @@ class GpuRunner:
             self._num_top[sequence.row] = -1 if sequence.sampling.logprobs is None else sequence.sampling.logprobs
         self._inputs.update_rows(plan)
         self._copy_snapshots(plan, saves=False)
-        self._newest = self._run_forward(plan)
+        self._newest = self._run_forward(plan, partial(self._complete_batch, plan))
         self._copy_snapshots(plan, saves=True)
         if not plan.has_grammar:
             self.sample_tokens({})
@@ -167,18 +182,28 @@ class GpuRunner:
         ends = dict(zip(self._newest.columns.rows.tolist(), self._newest.ends.tolist(), strict=True))
         return self._space.hidden[[ends[row] - 1 for row in rows]]
 
-    def _run_forward(self, plan: StepPlan) -> _Step:
+    def _run_forward(self, plan: StepPlan, complete: Complete) -> _Step:
         columns = Columns.of(plan.chunks)
         index = bisect_left(self._buckets, int(columns.sizes.sum()))
         bucket = self._buckets[index] if index < len(self._buckets) else None
         batch, ends = self._inputs.load(columns, self._inputs.order(columns, by_prefix=bool(self._graphs)), bucket)
+        complete(columns, batch, ends)
+        forward = partial(self._forward, batch) if bucket is None else self._graphs[bucket]
+        self._model.run_stage(forward, self._space, len(batch.token_ids))
+        return _Step(plan=plan, columns=columns, batch=batch, ends=ends)
+
+    def _complete_batch(self, plan: StepPlan, columns: Columns, batch: ForwardBatch, ends: Integers) -> None:
         if self._sampler is not None:
             self._sampler.update_rows(plan)
             if columns.max_rejected.any() or columns.num_sampled.max() > 1:
                 self._sampler.look_up_drafts(plan, batch, ends)
-        forward = partial(self._forward, batch) if bucket is None else self._graphs[bucket]
-        self._model.run_stage(forward, self._space, len(batch.token_ids))
-        return _Step(plan=plan, columns=columns, batch=batch, ends=ends)
+        if self._draft_loop is not None and plan.draft_chunks:
+            self._draft_loop.run(plan, columns, batch, ends)
+
+    def _queue_logits(self, plan: StepPlan, complete: Complete) -> Tensor:
+        """As a draft model, queue a pass that nobody waits for. Returns the logits that follow each chunk."""
+        self._inputs.update_rows(plan)
+        return self._compute_logits(self._staging.upload(self._run_forward(plan, complete).ends - 1, torch.int32))
 
     def _copy_snapshots(self, plan: StepPlan, *, saves: bool) -> None:
         if not self._kv_pool.layout.snapshot_pages:

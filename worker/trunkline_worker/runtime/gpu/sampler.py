@@ -77,8 +77,20 @@ class BatchedSampler:
             uploaded = self._staging.upload(np.ravel(chunks), torch.int32)
             self._step_kernels.look_up_drafts(uploaded, batch, self._tables)
 
-    def sample(self, logits: Tensor, indices: Tensor, batch: ForwardBatch, columns: Columns, masks: Masks) -> Tensor:
-        """Sample each row of logits, and append the tokens that are kept. `logits` is edited in place."""
+    def sample(
+        self,
+        logits: Tensor,
+        indices: Tensor,
+        batch: ForwardBatch,
+        columns: Columns,
+        masks: Masks,
+        *,
+        follows_drafts: bool = False,
+    ) -> Tensor:
+        """Sample each row of logits, and append the tokens that are kept. `logits` is edited in place.
+
+        `follows_drafts` says that the chunks start at draft tokens, which must stay out of the token counts.
+        """
         samples = columns.num_sampled > 0
         rows, counts = columns.rows[samples], columns.num_sampled[samples]
         first_positions = (columns.starts + columns.sizes)[samples] + 1 - counts
@@ -94,7 +106,7 @@ class BatchedSampler:
         temperature, top_k, top_p, min_p, own_masks, restarts, firsts = uploaded
         logit_rows = LogitRows(batch=batch, indices=indices, firsts=firsts)
 
-        if self._has_penalties[rows].any():
+        if self._has_penalties[rows].any() and not follows_drafts:
             self._step_kernels.count_tokens(logit_rows, self._tables, restarts)
             self._num_counted[rows] = first_positions
         if masks or self._has_edits[rows].any():
