@@ -21,3 +21,13 @@ def test_the_largest_requests_stay_within_their_memory_and_larger_ones_are_refus
     assert values["embed-long, near limit", "status 200"] == 1
     assert values["embed-long, near limit", "added peak MB"] > 32  # The meter sees at least the body.
     assert values["embed-long, near limit", "longest gap seconds"] > 0
+
+
+def test_a_requests_finished_scores_do_not_make_each_batch_take_new_memory(tmp_path):
+    """Scores that stayed in torch's memory fragmented the heap, by 2 MB for each of these 2,048 documents."""
+    model = make_checkpoint(tmp_path / "model")
+    result = trunkline("bench", "isolation", "--model", model, "--embedder=", "--shape=rerank-documents", "--json")
+    assert result.stdout, result.stderr
+    values = {(each["scenario"], each["name"]): each["values"][0] for each in json.loads(result.stdout)["figures"]}
+    assert values["rerank-documents, near limit", "status 200"] == 1
+    assert values["rerank-documents, near limit", "added peak MB"] < 1000

@@ -60,10 +60,14 @@ class TextBackend:
 
 
 def split_rows(outputs: Tensors) -> list[Tensors]:
-    """Split a batch's outputs into one set per row. Raises if any value is NaN or infinite."""
+    """Split a batch's outputs into one set per row. Raises if any value is NaN or infinite.
+
+    The rows are copies, because torch's small aligned blocks would split the heap's large free ones for as long as
+    their request lasts, and each batch would then need new memory.
+    """
     if not all(array.dtype == object or np.isfinite(array).all() for array in outputs.values()):
         raise FloatingPointError("its output has NaN or infinite values")
     return [
-        {name: array[row : row + 1] for name, array in outputs.items()}
+        {name: array[row : row + 1].copy() for name, array in outputs.items()}
         for row in range(len(next(iter(outputs.values()))))
     ]

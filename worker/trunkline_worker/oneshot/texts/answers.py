@@ -116,4 +116,5 @@ def _is_raw(row: Row) -> bool:
 
 
 def _activated(values: Values, activation: Activation, row: Row) -> Values:
-    return values if _is_raw(row) else activation(torch.from_numpy(values)).numpy()
+    # Copied for the reason that `split_rows` gives.
+    return values if _is_raw(row) else activation(torch.from_numpy(values)).numpy().copy()
