@@ -109,6 +109,8 @@ class GenerateRequest(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     TEMPLATE_FIELD_NUMBER: builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    RAW_OUTPUT_FIELD_NUMBER: builtins.int
+    RETURN_PROMPT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """May be left out when only one model is served."""
     prompt: builtins.str
@@ -121,6 +123,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """Requests share the prefix cache only if their salts are equal. Up to 1,024 characters."""
     add_special_tokens: builtins.bool
     """Whether the tokenizer adds its special tokens. Default: true for a prompt, false for messages."""
+    raw_output: builtins.bool
+    """Leave reasoning and tool calls in the text. An output format then covers all of it. Not with tool_choice."""
+    return_prompt: builtins.bool
+    """Fill in the response's prompt_token_ids and prompt."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """A conversation, rendered with the model's chat template and its generation prompt."""
@@ -161,9 +167,11 @@ class GenerateRequest(google.protobuf.message.Message):
         cache_salt: builtins.str = ...,
         template: global___TemplateOptions | None = ...,
         add_special_tokens: builtins.bool | None = ...,
+        raw_output: builtins.bool = ...,
+        return_prompt: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "output_format", b"output_format", "prompt", b"prompt", "sampling", b"sampling", "template", b"template", "tool_choice", b"tool_choice"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "output_format", b"output_format", "pool", b"pool", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "template", b"template", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "output_format", b"output_format", "pool", b"pool", "priority", b"priority", "prompt", b"prompt", "raw_output", b"raw_output", "return_prompt", b"return_prompt", "sampling", b"sampling", "template", b"template", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
@@ -589,7 +597,10 @@ class GenerateResponse(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     ROUTING_FIELD_NUMBER: builtins.int
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
     model: builtins.str
+    prompt: builtins.str
     @property
     def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Choice]:
         """In index order. A delta has only the choices that have something new."""
@@ -610,6 +621,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def routing(self) -> global___Routing:
         """On a stream, in the last message."""
 
+    @property
+    def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With return_prompt: the tokens that the model read and, for messages, their text. On a stream, in the last message."""
+
     def __init__(
         self,
         *,
@@ -619,9 +634,11 @@ class GenerateResponse(google.protobuf.message.Message):
         prompt_logprobs: collections.abc.Iterable[global___TokenLogprob] | None = ...,
         model: builtins.str = ...,
         routing: global___Routing | None = ...,
+        prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        prompt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["choices", b"choices", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "model", b"model", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "routing", b"routing", "timings", b"timings", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -664,6 +681,7 @@ class Choice(google.protobuf.message.Message):
     FINISH_REASON_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
+    STOP_STRING_FIELD_NUMBER: builtins.int
     index: builtins.int
     text: builtins.str
     """Without reasoning and tool calls. On a stream, it lags token_ids while a character or a marker is incomplete."""
@@ -671,6 +689,8 @@ class Choice(google.protobuf.message.Message):
     """Unspecified until the choice ends."""
     reasoning: builtins.str
     """The reasoning that a model such as Qwen3 writes before its answer in a chat."""
+    stop_string: builtins.str
+    """The entry of `stop` that ended the choice, if one did."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Every generated token, including the one that ended the choice."""
@@ -691,8 +711,9 @@ class Choice(google.protobuf.message.Message):
         finish_reason: global___FinishReason.ValueType = ...,
         reasoning: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        stop_string: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Choice = Choice
 

@@ -82,11 +82,14 @@ def measure(backend: Backend, config: ModelConfig, has_batch_size: bool, max_len
         rows = rows if has_batch_size else _LARGEST_ROWS
     if not has_batch_size:
         config.max_batch_size = rows = max([rows, *batching.preferred_batch_size])
-    limits = BatchLimits(
+    return batch_limits(config, rows, tokens, getattr(backend, "is_packed", False)), row_seconds
+
+
+def batch_limits(config: ModelConfig, rows: int, tokens: float = math.inf, is_packed: bool = False) -> BatchLimits:
+    return BatchLimits(
         max_rows=rows,
         max_tokens=tokens,
-        is_packed=getattr(backend, "is_packed", False),
-        preferred_rows=tuple(batching.preferred_batch_size),
-        delay_seconds=batching.max_queue_delay_microseconds / 1e6,
+        is_packed=is_packed,
+        preferred_rows=tuple(config.dynamic_batching.preferred_batch_size),
+        delay_seconds=config.dynamic_batching.max_queue_delay_microseconds / 1e6,
     )
-    return limits, row_seconds

@@ -12,7 +12,6 @@ from trunkline_worker.oneshot.loading import digests, hints, loader, sizing
 from trunkline_worker.oneshot.loading.kinds import ModelKind
 from trunkline_worker.oneshot.loading.repository import ENSEMBLE, PYTHON, ModelFile
 from trunkline_worker.oneshot.python.backend import PythonBackend, close_models
-from trunkline_worker.oneshot.queue import BatchLimits
 from trunkline_worker.oneshot.repository.ensemble import plan_ensemble
 from trunkline_worker.repository_flags import RepositoryFlags
 
@@ -96,11 +95,7 @@ def _unmeasured(
         revision=revision,
         canonical_revision=revision,
         backend=backend,
-        limits=BatchLimits(
-            max_rows=max(1, file.config.max_batch_size),
-            preferred_rows=tuple(file.config.dynamic_batching.preferred_batch_size),
-            delay_seconds=file.config.dynamic_batching.max_queue_delay_microseconds / 1e6,
-        ),
+        limits=sizing.batch_limits(file.config, max(1, file.config.max_batch_size)),
         row_seconds=row_seconds,
         device=str(context.device),
         set_up_thread=context.set_up_thread,

@@ -19,6 +19,7 @@ from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.scheduler import Scheduler
 from trunkline_worker.core.step import Masks, Runner, Sampling, StepPlan, StepResult
 from trunkline_worker.models.weights.checkpoint import Checkpoint
+from trunkline_worker.models.weights.source import ModelSource
 from trunkline_worker.oneshot.backend import CACHED_TOKEN_COUNT, TOKEN_COUNT, DecoderEngine, Tensors
 from trunkline_worker.oneshot.backends.text import split_rows
 from trunkline_worker.oneshot.texts.answers import VALUES, Row
@@ -117,7 +118,7 @@ class DecoderRunner:
 
 def read_head_rows(folder: Path, names: Sequence[str], rows: Sequence[int] | None = None) -> Tensor:
     """Read rows of a matrix, in float32, under the first of `names` that the checkpoint has."""
-    checkpoint = Checkpoint(sorted(folder.glob("model*.safetensors")), takes_samples=False)
+    checkpoint = Checkpoint(ModelSource(str(folder)).weight_files(), takes_samples=False)
     name = next((each for each in names if each in checkpoint), names[0])
     matrix = checkpoint.read(name, *checkpoint.shape_of(name))
     return matrix[list(range(len(matrix)) if rows is None else rows)].float()
