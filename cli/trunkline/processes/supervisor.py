@@ -70,9 +70,9 @@ async def serve(
     workers_per_model: int,
     num_routers: int,
     context: ServerContext,
-    on_ready: Callable[[str], object],
+    on_ready: Callable[[str, str], object],
 ) -> None:
-    """`on_ready` is called with the HTTP address once every worker has connected."""
+    """`on_ready` is called with the HTTP and gRPC addresses once every worker has connected."""
     workers = divide_machine(await asyncio.to_thread(plan_workers, worker_config), workers_per_model)
     # The workers require a random secret, so that nobody can bypass the router's API keys through their ports.
     service = ServiceConfig(secret=secrets.token_hex(16))
@@ -85,7 +85,7 @@ async def serve(
     async def announce() -> None:
         await _wait_for_workers(router, len(workers))
         _show_banner(router, process, needs_key)
-        on_ready(router.endpoint.http_address)
+        on_ready(router.endpoint.http_address, router.endpoint.grpc_address)
 
     async def announce_and_drain() -> None:
         await until_first(announce(), context.terminating.wait())

@@ -120,6 +120,7 @@ class OutputBuilder:
             choice.token_ids.extend(state.token_ids[state.num_taken :].tolist())
             if state.finish_reason:
                 choice.finish_reason = state.finish_reason  # type: ignore[assignment]
+                choice.stop_string = state.detokenizer.stop_string
             if state.parser is not None:
                 state.parser.move_deltas_to(choice)
         if len(self.unread_choices) > 1:
@@ -129,6 +130,9 @@ class OutputBuilder:
             response.usage.prompt_tokens = len(self.request.prompt)
             response.usage.cached_tokens = self.num_cached
             response.usage.completion_tokens = self.num_tokens
+            if self.request.returned_prompt is not None:
+                response.prompt = self.request.returned_prompt
+                response.prompt_token_ids.extend(self.request.prompt)
         return response
 
     def take_text(self) -> TextDelta | GenerateResponse | None:

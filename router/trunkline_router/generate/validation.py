@@ -33,6 +33,7 @@ class ValidatedRequest:
     prompt: list[int]
     prompt_tail: list[int]  # Found once, because every choice needs it.
     is_truncated: bool
+    returned_prompt: str | None  # None unless the response includes the prompt. Only a chat's text is repeated.
     sampling: SamplingParams  # In the form that is sent to the worker.
     bad_words: list[list[int]]
     added_parameters: frozenset[str]  # Those that it sets and that older workers would ignore.
@@ -64,6 +65,8 @@ async def validate(
         raise invalid("pool", f"{request.pool} is not a valid pool")
     if len(request.cache_salt) > MAX_SALT_CHARS:
         raise invalid("cache_salt", f"expected up to {MAX_SALT_CHARS} characters")
+    if request.raw_output and request.HasField("tool_choice"):
+        raise invalid("tool_choice", "this field cannot be combined with raw_output, which is not parsed for calls")
     field, tenant, size = prompt_field(request), account.tenant, request.ByteSize()
     bad_words = await threads.run(tenant, size, tokenize_bad_words, params.bad_words, model) if params.bad_words else []
     given = request.token_ids if field == "token_ids" else await threads.run(tenant, size, tokenize, request, model)
@@ -72,9 +75,14 @@ async def validate(
     _expect_reply(reply_memory, len(prompt), params, streaming)
 
     tools_size = size if request.tools else 0  # Planning may read their schemas.
-    parse_plan = await threads.run_if_long(
-        tenant, tools_size, plan_parsing, request, prompt, model.tokenizer, model.chat_format
-    )
+    parse_plan = None
+    if not request.raw_output:
+        parse_plan = await threads.run_if_long(
+            tenant, tools_size, plan_parsing, request, prompt, model.tokenizer, model.chat_format
+        )
+    returned_prompt = "" if request.return_prompt else None
+    if request.return_prompt and request.messages:
+        returned_prompt = await threads.run_if_long(tenant, size, model.tokenizer.decode, prompt, False)
     definition = ""
     if request.HasField("output_format") or (parse_plan and parse_plan.enforces_calls):
         source = await threads.run(tenant, size, build_grammar, request, parse_plan)
@@ -98,6 +106,7 @@ async def validate(
         prompt=list(prompt),
         prompt_tail=prompt_tail(model.tokenizer.pieces, prompt),
         is_truncated=len(prompt) < len(given),
+        returned_prompt=returned_prompt,
         sampling=params,
         bad_words=bad_words,
         added_parameters=added_parameters,

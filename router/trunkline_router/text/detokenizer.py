@@ -34,6 +34,7 @@ class Detokenizer:
 
     def __init__(self, pieces: Pieces, prompt: Sequence[int], options: DetokenizerOptions) -> None:
         self.stopped = False
+        self.stop_string = ""
         self._pieces = pieces
         self._stops = sorted(options.stops)
         self._stop_initials = {stop[0] for stop in options.stops}
@@ -82,6 +83,7 @@ class Detokenizer:
         if matches and self._num_tokens > self._options.min_tokens:
             self.stopped, self._held = True, ""
             end, start = min(matches)
+            self.stop_string = text[start:end]
             return text[: end if self._options.include_stop else start]
         # Each iteration releases a character, so the total work does not grow with the amount held back.
         cut = 0

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import grpc
 import jsonschema
 import openai
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from tests.support import chat_models
 from tests.support.chat_models import ChatModel, format_calls
 from trunkline import FinishReason, TrunklineError
+from trunkline_protos.v1 import inference_pb2 as pb
 
 ASK = [{"role": "user", "content": "Book it"}]
 FLOOR = {
@@ -157,6 +159,19 @@ async def test_reasoning_comes_apart_also_under_a_grammar(cluster):
     choice = await ask(sdk, tool_choice="required", extra_body={"chat_template_kwargs": {"open_thought": True}})
     assert (choice.message.reasoning, calls_of(choice)) == ("Hm", [BOOK])
     assert (await cluster.client.generate("raw")).choices[0].text == model.says
+
+
+async def test_raw_output_is_not_parsed_and_the_prompt_is_returned(cluster):
+    model, stub = await ChatModel("hermes").start(cluster), cluster.client._stub
+    model.says = f"<think>Hm</think>{format_calls('hermes', BOOK)}"
+    request = pb.GenerateRequest(messages=ASK, tools=[{"name": "book_room"}], raw_output=True, return_prompt=True)
+    response = await stub.Generate(request)
+    (choice,) = response.choices
+    assert (choice.text, choice.reasoning, len(choice.tool_calls)) == (model.says, "", 0)
+    assert response.prompt == model.prompt == model.tokenizer.decode(response.prompt_token_ids, False)
+    request.tool_choice.mode = pb.TOOL_MODE_REQUIRED
+    with pytest.raises(grpc.RpcError, match="cannot be combined with raw_output"):
+        await stub.Generate(request)
 
 
 async def test_harmony(cluster):

@@ -81,6 +81,7 @@ async def test_stop_strings(cluster, words, stop, max_tokens, text, reason, coun
         count,
         count,
     )
+    assert choice.stop_string == (stop if reason == STOP and EOS not in words else "")
 
 
 async def test_every_listed_eos_stops_and_ignore_eos_ignores_them_all(cluster):
