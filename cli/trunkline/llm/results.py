@@ -33,7 +33,7 @@ class Results(Generic[_Result]):
     """Leaving its `with` block raises PromptError if a prompt failed."""
 
     def __init__(self, count: int, use_tqdm: UseTqdm) -> None:
-        from tqdm.auto import tqdm
+        from tqdm import tqdm
 
         self.outputs: list[Any] = [None] * count
         self._errors: dict[int, TrunklineError] = {}
