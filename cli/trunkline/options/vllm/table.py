@@ -110,10 +110,14 @@ _NO_EFFECT = (
         sse-keep-alive-interval= fingerprint-mode= fingerprint-value= cohere-is-reasoning-model cohere-format=""",
     ),
     _no_effect(
+        "Trunkline chooses its own LoRA kernels, and refuses an adapter that it cannot apply in full",
+        """fully-sharded-loras specialize-active-lora enable-tower-connector-lora enable-mixed-moe-lora-format
+        enable-moe-shared-loras max-lora-cls-labels= lora-extra-vocab-size= enable-lora-bias""",
+    ),
+    _no_effect(
         "they tune a feature that is off",
-        """max-loras= max-lora-rank= lora-dtype= max-cpu-loras= fully-sharded-loras lora-target-modules=*
-        enable-tower-connector-lora specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras
-        max-lora-cls-labels= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend
+        """lora-dtype= lora-target-modules=* long-lora-scaling-factors=*
+        sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend
         offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= offload-params=*
         elastic-ep-max-dp-size=""",
     ),
@@ -151,10 +155,7 @@ _REFUSED = (
     _refused("max-num-active-seqs=", "use --max-num-seqs"),
     _refused("max-num-queued-reqs=", "use --max-queued-tokens or --max-queue-seconds"),
     _refused("disable-sliding-window", "set --max-model-len to the window's size"),
-    _refused(
-        "enable-lora lora-modules=* default-mm-loras=",
-        "LoRA adapters are not served; merge each into its base model, and serve the result",
-    ),
+    _refused("default-mm-loras=", "only the text model is served; name an adapter as the request's model"),
     _refused(
         "convert= pooler-config= override-pooler-config=",
         "save the model with sentence-transformers, whose files give its pooling, and serve that folder",
@@ -211,3 +212,9 @@ _REFUSED = (
 )
 
 RULES = {name: rule for group in (*_NO_EFFECT, *_REFUSED) for name, rule in group.items()}
+# These take the place of the rules above under --enable-lora, where the flags would change the answers.
+LORA_RULES = (
+    _refused("lora-dtype=", "--dtype decides the type of the adapters too", unless="auto")
+    | _refused("lora-target-modules=*", "an adapter is always applied to all of its modules")
+    | _refused("long-lora-scaling-factors=*", "set the base model's RoPE scaling with --hf-overrides")
+)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from trunkline.options.given import Given, Takes
-from trunkline.options.vllm.table import RULES
+from trunkline.options.vllm.table import LORA_RULES, RULES
 from trunkline_protos.flags.values import BadValueError, integer, json_object
 
 SHORT_NAMES = {
@@ -97,7 +97,8 @@ class Translator:
                 return self._note(given, "it is the model's own")
             case "tokenizer-revision" if list(given.values) == [self._value("revision", "main")]:
                 return self._note(given, "it is the model's own")
-        rule = RULES[given.name]
+        has_lora = given.name in LORA_RULES and "enable-lora" in self.latest and self.latest["enable-lora"].is_on
+        rule = (LORA_RULES if has_lora else RULES)[given.name]
         is_harmless = not given.is_on if rule.takes is Takes.NONE else " ".join(given.values) in rule.harmless
         if not rule.is_refused:
             return self._note(given, rule.text)
