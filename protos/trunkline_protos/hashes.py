@@ -8,11 +8,11 @@ _PAGE_SCHEME = b"trunkline.page.1"
 _DIGEST_BYTES = 16  # The prefix cache compares hashes and not tokens, so collisions must be infeasible.
 
 
-def root_hash(model: str, namespace: str) -> bytes:
-    """Return the parent hash of a sequence's first page. It keeps models and cache namespaces apart."""
+def root_hash(model: str, namespace: str, adapter: bytes = b"") -> bytes:
+    """Return the parent hash of a sequence's first page. It keeps models, namespaces and adapters' digests apart."""
     name = model.encode()
     data = struct.pack("<I", len(name)) + name + namespace.encode()
-    return blake2b(data, digest_size=_DIGEST_BYTES, person=_PAGE_SCHEME).digest()
+    return blake2b(data, digest_size=_DIGEST_BYTES, key=adapter, person=_PAGE_SCHEME).digest()
 
 
 def page_hashes(parent: bytes, token_ids: Sequence[int], page_size: int) -> list[bytes]:

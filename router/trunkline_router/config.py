@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trunkline_protos.flags.fields import flag, validate_flags
-from trunkline_protos.flags.values import BadValueError, OneOf, integer, number, switch, token_count
+from trunkline_protos.flags.values import BadValueError, OneOf, integer, number, switch, token_count, utf8
 from trunkline_protos.transport.channels import Credentials
 from trunkline_protos.transport.limits import MAX_CONNECTIONS, MAX_INFLIGHT_BYTES, Limits, Timeouts
 from trunkline_protos.wire import MAX_REQUEST_BYTES
@@ -163,6 +163,12 @@ class RouterConfig:
     vllm_metrics: bool = flag(
         False, switch, "also report metrics under vLLM's names, such as vllm:num_requests_waiting"
     )
+    allow_runtime_lora_updating: bool = flag(
+        False, switch, "let clients with an API key load and unload LoRA adapters from the workers' --lora-dir"
+    )
+    lora_admin: tuple[str, ...] = flag(
+        (), utf8, "a tenant whose keys may load and unload adapters", metavar="TENANT", default_help="every tenant"
+    )
     owns_workers: bool = False  # Whether its workers have no other router, and no /metrics that anyone scrapes.
     # The keys are digests of API keys. With no accounts, the router accepts requests from anyone.
     accounts: Mapping[bytes, Account] = field(default_factory=dict)
@@ -176,6 +182,15 @@ class RouterConfig:
         validate_flags(self)
         if self.limits.max_inflight_bytes < _MESSAGES_IN_FLIGHT * self.max_message_bytes:
             raise ValueError(f"--max-inflight-mib must be at least {_MESSAGES_IN_FLIGHT} times --max-message-mib")
+        if self.allow_runtime_lora_updating and not self.accounts:
+            raise ValueError(
+                "--allow-runtime-lora-updating (or VLLM_ALLOW_RUNTIME_LORA_UPDATING) needs API keys; "
+                "use --api-keys-file or VLLM_API_KEY"
+            )
+        if self.lora_admin and not self.allow_runtime_lora_updating:
+            raise ValueError("--lora-admin needs --allow-runtime-lora-updating")
+        if unknown := set(self.lora_admin) - {account.tenant for account in self.accounts.values()}:
+            raise ValueError(f"--lora-admin names {min(unknown)}, but no API key belongs to that tenant")
 
     @property
     def limits(self) -> Limits:

@@ -5,6 +5,7 @@ import argparse
 from trunkline.options import security
 from trunkline.options.from_config import add_config_flags, config_from_args
 from trunkline.options.values import worker_address
+from trunkline.options.vllm.variables import apply_router_variables
 from trunkline.processes.config import ProcessConfig
 from trunkline_protos.flags.values import integer
 from trunkline_protos.transport.channels import Credentials
@@ -65,6 +66,7 @@ def process_config(args: argparse.Namespace) -> ProcessConfig:
 
 def router_config(args: argparse.Namespace, worker_credentials: Credentials | None = None) -> RouterConfig:
     admission, accounts = config_from_args(AdmissionConfig, args), security.accounts(args)
+    apply_router_variables(args)
     try:
         return config_from_args(
             RouterConfig,

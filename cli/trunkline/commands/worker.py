@@ -8,6 +8,7 @@ from trunkline.options import security
 from trunkline.options.config_file import add_config_file_flag
 from trunkline.options.environment import cache_dir
 from trunkline.options.from_config import add_config_flags, config_from_args, limit_to
+from trunkline.options.vllm.variables import apply_worker_variables
 from trunkline.processes.config import MultiNodeConfig, ProcessConfig
 from trunkline_protos.flags.fields import Scope
 from trunkline_protos.flags.values import utf8
@@ -97,6 +98,7 @@ def worker_config(args: argparse.Namespace, default_model: str | None = None) ->
         if default_model is None:
             raise StartupError("give a MODEL or --model-repository")
         models = (default_model,)
+    apply_worker_variables(args)
     return WorkerConfig(
         models=models,
         engine=config_from_args(EngineConfig, args, model="", cache_dir=cache_dir(), measures_peaks=True),

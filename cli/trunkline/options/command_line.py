@@ -21,6 +21,7 @@ from trunkline_protos.flags.values import BadValueError, utf8
 _FLAG = re.compile(r"(--[^\s=]+|-[A-Za-z][\w.+-]*)(=|$)")
 _MAX_KEYS = 32
 _NAMES = "served-model-name"
+_LISTS = (_NAMES, "lora-modules")  # These take several values, as in vLLM.
 
 
 class UsageError(BenchError):
@@ -143,7 +144,7 @@ class _Reader:
     def _takes(self, name: str) -> Takes | None:
         if name not in self._actions:
             return vllm.takes_of(name)
-        return Takes.SEVERAL if name == _NAMES else Takes.NONE if self._actions[name].nargs == 0 else Takes.ONE
+        return Takes.SEVERAL if name in _LISTS else Takes.NONE if self._actions[name].nargs == 0 else Takes.ONE
 
     def _is_well_formed(self, given: Given) -> bool:
         takes, action = self._takes(given.name), self._actions.get(given.name)
@@ -152,7 +153,7 @@ class _Reader:
             self._refuse(given, f": `{self._parser.prog}` has no flag --{given.name}{self._suggestion(given.name)}")
         elif len(given.values) > 1 and (action or given.name not in RULES) and not may_be_a_list:
             self._refuse(given, " takes one value")
-        elif not given.values and (takes is Takes.ONE or given.name == _NAMES or given.keys):
+        elif not given.values and (takes is Takes.ONE or given.name in _LISTS or given.keys):
             self._refuse(given, " needs a value")
         elif given.keys and action and action.metavar != "JSON":
             self._refuse(given, " does not take a JSON object, so it has no keys")

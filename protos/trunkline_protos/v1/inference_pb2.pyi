@@ -1487,6 +1487,7 @@ class Model(google.protobuf.message.Message):
     TOOL_FORMAT_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
+    PARENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
     """The context length: the maximum tokens in a prompt plus its output, or in one text of a one-shot model."""
@@ -1501,6 +1502,8 @@ class Model(google.protobuf.message.Message):
     """"generate", "embed", "rerank", "classify-text", "classify-tokens", "classify-image" or "tensors". All but "generate"
     are one-shot models, which can also be called through KServe.
     """
+    parent: builtins.str
+    """For a LoRA adapter, the name of its base model, whose entry lists the workers."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
         """The workers that take new requests."""
@@ -1520,8 +1523,9 @@ class Model(google.protobuf.message.Message):
         tool_format: builtins.str = ...,
         task: builtins.str = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
+        parent: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "name", b"name", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "name", b"name", "parent", b"parent", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___Model = Model
 

@@ -411,6 +411,7 @@ class Submit(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     TENANT_WEIGHT_FIELD_NUMBER: builtins.int
     BAD_WORDS_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     cache_namespace: builtins.str
     """Requests share cached pages only within one namespace."""
     priority: builtins.int
@@ -446,6 +447,12 @@ class Submit(google.protobuf.message.Message):
     def bad_words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BadWord]:
         """The request's bad_words, tokenized."""
 
+    @property
+    def adapter(self) -> global___Adapter:
+        """Sent only to workers that list "lora" in LanguageModel.added_parameters. One that cannot get this content fails the
+        request with FAILED_PRECONDITION, and the router tries another.
+        """
+
     def __init__(
         self,
         *,
@@ -461,11 +468,35 @@ class Submit(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         tenant_weight: builtins.float = ...,
         bad_words: collections.abc.Iterable[global___BadWord] | None = ...,
+        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["grammar", b"grammar", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["background", b"background", "bad_words", b"bad_words", "cache_namespace", b"cache_namespace", "choices", b"choices", "grammar", b"grammar", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace_headers", b"trace_headers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "grammar", b"grammar", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "background", b"background", "bad_words", b"bad_words", "cache_namespace", b"cache_namespace", "choices", b"choices", "grammar", b"grammar", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace_headers", b"trace_headers"]) -> None: ...
 
 global___Submit = Submit
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    """A LoRA adapter, as FindAdapter in adapters.proto found it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    path: builtins.str
+    digest: builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        path: builtins.str = ...,
+        digest: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "name", b"name", "path", b"path"]) -> None: ...
+
+global___Adapter = Adapter
 
 @typing.final
 class BadWord(google.protobuf.message.Message):

@@ -9,6 +9,7 @@ from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.drafters import DeviceDrafter, ModelDrafter, NgramDrafter
 from trunkline_worker.core.speculation import Drafter, Speculator, StepTimes, time_steps
+from trunkline_worker.lora_flags import LoraFlags
 from trunkline_worker.model_flags import HubOptions, ModelFlags
 from trunkline_worker.models.weights.precision import CODES
 from trunkline_worker.models.weights.quantized_config import parse_scheme
@@ -45,6 +46,7 @@ def load_draft(
                 batch_invariant=False,  # Draft tokens never change the output.
                 measures_peaks=False,
                 **vars(ModelFlags(download_dir=config.download_dir)),  # The others describe the target.
+                **vars(LoraFlags()),
             )
         )
     except StartupError as error:
