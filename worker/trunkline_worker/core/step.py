@@ -59,6 +59,24 @@ class NewSequence:
     num_prompt_tokens: int
     sampling: Sampling
     state_pages: tuple[int, ...] = ()  # A snapshot of recurrent state, to copy into the row before the step runs.
+    adapter_slot: int = 0  # The slot of its LoRA adapter, from 1. The base model is 0.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class PackedAdapter:
+    """A checked LoRA adapter in host memory, ready to be copied into a slot."""
+
+    digest: str  # Of its files' content.
+    rank: int  # The largest of its modules'.
+    num_bytes: int
+    images: tuple[object, ...]  # A slot's content, for each rank of the worker.
+
+
+class AdapterLoad(NamedTuple):
+    """Overwrites a slot after all earlier steps, and before the forward pass of the step that carries it."""
+
+    slot: int
+    adapter: PackedAdapter
 
 
 class WindowTable(NamedTuple):
@@ -113,12 +131,13 @@ class StepPlan:
     # For a runner that runs the draft model itself: the index of a chunk, and the draft model's chunk that catches up
     # with it. That one ends with the chunk's first position if it samples, and then moves back with it.
     draft_chunks: tuple[tuple[int, Chunk], ...] = ()
+    adapter_loads: tuple[AdapterLoad, ...] = ()
 
 
 def without_sampling(plan: StepPlan) -> StepPlan:
     """Return the plan for a pipeline stage other than the last, which computes no logits."""
     chunks = tuple(chunk._replace(samples=False, num_scored=0, num_drafts=0) for chunk in plan.chunks)
-    return StepPlan(plan.new_sequences, chunks)
+    return StepPlan(plan.new_sequences, chunks, adapter_loads=plan.adapter_loads)
 
 
 class ChunkResult(NamedTuple):
