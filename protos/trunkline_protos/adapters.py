@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # The command line imports this file for its flags, which mus
 
 # A worker lists this in `LanguageModel.added_parameters` if it obeys `Submit.adapter`. Any other would ignore it.
 LORA = "lora"
+DIGEST_BYTES = 32
 MAX_NAME_BYTES = 256
 MAX_PATH_BYTES = 1024
 MAX_LOADS = 1024
@@ -33,7 +34,7 @@ def newer(given: Directives, known: Directives) -> Directives:
 def merged(known: Directives, given: Directives) -> Directives:
     """Return the newest directive for each name. Every process forgets the same unloads, so they come to agree."""
     # They are copied, because a part of a message keeps all of it in memory.
-    news = {name: type(each)(stamp=each.stamp, path=each.path) for name, each in newer(given, known).items()}
+    news = {name: type(each)(stamp=each.stamp, path=each.path, model=each.model) for name, each in newer(given, known).items()}
     directives = {**known, **news}
     unloads = [(each.stamp, name) for name, each in directives.items() if not each.path]
     for _, name in heapq.nsmallest(len(unloads) - MAX_UNLOADS, unloads):

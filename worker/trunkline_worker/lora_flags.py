@@ -18,6 +18,13 @@ class LoraModule(NamedTuple):
     base_model_name: str = ""
 
 
+class OwnAdapter(NamedTuple):
+    """The adapter that was given as MODEL. Requests that name no other one use it."""
+
+    folder: Path
+    digest: str
+
+
 def _module(value: object) -> LoraModule:
     expected = 'NAME=PATH, or {"name": NAME, "path": PATH, "base_model_name": MODEL}'
     if isinstance(value, str) and value.lstrip().startswith("{"):
@@ -59,7 +66,7 @@ class LoraFlags:
         scope=Scope.LANGUAGE,
     )
     max_loras: int = flag(
-        8, integer(1, 256), "the maximum number of adapters in one batch", metavar="N", scope=Scope.LANGUAGE
+        8, integer(1, 255), "the maximum number of adapters in one batch", metavar="N", scope=Scope.LANGUAGE
     )
     max_lora_rank: int = flag(16, integer(1, 512), "the largest rank of an adapter", metavar="N", scope=Scope.LANGUAGE)
     max_cpu_loras: int | None = flag(
@@ -70,7 +77,8 @@ class LoraFlags:
         default_help="twice --max-loras",
         scope=Scope.LANGUAGE,
     )
-    own_adapter: Path | None = None  # MODEL was this adapter's folder, so requests that name no other one use it.
+    own_adapter: OwnAdapter | None = None
+    other_models: frozenset[str] = frozenset()  # The command's other models, whose --lora-modules are left out.
 
     @property
     def num_lora_slots(self) -> int:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"trunkline_protos/v1/adapters.proto\x12\x0ctrunkline.v1\"M\n\x12\x46indAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0c\n\x04load\x18\x04 \x01(\x08\"a\n\x13\x46indAdapterResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x12\n\nfile_bytes\x18\x02 \x01(\x04\x12\x13\n\x0bnames_model\x18\x03 \x01(\x08\x12\x11\n\tis_module\x18\x04 \x01(\x08\"$\n\x13ListAdaptersRequest\x12\r\n\x05model\x18\x01 \x01(\t\"E\n\x14ListAdaptersResponse\x12-\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x1b.trunkline.v1.ListedAdapter\"2\n\rListedAdapter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bnames_model\x18\x02 \x01(\x08\"\x16\n\x14WatchAdaptersRequest\"\xc6\x01\n\x0c\x41\x64\x61pterState\x12\x33\n\ndirectives\x18\x01 \x01(\x0b\x32\x1f.trunkline.v1.AdapterDirectives\x12\x36\n\x06models\x18\x02 \x03(\x0b\x32&.trunkline.v1.AdapterState.ModelsEntry\x1aI\n\x0bModelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.HeldAdapters:\x02\x38\x01\"\x85\x01\n\x0cHeldAdapters\x12\x11\n\tnum_slots\x18\x01 \x01(\r\x12\x0e\n\x06loaded\x18\x02 \x03(\x0c\x12\x0e\n\x06in_use\x18\x03 \x03(\x0c\x12\x14\n\x0c\x62yte_seconds\x18\x04 \x01(\x01\x12\x15\n\rrunning_names\x18\x05 \x03(\t\x12\x15\n\rwaiting_names\x18\x06 \x03(\t\"\xab\x01\n\x11\x41\x64\x61pterDirectives\x12\x43\n\ndirectives\x18\x01 \x03(\x0b\x32/.trunkline.v1.AdapterDirectives.DirectivesEntry\x1aQ\n\x0f\x44irectivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.trunkline.v1.AdapterDirective:\x02\x38\x01\"/\n\x10\x41\x64\x61pterDirective\x12\r\n\x05stamp\x18\x01 \x01(\x04\x12\x0c\n\x04path\x18\x02 \x01(\t2\xe2\x02\n\x0e\x41\x64\x61pterService\x12R\n\x0b\x46indAdapter\x12 .trunkline.v1.FindAdapterRequest\x1a!.trunkline.v1.FindAdapterResponse\x12U\n\x0cListAdapters\x12!.trunkline.v1.ListAdaptersRequest\x1a\".trunkline.v1.ListAdaptersResponse\x12Q\n\rWatchAdapters\x12\".trunkline.v1.WatchAdaptersRequest\x1a\x1a.trunkline.v1.AdapterState0\x01\x12R\n\x0e\x44irectAdapters\x12\x1f.trunkline.v1.AdapterDirectives\x1a\x1f.trunkline.v1.AdapterDirectivesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"trunkline_protos/v1/adapters.proto\x12\x0ctrunkline.v1\"k\n\x12\x46indAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0c\n\x04load\x18\x04 \x01(\x08\x12\x12\n\x05stamp\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\x08\n\x06_stamp\"a\n\x13\x46indAdapterResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x12\n\nfile_bytes\x18\x02 \x01(\x04\x12\x13\n\x0bnames_model\x18\x03 \x01(\x08\x12\x11\n\tis_module\x18\x04 \x01(\x08\"$\n\x13ListAdaptersRequest\x12\r\n\x05model\x18\x01 \x01(\t\"E\n\x14ListAdaptersResponse\x12-\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x1b.trunkline.v1.ListedAdapter\"2\n\rListedAdapter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bnames_model\x18\x02 \x01(\x08\"\x16\n\x14WatchAdaptersRequest\"\xc6\x01\n\x0c\x41\x64\x61pterState\x12\x33\n\ndirectives\x18\x01 \x01(\x0b\x32\x1f.trunkline.v1.AdapterDirectives\x12\x36\n\x06models\x18\x02 \x03(\x0b\x32&.trunkline.v1.AdapterState.ModelsEntry\x1aI\n\x0bModelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.HeldAdapters:\x02\x38\x01\"\x85\x01\n\x0cHeldAdapters\x12\x11\n\tnum_slots\x18\x01 \x01(\r\x12\x0e\n\x06loaded\x18\x02 \x03(\x0c\x12\x0e\n\x06in_use\x18\x03 \x03(\x0c\x12\x14\n\x0c\x62yte_seconds\x18\x04 \x01(\x01\x12\x15\n\rrunning_names\x18\x05 \x03(\t\x12\x15\n\rwaiting_names\x18\x06 \x03(\t\"\xbb\x01\n\x11\x41\x64\x61pterDirectives\x12\x43\n\ndirectives\x18\x01 \x03(\x0b\x32/.trunkline.v1.AdapterDirectives.DirectivesEntry\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x1aQ\n\x0f\x44irectivesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.trunkline.v1.AdapterDirective:\x02\x38\x01\">\n\x10\x41\x64\x61pterDirective\x12\r\n\x05stamp\x18\x01 \x01(\x04\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t2\xe2\x02\n\x0e\x41\x64\x61pterService\x12R\n\x0b\x46indAdapter\x12 .trunkline.v1.FindAdapterRequest\x1a!.trunkline.v1.FindAdapterResponse\x12U\n\x0cListAdapters\x12!.trunkline.v1.ListAdaptersRequest\x1a\".trunkline.v1.ListAdaptersResponse\x12Q\n\rWatchAdapters\x12\".trunkline.v1.WatchAdaptersRequest\x1a\x1a.trunkline.v1.AdapterState0\x01\x12R\n\x0e\x44irectAdapters\x12\x1f.trunkline.v1.AdapterDirectives\x1a\x1f.trunkline.v1.AdapterDirectivesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,29 +36,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ADAPTERDIRECTIVES_DIRECTIVESENTRY']._loaded_options = None
   _globals['_ADAPTERDIRECTIVES_DIRECTIVESENTRY']._serialized_options = b'8\001'
   _globals['_FINDADAPTERREQUEST']._serialized_start=52
-  _globals['_FINDADAPTERREQUEST']._serialized_end=129
-  _globals['_FINDADAPTERRESPONSE']._serialized_start=131
-  _globals['_FINDADAPTERRESPONSE']._serialized_end=228
-  _globals['_LISTADAPTERSREQUEST']._serialized_start=230
-  _globals['_LISTADAPTERSREQUEST']._serialized_end=266
-  _globals['_LISTADAPTERSRESPONSE']._serialized_start=268
-  _globals['_LISTADAPTERSRESPONSE']._serialized_end=337
-  _globals['_LISTEDADAPTER']._serialized_start=339
-  _globals['_LISTEDADAPTER']._serialized_end=389
-  _globals['_WATCHADAPTERSREQUEST']._serialized_start=391
-  _globals['_WATCHADAPTERSREQUEST']._serialized_end=413
-  _globals['_ADAPTERSTATE']._serialized_start=416
-  _globals['_ADAPTERSTATE']._serialized_end=614
-  _globals['_ADAPTERSTATE_MODELSENTRY']._serialized_start=541
-  _globals['_ADAPTERSTATE_MODELSENTRY']._serialized_end=614
-  _globals['_HELDADAPTERS']._serialized_start=617
-  _globals['_HELDADAPTERS']._serialized_end=750
-  _globals['_ADAPTERDIRECTIVES']._serialized_start=753
-  _globals['_ADAPTERDIRECTIVES']._serialized_end=924
-  _globals['_ADAPTERDIRECTIVES_DIRECTIVESENTRY']._serialized_start=843
-  _globals['_ADAPTERDIRECTIVES_DIRECTIVESENTRY']._serialized_end=924
-  _globals['_ADAPTERDIRECTIVE']._serialized_start=926
-  _globals['_ADAPTERDIRECTIVE']._serialized_end=973
-  _globals['_ADAPTERSERVICE']._serialized_start=976
-  _globals['_ADAPTERSERVICE']._serialized_end=1330
+  _globals['_FINDADAPTERREQUEST']._serialized_end=159
+  _globals['_FINDADAPTERRESPONSE']._serialized_start=161
+  _globals['_FINDADAPTERRESPONSE']._serialized_end=258
+  _globals['_LISTADAPTERSREQUEST']._serialized_start=260
+  _globals['_LISTADAPTERSREQUEST']._serialized_end=296
+  _globals['_LISTADAPTERSRESPONSE']._serialized_start=298
+  _globals['_LISTADAPTERSRESPONSE']._serialized_end=367
+  _globals['_LISTEDADAPTER']._serialized_start=369
+  _globals['_LISTEDADAPTER']._serialized_end=419
+  _globals['_WATCHADAPTERSREQUEST']._serialized_start=421
+  _globals['_WATCHADAPTERSREQUEST']._serialized_end=443
+  _globals['_ADAPTERSTATE']._serialized_start=446
+  _globals['_ADAPTERSTATE']._serialized_end=644
+  _globals['_ADAPTERSTATE_MODELSENTRY']._serialized_start=571
+  _globals['_ADAPTERSTATE_MODELSENTRY']._serialized_end=644
+  _globals['_HELDADAPTERS']._serialized_start=647
+  _globals['_HELDADAPTERS']._serialized_end=780
+  _globals['_ADAPTERDIRECTIVES']._serialized_start=783
+  _globals['_ADAPTERDIRECTIVES']._serialized_end=970
+  _globals['_ADAPTERDIRECTIVES_DIRECTIVESENTRY']._serialized_start=889
+  _globals['_ADAPTERDIRECTIVES_DIRECTIVESENTRY']._serialized_end=970
+  _globals['_ADAPTERDIRECTIVE']._serialized_start=972
+  _globals['_ADAPTERDIRECTIVE']._serialized_end=1034
+  _globals['_ADAPTERSERVICE']._serialized_start=1037
+  _globals['_ADAPTERSERVICE']._serialized_end=1391
 # @@protoc_insertion_point(module_scope)

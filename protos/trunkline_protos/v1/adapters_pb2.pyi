@@ -20,6 +20,7 @@ class FindAdapterRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
+    STAMP_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The language model that the adapter is for."""
     name: builtins.str
@@ -27,6 +28,8 @@ class FindAdapterRequest(google.protobuf.message.Message):
     """Its folder inside --lora-dir, if a directive gives one."""
     load: builtins.bool
     """Also read the weights, and fail if they do not fit the model."""
+    stamp: builtins.int
+    """The stamp of the router's directive for the name, or 0. If the worker has a newer one, it says NOT_FOUND."""
     def __init__(
         self,
         *,
@@ -34,8 +37,11 @@ class FindAdapterRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         path: builtins.str = ...,
         load: builtins.bool = ...,
+        stamp: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["load", b"load", "model", b"model", "name", b"name", "path", b"path"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stamp", b"_stamp", "stamp", b"stamp"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stamp", b"_stamp", "load", b"load", "model", b"model", "name", b"name", "path", b"path", "stamp", b"stamp"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stamp", b"_stamp"]) -> typing.Literal["stamp"] | None: ...
 
 global___FindAdapterRequest = FindAdapterRequest
 
@@ -237,6 +243,9 @@ class AdapterDirectives(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     DIRECTIVES_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    serial: builtins.int
+    """Counts the changes to a worker's directives. A router sends the last that it has seen."""
     @property
     def directives(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___AdapterDirective]:
         """By the adapter's name."""
@@ -245,8 +254,9 @@ class AdapterDirectives(google.protobuf.message.Message):
         self,
         *,
         directives: collections.abc.Mapping[builtins.str, global___AdapterDirective] | None = ...,
+        serial: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["directives", b"directives"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["directives", b"directives", "serial", b"serial"]) -> None: ...
 
 global___AdapterDirectives = AdapterDirectives
 
@@ -256,16 +266,20 @@ class AdapterDirective(google.protobuf.message.Message):
 
     STAMP_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     stamp: builtins.int
     """Nanoseconds since 1970, raised if need be above every stamp that its router knows."""
     path: builtins.str
     """The adapter's folder, inside --lora-dir. Empty means unload."""
+    model: builtins.str
+    """The language model that it was loaded for. Empty in an unload."""
     def __init__(
         self,
         *,
         stamp: builtins.int = ...,
         path: builtins.str = ...,
+        model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["path", b"path", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "path", b"path", "stamp", b"stamp"]) -> None: ...
 
 global___AdapterDirective = AdapterDirective

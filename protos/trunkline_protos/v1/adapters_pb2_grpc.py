@@ -88,7 +88,7 @@ class AdapterServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DirectAdapters(self, request, context):
-        """Takes the directives that are newer than its own, and returns all that it knows.
+        """Takes the directives that are newer than its own, and returns all that it knows, unless the router has seen them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

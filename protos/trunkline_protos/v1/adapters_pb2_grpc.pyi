@@ -46,7 +46,7 @@ class AdapterServiceStub:
         trunkline_protos.v1.adapters_pb2.AdapterDirectives,
         trunkline_protos.v1.adapters_pb2.AdapterDirectives,
     ]
-    """Takes the directives that are newer than its own, and returns all that it knows."""
+    """Takes the directives that are newer than its own, and returns all that it knows, unless the router has seen them."""
 
 class AdapterServiceAsyncStub:
     """The service through which routers find LoRA adapters. Only workers have their files.
@@ -76,7 +76,7 @@ class AdapterServiceAsyncStub:
         trunkline_protos.v1.adapters_pb2.AdapterDirectives,
         trunkline_protos.v1.adapters_pb2.AdapterDirectives,
     ]
-    """Takes the directives that are newer than its own, and returns all that it knows."""
+    """Takes the directives that are newer than its own, and returns all that it knows, unless the router has seen them."""
 
 class AdapterServiceServicer(metaclass=abc.ABCMeta):
     """The service through which routers find LoRA adapters. Only workers have their files.
@@ -114,6 +114,6 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         request: trunkline_protos.v1.adapters_pb2.AdapterDirectives,
         context: _ServicerContext,
     ) -> typing.Union[trunkline_protos.v1.adapters_pb2.AdapterDirectives, collections.abc.Awaitable[trunkline_protos.v1.adapters_pb2.AdapterDirectives]]:
-        """Takes the directives that are newer than its own, and returns all that it knows."""
+        """Takes the directives that are newer than its own, and returns all that it knows, unless the router has seen them."""
 
 def add_AdapterServiceServicer_to_server(servicer: AdapterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
     StatusCode.NOT_FOUND: 404,
     StatusCode.ABORTED: 408,
     StatusCode.RESOURCE_EXHAUSTED: 429,

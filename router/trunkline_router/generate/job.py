@@ -16,6 +16,7 @@ from trunkline_router.generate.validation import ValidatedRequest
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
 from trunkline_router.telemetry.request_log import RequestLog
+from trunkline_router.workers.adapters.directory import FoundAdapter
 from trunkline_router.workers.connection import DRAIN, WorkerConnection
 
 
@@ -39,10 +40,9 @@ class GenerateJob:
         self.request = request
         self.output_builder = OutputBuilder(request)
         self.sink: TextSink | None = None  # While `next` waits, it gets what `OutputBuilder.take_text` returns.
-        # Prompt logprobs need the whole prompt computed. Otherwise only its last token must be.
-        reusable = [] if sampling.HasField("prompt_logprobs") else request.prompt[:-1]
+        self._adapter = request.adapter
         self.ticket = Ticket(
-            hashes=page_hashes(root_hash(model.name, request.cache_namespace), reusable, model.page_size),
+            hashes=self._page_hashes(),
             prompt_tokens=len(request.prompt),
             max_tokens=sampling.max_tokens,
             sequences=request.n,
@@ -51,6 +51,7 @@ class GenerateJob:
             priority=request.priority,
             is_batch=request.is_batch,
             added_parameters=request.added_parameters,
+            adapter=request.adapter.wanted if request.adapter else None,
             deadline=log.caller.deadline,
             earlier_charge=log.caller.earlier_charge,
         )
@@ -109,6 +110,7 @@ class GenerateJob:
             cache_namespace=request.cache_namespace,
             grammar=request.grammar,
             bad_words=[worker_pb2.BadWord(token_ids=word) for word in request.bad_words],
+            adapter=self._adapter.to_proto() if self._adapter else None,
         )
         for index in self.output_builder.open_choices:
             submit.choices.add(index=index, token_ids=self.output_builder.token_ids[index])
@@ -180,12 +182,31 @@ class GenerateJob:
 
     def _on_error(self, connection: WorkerConnection, error: errors.TrunklineError) -> None:
         """Fail the request, unless the error has a retry delay, which means that another worker may take it."""
-        if error.retry_delay is None:
+        if error.code is grpc.StatusCode.FAILED_PRECONDITION and self._adapter is not None:
+            self._on_adapter_lacking(connection, self._adapter)
+        elif error.retry_delay is None:
             self.fail(error)
         else:
             connection.view.is_rejecting = True
             self._log.on_requeued(None)
             self._requeue(crashed=False)
+
+    def _on_adapter_lacking(self, connection: WorkerConnection, adapter: FoundAdapter) -> None:
+        """Look for a worker that has the content that the request began with. It never goes on with any other."""
+        adapter.wanted.lacking.add(connection.view.boot_id)
+        if any(view.may_run(self.ticket) for view in self._balancer.views):
+            self._log.on_requeued(None)
+            self._requeue(crashed=False)
+        else:
+            problem = f"the adapter {adapter.name!r} was replaced or removed, and no worker has what it was before"
+            self.fail(errors.TrunklineError(grpc.StatusCode.UNAVAILABLE, f"model: {problem}", "model", 0.0))
+
+    def _page_hashes(self) -> list[bytes]:
+        """Prompt logprobs need the whole prompt computed. Otherwise only its last token must be."""
+        request, digest = self.request, self._adapter.wanted.digest if self._adapter else b""
+        reusable = [] if request.sampling.HasField("prompt_logprobs") else request.prompt[:-1]
+        root = root_hash(request.model.name, request.cache_namespace, digest)
+        return page_hashes(root, reusable, request.model.page_size)
 
     def _requeue(self, crashed: bool) -> None:
         self._leave_worker()

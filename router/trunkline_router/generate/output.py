@@ -112,7 +112,7 @@ class OutputBuilder:
     def take(self) -> GenerateResponse:
         """Return everything added since the last call. Once all choices have finished, it includes the usage."""
         response, self._response = self._response or GenerateResponse(), None
-        response.model = self.request.model.name
+        response.model = self.request.model_name
         for index, state in self.unread_choices.items():
             choice, state.unread_choice = state.unread_choice or response.choices.add(), None
             choice.index = index

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trunkline_protos.adapters import LORA
 from trunkline_protos.errors import context_too_long, invalid
 from trunkline_protos.v1.inference_pb2 import POOL_BATCH, GenerateRequest, Pool, SamplingParams
 from trunkline_protos.v1.worker_pb2 import Grammar
@@ -20,6 +21,7 @@ from trunkline_router.generate.truncation import check_truncation, truncate
 from trunkline_router.grammar.builder import build_grammar
 from trunkline_router.grammar.checker import GrammarChecker
 from trunkline_router.text.detokenizer import DetokenizerOptions, prompt_tail
+from trunkline_router.workers.adapters.directory import FoundAdapter
 from trunkline_router.workers.models import ServedLanguageModel
 
 MAX_SALT_CHARS = 1024
@@ -44,6 +46,12 @@ class ValidatedRequest:
     priority: int
     is_batch: bool
     reply_memory: ReplyMemory
+    adapter: FoundAdapter | None = None
+
+    @property
+    def model_name(self) -> str:
+        """The name that its reply has."""
+        return self.model.name if self.adapter is None else self.adapter.name
 
 
 async def validate(
@@ -54,6 +62,7 @@ async def validate(
     account: Account,
     reply_memory: ReplyMemory,
     streaming: bool,
+    adapter: FoundAdapter | None = None,
 ) -> ValidatedRequest:
     """Check and tokenize a request, and compile its grammar."""
     params = check_sampling(request.sampling, model.vocab_size, model.defaults.sampling)
@@ -91,6 +100,7 @@ async def validate(
 
     n, detokenizer_options = params.n, _detokenizer_options(params, parse_plan, model)
     in_effect = {name: getattr(params, name) for name in ADDED_PARAMETERS} | {"thinking_token_budget": budget}
+    in_effect[LORA] = adapter
     added_parameters = frozenset(name for name, value in in_effect.items() if value)
     _prepare_for_worker(params, model)
     return ValidatedRequest(
@@ -110,6 +120,7 @@ async def validate(
         priority=request.priority,
         is_batch=request.pool == POOL_BATCH,
         reply_memory=reply_memory,
+        adapter=adapter,
     )
 
 

@@ -45,6 +45,9 @@ class LeastCost:
             + output * (view.step_seconds + view.speeds.decode_seconds(sequences, context) * (1 + view.sequences / 2))
             for view, wait in waits.items()
         }
+        adapter_delays = {view: _adapter_delay(ticket, view) for view in waits} if ticket.adapter else {}
+        for view, delay in adapter_delays.items():
+            lower_bounds[view] += delay
         bound, candidates = math.inf, []
         for view in sorted(lower_bounds, key=lower_bounds.__getitem__):
             if lower_bounds[view] > bound:
@@ -61,12 +64,21 @@ class LeastCost:
 
         # Break ties with a rendezvous hash of the first page, so that all routers send a new prefix to one worker.
         key = int.from_bytes(ticket.hashes[0][:8]) if ticket.hashes else ticket.order
+        if ticket.adapter is not None:  # An adapter's requests stay together, whatever their prompts.
+            key = int.from_bytes(ticket.adapter.digest[:8])
         tied = {
-            view: (matched, -waits[view], (key ^ view.salt) * _HASH_MULTIPLIER % 2**64)
+            view: (matched, -waits[view], -adapter_delays.get(view, 0), (key ^ view.salt) * _HASH_MULTIPLIER % 2**64)
             for view, cost, matched in candidates
             if cost <= bound
         }
         return max(tied, key=tied.__getitem__)
+
+
+def _adapter_delay(ticket: Ticket, view: WorkerView) -> float:
+    """The seconds that the worker needs to load the request's LoRA adapter, and to free a slot for it."""
+    assert ticket.adapter is not None
+    sent = {each.adapter.digest for each in view.tickets.values() if each.adapter is not None}
+    return ticket.adapter.delay(view.boot_id, sent, request_seconds=ticket.expected_output * view.step_seconds)
 
 
 class RoundRobin:

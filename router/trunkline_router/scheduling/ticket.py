@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from trunkline_router.scheduling.adapters import WantedAdapter
 from trunkline_router.scheduling.blame import Record
 
 
@@ -19,6 +20,7 @@ class Ticket:
     priority: int = 0
     is_batch: bool = False  # It is in the batch pool, and yields to interactive requests.
     added_parameters: frozenset[str] = frozenset()  # Those that it sets and that older workers would ignore.
+    adapter: WantedAdapter | None = None
     deadline: float = math.inf
     earlier_charge: float = 0.0  # The charge of the earlier prompts of the same call, which were already admitted.
 

@@ -25,6 +25,7 @@ class StepReport:
     evicted_hashes: list[bytes]
     load: Load
     totals: Totals
+    running_adapters: frozenset[str] = frozenset()  # Their digests.
 
 
 def work_of(plan: StepPlan) -> Work:
@@ -104,4 +105,5 @@ class Engine:
             evicted_hashes=evicted_hashes,
             load=scheduler.load(),
             totals=copy(scheduler.totals),
+            running_adapters=scheduler.adapters.running,
         )

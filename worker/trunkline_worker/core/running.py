@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trunkline_worker.core.cache.kv_cache import KVCache, PageTable
 from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
 from trunkline_worker.core.speculation import DraftPlanner, Speculator
-from trunkline_worker.core.step import Chunk, ChunkResult, NewSequence, StepPlan
+from trunkline_worker.core.step import AdapterLoad, Chunk, ChunkResult, NewSequence, StepPlan
 from trunkline_worker.core.totals import Totals
 
 
@@ -23,6 +23,7 @@ class RunningSequence:
     table: PageTable
     num_scheduled: int  # Positions that are computed or in flight.
     num_tokens: int  # The sequence's tokens, including those that steps in flight will sample.
+    adapter_slot: int = 0
     num_unverified: int = 0  # Draft tokens in flight that those two counts assume will be accepted.
     awaits_result: bool = False  # Its next chunk cannot be planned until the result of its last one is known.
     has_late_mask: bool = False  # Its last chunk had no grammar mask, so it must sample that position again.
@@ -131,6 +132,7 @@ class PlanBuilder:
                 num_prompt_tokens=sequence.num_prompt_tokens,
                 sampling=sequence.sampling,
                 state_pages=running.table.initial_state,
+                adapter_slot=running.adapter_slot,
             )
         )
         self.add_chunk(running)
@@ -234,9 +236,10 @@ class PlanBuilder:
             if not on_host:  # Only their number is used: the runner has later tokens to draft from.
                 running.assume_accepted(len(drafts))
 
-    def build(self) -> StepPlan:
+    def build(self, adapter_loads: tuple[AdapterLoad, ...]) -> StepPlan:
         chunks = tuple([chunk for _, chunk in self.chunks])
-        return StepPlan(tuple(self._new_sequences), chunks, self._has_grammar, tuple(self._draft_chunks))
+        new_sequences, draft_chunks = tuple(self._new_sequences), tuple(self._draft_chunks)
+        return StepPlan(new_sequences, chunks, self._has_grammar, draft_chunks, adapter_loads=adapter_loads)
 
     def _add_draft_chunk(self, planner: DraftPlanner, index: int, num_drafts: int) -> bool:
         """Have the draft model catch up with a chunk. False if it has no room, or needs more steps for that."""

@@ -14,6 +14,7 @@ from itertools import chain
 from operator import attrgetter
 
 from trunkline_protos.load import Load
+from trunkline_worker.core.adapter_slots import AdapterSlots
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.load import summarize_load
 from trunkline_worker.core.masks import ComputeMasks, MaskRequest, compute_inline
@@ -50,6 +51,7 @@ class Scheduler:
         self.config = config
         self.cache = cache
         self.totals = Totals()
+        self.adapters = AdapterSlots(0, self.totals)
         self.running: dict[int, RunningSequence] = {}
         self.paused: dict[int, Sequence] = {}
         self.speculator: Speculator | None = None
@@ -69,7 +71,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > (capacity := self.cache.max_length):
             raise ValueError(f"a sequence of {sequence.max_length} tokens can never fit a KV cache of {capacity}")
-        sequence.arrival_step = self._step
+        sequence.arrival_step, sequence.adapter = self._step, sequence.adapter or self.adapters.default
         self.added_ids.append(sequence.id)
         self._pool_of(sequence).enqueue(sequence)
 
@@ -105,7 +107,7 @@ class Scheduler:
         if self.speculator is not None:
             plan.add_drafts(self.speculator, self.config.max_logit_rows)
         self._in_flight.append(plan.chunks)
-        return plan.build()
+        return plan.build(self.adapters.take_loads())
 
     def grammar_masks(self) -> Masks:
         """Get the masks for the newest plan. Its sequences must have received all their earlier tokens."""
@@ -204,6 +206,12 @@ class Scheduler:
             lacks = range(sequence.num_matched_pages, sequence.num_reusable_pages(page_size))
             if any(index in lacks and hashes[index] == page_hash for index, page_hash in being_computed):
                 continue  # Another sequence is computing the same prefix, so wait and take it from the cache.
+            if sequence.adapter is not None:
+                for victim in self.adapters.displaced_by(sequence, self.running.values()) if may_preempt else ():
+                    self._preempt(victim)
+                    self.totals.admission_preemptions += 1
+                if not self.adapters.may_admit(sequence, self._step):
+                    continue
             while not plan.token_budget or (running := self._admit(sequence)) is None:
                 if not self._make_room(plan, pool, sequence):
                     return False
@@ -250,6 +258,7 @@ class Scheduler:
         running = self.running[sequence.id] = RunningSequence(
             sequence=sequence, row=self._free_rows.pop(), table=table, num_scheduled=num_cached, num_tokens=num_tokens
         )
+        running.adapter_slot = self.adapters.take(sequence)
         self._pool_of(sequence).start(running)
         return running
 
@@ -273,6 +282,7 @@ class Scheduler:
         if running := self.running.get(sequence_id):
             self._release(running)
             return running.sequence
+        self.adapters.withdraw(sequence_id)
         waiting = self._interactive.dequeue(sequence_id) or self._batch.dequeue(sequence_id)
         return waiting or self.paused.pop(sequence_id, None)
 
@@ -281,6 +291,7 @@ class Scheduler:
         del self.running[running.sequence.id]
         self._pool_of(running.sequence).stop(running)
         self._free_rows.append(running.row)
+        self.adapters.release(running)
         self.cache.close(running.table)
         if self.speculator is not None:
             self.speculator.forget(running.sequence)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trunkline_protos.hashes import page_hashes
 from trunkline_worker.core.masks import Grammar
-from trunkline_worker.core.step import ChunkResult, Logprob, Sampling
+from trunkline_worker.core.step import ChunkResult, Logprob, PackedAdapter, Sampling
 
 
 class FinishReason(Enum):
@@ -45,6 +45,7 @@ class Sequence:
     priority: int = 0  # A lower value is scheduled before the other sequences of its tenant.
     is_batch: bool = False  # A batch-priority sequence uses only the capacity that interactive ones leave.
     grammar: Grammar | None = None
+    adapter: PackedAdapter | None = None  # It keeps this content to its end. `root_hash` must cover it.
 
     max_length: int = field(init=False)
     arrival_step: int = field(default=0, init=False)

@@ -20,3 +20,5 @@ class Totals:
     invalid_logits: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    adapter_loads: int = 0  # Copies of a LoRA adapter into a slot.
+    adapter_evictions: int = 0

@@ -51,6 +51,8 @@ _OPERATIONS = {
     "/v2/embed": _Operation("Cohere's embeddings", "CohereEmbedRequest"),
     "/v1/models": _Operation("The served models"),
     "/v1/models/{name}": _Operation("One served model"),
+    "/v1/load_lora_adapter": _Operation("Load a LoRA adapter on every worker", "LoadAdapterRequest", _TEXT),
+    "/v1/unload_lora_adapter": _Operation("Unload a LoRA adapter from every worker", "UnloadAdapterRequest", _TEXT),
     "/v2": _Operation("The server's KServe metadata"),
     "/v2/health/live": _Operation("KServe's liveness probe"),
     "/v2/health/ready": _Operation("KServe's readiness probe"),

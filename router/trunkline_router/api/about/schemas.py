@@ -101,6 +101,10 @@ def _completion_schemas(shared: Json) -> dict[str, Json]:
             "prompt", **generation, prompt=_of("string", "array"), echo=_BOOLEAN, logprobs=_of("integer", "boolean")
         ),
         "TokenizeRequest": _object(**chat, model=_STRING, prompt=_STRING, return_token_strs=_BOOLEAN),
+        "LoadAdapterRequest": _object(
+            "lora_name", "lora_path", lora_name=_STRING, lora_path=_STRING, load_inplace=_BOOLEAN
+        ),
+        "UnloadAdapterRequest": _object("lora_name", lora_name=_STRING),
         "DetokenizeRequest": _object("tokens", model=_STRING, tokens=_array(_INTEGER)),
     }
 

@@ -26,7 +26,7 @@ class MessageReply(Reply):
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",
             "role": "assistant",
-            "model": job.request.model.name,
+            "model": job.request.model_name,
         }
 
     def whole(self) -> Json:

@@ -70,6 +70,14 @@ class InferenceService:
                     else connection.hello.info
                 )
                 entry.workers.add(address=connection.address).MergeFrom(info)
+        bases = {entry.name: pb.Model.FromString(entry.SerializeToString()) for entry in response.models}
+        for base in bases.values():
+            del base.workers[:], base.aliases[:]
+        for name, model in await self._dispatcher.adapters.list_adapters():
+            if model.name in bases:
+                entry = response.models.add()
+                entry.CopyFrom(bases[model.name])
+                entry.name, entry.parent = name, model.name
         return response
 
 

@@ -68,7 +68,7 @@ class ReplyBuilder:
         self._pieces = requests[0].model.tokenizer.pieces
         kind = "text_completion" if not call.is_chat else "chat.completion.chunk" if call.stream else "chat.completion"
         identifier = f"{'chatcmpl' if call.is_chat else 'cmpl'}-{secrets.token_hex(16)}"
-        self._head = {"id": identifier, "object": kind, "created": int(time.time()), "model": requests[0].model.name}
+        self._head = {"id": identifier, "object": kind, "created": int(time.time()), "model": requests[0].model_name}
         self._started: set[int] = set()
         self._offsets: dict[int, _TextOffsets] = {}
         self._prompt_logprobs: dict[int, Sequence[pb.TokenLogprob]] = {}

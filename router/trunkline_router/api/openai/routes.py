@@ -129,12 +129,18 @@ class OpenAIRoutes:
     async def _list_models(self, request: web.Request, caller: Caller) -> web.Response:
         models = sorted(self._dispatcher.registry.models.items())
         cards = [self._card(each, model) for name, model in models for each in (name, *model.aliases)]
+        cards += [self._adapter_card(*each) for each in await self._dispatcher.adapters.list_adapters()]
         return web.json_response({"object": "list", "data": cards, "has_more": False})
 
     async def _get_model(self, request: web.Request, caller: Caller) -> web.Response:
         registry, name = self._dispatcher.registry, request.match_info["name"]
-        model = registry.models.get(registry.served_name(name, None)) or registry.find(name)
-        return web.json_response(self._card(name, model))
+        if (model := registry.models.get(registry.served_name(name, None))) is not None:
+            return web.json_response(self._card(name, model))
+        return web.json_response(self._adapter_card(name, (await self._dispatcher.adapters.find(name))[0]))
+
+    def _adapter_card(self, name: str, base: ServedModel) -> Json:
+        """vLLM's `root` is the adapter's path, which clients have no need to know."""
+        return self._card(name, base) | {"root": name, "parent": base.name}
 
     def _card(self, name: str, model: ServedModel) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "trunkline"}
@@ -142,6 +148,7 @@ class OpenAIRoutes:
         card |= {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}  # Anthropic's.
         return card | {
             "root": model.name,
+            "parent": None,
             "max_model_len": model.max_model_len,
             "task": self._dispatcher.registry.tasks[model.name],
         }
@@ -154,7 +161,9 @@ class OpenAIRoutes:
         if embeddings.is_text_model(self._dispatcher, given.model):
             tokens, pieces, max_model_len = await embeddings.tokenize(self._dispatcher, given, caller)
         else:
-            model, tokens = self._dispatcher.registry.find(given.model), await self._dispatcher.tokenize(given, caller)
+            model, _ = await self._dispatcher.adapters.find(given.model)
+            given.model = model.name
+            tokens = await self._dispatcher.tokenize(given, caller)
             pieces, max_model_len = map(model.tokenizer.pieces.raw, tokens), model.max_model_len
         texts = (piece.decode(errors="replace") for piece in pieces)
         head = {"count": len(tokens), "max_model_len": max_model_len}
@@ -168,7 +177,7 @@ class OpenAIRoutes:
             return body.text("model"), read_token_ids("tokens", body.require("tokens", list))
 
         name, tokens = await self._http.read_json(request, read)
-        model = self._dispatcher.registry.find(name)
+        model, _ = await self._dispatcher.adapters.find(name)
         if len(tokens) > model.max_model_len:
             raise context_too_long("tokens", f"{len(tokens)} tokens exceed the context limit of {model.max_model_len}")
         check_vocabulary("tokens", tokens, model.vocab_size)

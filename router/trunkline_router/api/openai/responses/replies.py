@@ -111,7 +111,7 @@ class ResponseReply(Reply):
             "object": "response",
             "created_at": self._created,
             "status": status,
-            "model": request.model.name,
+            "model": request.model_name,
             "output": [],
             "error": None,
             "incomplete_details": None,

@@ -1,0 +1,1 @@
+"""LoRA adapters, which a router knows only through its workers."""
