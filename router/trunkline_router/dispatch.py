@@ -31,6 +31,7 @@ from trunkline_router.scheduling.shares import SharedBytes
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.telemetry.request_log import UNREAD, ModelTotals, RequestLog, TimedResponse
 from trunkline_router.telemetry.vllm_metrics import VllmMetrics
+from trunkline_router.workers.adapters.directory import AdapterDirectory
 from trunkline_router.workers.models import GENERATE, ServedModel
 from trunkline_router.workers.registry import WorkerRegistry
 
@@ -44,6 +45,7 @@ class Dispatcher:
 
     def __init__(self, config: RouterConfig, tracer: Tracer | None, on_change: Callable[[], None]) -> None:
         self.registry = WorkerRegistry(config, on_change)
+        self.adapters = AdapterDirectory(self.registry, self.registry.adapter_links)
         self.totals = defaultdict[str, ModelTotals](ModelTotals)
         self.vllm_metrics = VllmMetrics(self.registry, self._count_open_choices) if config.vllm_metrics else None
         self.jobs: set[GenerateJob | OneShotJob] = set()
@@ -169,7 +171,7 @@ class Dispatcher:
         self.totals[""].codes[error.code.name] += 1
 
     async def tokenize(self, request: TokenizeRequest, caller: Caller) -> list[int]:
-        model = self.registry.find(request.model)
+        model, _ = await self.adapters.find(request.model)
         return await self.threads.run(caller.account.tenant, request.ByteSize(), tokenize, request, model)
 
     def fail_all(self, error: TrunklineError) -> None:
@@ -179,12 +181,14 @@ class Dispatcher:
     async def _prepare(
         self, request: GenerateRequest, log: RequestLog, streaming: bool, memory: ReplyMemory, cap: int | None
     ) -> GenerateJob:
-        model, account = self.registry.find(request.model), log.caller.account
+        (model, adapter), account = await self.adapters.find(request.model), log.caller.account
+        if adapter is not None:
+            log.on_adapter(adapter.name, model.name, self.totals[model.name])
         if request.priority and self.config.scheduling_policy == "fcfs":
             raise invalid("priority", "not supported with --scheduling-policy fcfs")
         if not log.caller.earlier_charge:
             self._limiter.check(account.tenant)
-        valid = await validate(request, model, self.threads, self.grammars, account, memory, streaming)
+        valid = await validate(request, model, self.threads, self.grammars, account, memory, streaming, adapter)
         if cap is not None:
             valid.sampling.max_tokens = min(valid.sampling.max_tokens, cap)
         is_clients_choice = cap is not None or request.sampling.HasField("max_tokens")

@@ -27,6 +27,7 @@ from trunkline_router.api.http import HttpServer
 from trunkline_router.api.kserve import service as kserve
 from trunkline_router.api.kserve.routes import KServeRoutes
 from trunkline_router.api.openai import errors as openai_errors
+from trunkline_router.api.openai.adapters import AdapterRoutes
 from trunkline_router.api.openai.embeddings import EmbeddingRoutes
 from trunkline_router.api.openai.responses.routes import ResponsesRoutes
 from trunkline_router.api.openai.routes import OpenAIRoutes
@@ -102,6 +103,7 @@ class Router:
         self._http = HttpServer(self.endpoint, dispatcher, authenticator, openai_errors.render_error)
         OpenAIRoutes(dispatcher, self._http)
         ResponsesRoutes(dispatcher, self._http)
+        AdapterRoutes(dispatcher, self._http)
         EmbeddingRoutes(dispatcher, self._http)
         AnthropicRoutes(dispatcher, self._http)
         WorkerMetricsRoutes(dispatcher.registry, self._http, openai_errors.render_error)

@@ -91,6 +91,7 @@ class WorkerView:
         """Whether the request suits this worker's context length, release and pool, regardless of its load."""
         fits = ticket.prompt_tokens + ticket.max_tokens <= self.capacity.max_model_len
         obeys = ticket.added_parameters <= self.capacity.added_parameters
+        obeys &= ticket.adapter is None or self.boot_id not in ticket.adapter.lacking
         return fits and obeys and (ticket.is_batch or not self.capacity.batch_pool)
 
     def has_room(self, ticket: Ticket) -> bool:

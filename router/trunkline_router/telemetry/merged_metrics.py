@@ -16,6 +16,7 @@ _WORKER_GAUGE_PREFIXES = (
     "trunkline_router_worker",
     "vllm:kv_cache_usage_perc",
     "vllm:cache_config_info",
+    "vllm:lora_requests_info",
 )
 _WORKER_COUNTER_FAMILIES = {f"vllm:{name.removesuffix('_total')}" for name in WORKER_COUNTERS}
 _LOOP_SECONDS = "trunkline_router_loop_seconds"

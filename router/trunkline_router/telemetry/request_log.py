@@ -65,6 +65,7 @@ class RequestLog:
         self.cached_tokens = 0
         self.vllm: VllmRequest | None = None
         self._model = model
+        self._adapter: str | None = None
         self._totals = totals
         self._arrived = time.monotonic()
         self._queue_seconds = 0.0
@@ -83,6 +84,10 @@ class RequestLog:
             )
             self._phases = PhaseSpans(tracer, set_span_in_context(self._span))
             self._phases.begin("admission")
+
+    def on_adapter(self, name: str, model: str, totals: ModelTotals) -> None:
+        """Count the request under the adapter's base model, because there is no limit to adapters' names."""
+        self._adapter, self._model, self._totals = name, model, totals
 
     def on_validated(self, prompt_tokens: int, sampling: SamplingParams, n: int, vllm: VllmTotals | None) -> None:
         self._prompt_tokens = prompt_tokens
@@ -180,7 +185,7 @@ class RequestLog:
         phases.end()
         attributes: dict[str, Any] = {
             "gen_ai.provider.name": "trunkline",
-            "gen_ai.request.model": self._model,
+            "gen_ai.request.model": self._adapter or self._model,
             "gen_ai.usage.input_tokens": self._prompt_tokens,
             "gen_ai.usage.output_tokens": self._generated_tokens,
             "gen_ai.usage.cache_read.input_tokens": cached_tokens,
@@ -200,6 +205,7 @@ class RequestLog:
             "trace_id": self._phases and format_trace_id(self._span.get_span_context().trace_id),
             "tenant": self.caller.account.tenant,
             "model": self._model,
+            **({"adapter": self._adapter} if self._adapter else {}),
             "code": code.name,
             "refusal": reason,
             "worker": self._worker,

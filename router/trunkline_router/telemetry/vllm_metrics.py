@@ -16,6 +16,7 @@ from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.telemetry.vllm import ENGINE, WORKER_COUNTERS, vllm_families, worker_counter_rows
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
+from trunkline_router.telemetry.vllm_lora import lora_requests_info
 from trunkline_router.telemetry.vllm_totals import VllmTotals
 from trunkline_router.workers.models import GENERATE, ServedModel
 from trunkline_router.workers.registry import WorkerRegistry
@@ -71,6 +72,7 @@ class VllmMetrics(Collector):
         yield from vllm_families(rows)
         if cache_info.samples:
             yield cache_info
+        yield from lora_requests_info(self._registry.adapter_links)
 
 
 def counts_by_model(workers: Iterable[WorkerCounts]) -> dict[str, Counter[str]]:

@@ -79,12 +79,12 @@ def test_one_notice_names_every_flag_that_is_not_applied():
 
 def test_all_refusals_come_at_once_and_show_no_secret(tmp_path):
     (tmp_path / "c.yaml").write_text("kv-cache-memory-bytes: 1G\nhf-token: secret-1")
-    flags = "--api-key secret-2 secret-3 --enable-lora --port x --max-num-seq secret-4 --tool-call-parser own"
+    flags = "--api-key secret-2 secret-3 --uds s --port x --max-num-seq secret-4 --tool-call-parser own"
     with pytest.raises(UsageError) as refusal:
         parsed(f"m {flags} --config {tmp_path}/c.yaml")
     heading, *lines = str(refusal.value).splitlines()
     assert heading == "7 flags cannot be used:"
-    advice = "--kv-cache-tokens", "HF_TOKEN", "VLLM_API_KEY", "merge", "whole number", "--max-num-seqs?", "hermes"
+    advice = "--kv-cache-tokens", "HF_TOKEN", "VLLM_API_KEY", "--host", "whole number", "--max-num-seqs?", "hermes"
     assert [sum(each in line for line in lines) for each in advice] == [1] * 7
     assert "secret-" not in str(refusal.value)
 

@@ -32,10 +32,11 @@ LINES = {
     "mistralai/Ministral-3-8B-Instruct-2512 --tokenizer_mode mistral --config_format mistral --load_format mistral "
     f"{TOOLS} mistral": None,
     "microsoft/Phi-4-mini-instruct --revision main --download-dir /models --generation-config vllm --seed 7": None,
+    "meta-llama/Llama-3.1-8B-Instruct --enable-lora --lora-modules a=/a b=org/b --fully-sharded-loras": None,
 }
 REFUSED = {
     "Qwen/Qwen3-4B --max-model-len 4096 --api-key token-0123456789abcdef": "VLLM_API_KEY",
-    "meta-llama/Llama-3.1-8B-Instruct --enable-lora --lora-modules sql=/adapters/sql": "merge",
+    "meta-llama/Llama-3.1-8B-Instruct --enable-lora --lora-modules sql=/adapters/sql --lora-dtype float16": "--dtype",
 }
 
 

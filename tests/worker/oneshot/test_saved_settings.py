@@ -261,6 +261,6 @@ def test_another_kind_of_model_is_refused_as_what_it_is(tmp_path, config, messag
     (tmp_path / "config.json").write_text(json.dumps(config))
     if message is None:
         assert find_kind(str(tmp_path)).value == "generate"
-        (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(StartupError, match=message or "adapters are not applied"):
+        (tmp_path / "adapter_config.json").write_text('{"task_type": "SEQ_CLS"}')
+    with pytest.raises(StartupError, match=message or "adapters are applied only to models that generate text"):
         find_kind(str(tmp_path))

@@ -10,6 +10,7 @@ import grpc
 import numpy as np
 
 from trunkline_protos import errors
+from trunkline_protos.adapters import DIGEST_BYTES, LORA
 from trunkline_protos.hashes import files_digest, root_hash
 from trunkline_protos.load import Speeds
 from trunkline_protos.v1 import inference_pb2, worker_pb2
@@ -67,7 +68,7 @@ def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
         cache_shape=worker_pb2.CacheShape(**cache.shape._asdict()),
         aliases=model.aliases,
         defaults=_describe_defaults(model.defaults),
-        added_parameters=ADDED_PARAMETERS,
+        added_parameters=[*ADDED_PARAMETERS, LORA] if model.adapter_sources else ADDED_PARAMETERS,
     )
     info = inference_pb2.WorkerInfo(
         device=model.device,
@@ -110,7 +111,10 @@ def make_sequences(submit: worker_pb2.Submit, model: LoadedModel, ids: Iterator[
     _check_bounds(prompt, outputs, bad_words, params, model)
     stop_token_ids = frozenset(params.stop_token_ids)
     # In a namespace of its own, a request finds no other's pages. Its choices still share their prompt.
-    root = root_hash(model.name, submit.cache_namespace if model.enable_prefix_caching else secrets.token_hex(16))
+    namespace = submit.cache_namespace if model.enable_prefix_caching else secrets.token_hex(16)
+    if submit.HasField("adapter") and (model.adapter_sources is None or len(submit.adapter.digest) != DIGEST_BYTES):
+        raise errors.invalid("model", "this worker cannot serve the adapter")
+    root = root_hash(model.name, namespace, submit.adapter.digest)
     samplings = _read_sampling(params, bad_words, model.vocab_size, [choice.index for choice in submit.choices])
     sequences = [
         Sequence(

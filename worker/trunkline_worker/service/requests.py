@@ -10,6 +10,7 @@ from typing import NamedTuple
 from trunkline_protos.v1 import worker_pb2
 from trunkline_protos.wire import PROBATION_TOKENS
 from trunkline_worker.core.sequence import Sequence
+from trunkline_worker.service.adapters.host_cache import Lease
 from trunkline_worker.telemetry.traces import RequestTraces
 
 MAX_SEQUENCES = 32768  # The limit for all routers together, since they cannot see each other's queues.
@@ -28,6 +29,7 @@ class RouterStream:
     unacknowledged: dict[int, None] = field(default_factory=dict)
     acknowledged_request_id: int = 0
     compiling: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # By request id.
+    adapters: dict[int, Lease] = field(default_factory=dict)  # By request id.
     num_heartbeats: int = 0
 
     def sequence_ids(self, request_id: int, choice: int | None = None) -> list[int]:
@@ -124,3 +126,5 @@ class RequestTable:
                 router.unacknowledged.pop(request_id, None)
                 if task := router.compiling.pop(request_id, None):
                     task.cancel()
+                if lease := router.adapters.pop(request_id, None):
+                    lease.close()

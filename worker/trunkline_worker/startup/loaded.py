@@ -1,10 +1,12 @@
 """What start-up hands to the service: models that are ready to run, and what a router needs to know about them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trunkline_worker.core.engine import Engine
+from trunkline_worker.core.step import PackedAdapter
 from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.telemetry.hardware import Costs, Peaks
 
@@ -25,6 +27,18 @@ class RequestDefaults:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     tool_call_parser: str = ""
     reasoning_parser: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSources:
+    """Where a model's LoRA adapters come from, and how many it may hold."""
+
+    num_slots: int
+    num_host_adapters: int
+    folder: Path | None = None
+    modules: Mapping[str, Path] = field(default_factory=dict)
+    own_modules: frozenset[str] = frozenset()  # Those whose flag gives this model as their base.
+    model_names: frozenset[str] = frozenset()  # What an adapter's config may call this model.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +74,8 @@ class LoadedModel:
     tensor_parallel_size: int = 1
     decoder: "Decoder | None" = None  # For tools that read whole logits.
     kv_pool: "KVPool | None" = None
+    adapter_sources: AdapterSources | None = None  # None without --enable-lora.
+    read_adapter: Callable[[Path], PackedAdapter] | None = None
 
     @property
     def kv_cache_tokens(self) -> int:

@@ -54,11 +54,38 @@ def find_kind(model: str, hub: HubOptions | None = None) -> ModelKind:
             raise StartupError(f"--revision is for a Hugging Face id, but {model} is a file")
         return ModelKind.FILE
     folder = fetch(model, ["config.json", "modules.json"], hub, optional=[_ADAPTER_FILE, _SAVED_FILE])
-    if (folder / _ADAPTER_FILE).exists():
+    if not (folder / _ADAPTER_FILE).exists():
+        return _kind_of(model, folder)
+    task = _read_object(folder / _ADAPTER_FILE).get("task_type")
+    if task in (None, "CAUSAL_LM") and not (folder / "modules.json").exists():
+        base, revision = base_of_adapter(model, folder)
+        try:
+            folder = fetch(base, ["config.json", "modules.json"], HubOptions(revision, hub and hub.download_dir))
+        except StartupError as error:
+            raise StartupError(f"the base model of the adapter {model}: {error}") from error
+        if _kind_of(base, folder) is ModelKind.LANGUAGE:
+            return ModelKind.LANGUAGE
+    raise StartupError(
+        f"{model} has {_ADAPTER_FILE}, and adapters are applied only to models that generate text; merge it into its "
+        "base model with peft's merge_and_unload, and serve the result"
+    )
+
+
+def base_of_adapter(model: str, folder: Path) -> tuple[str, str | None]:
+    """Returns the base model and its revision. As in transformers, one in the adapter's own local folder wins."""
+    if os.path.isdir(os.path.expanduser(model)) and (folder / "config.json").exists():
+        return model, None
+    settings = _read_object(folder / _ADAPTER_FILE)
+    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if not (isinstance(base, str) and base and base.isprintable()):
         raise StartupError(
-            f"{model} has {_ADAPTER_FILE}, and adapters are not applied; merge it into its base model with peft's "
-            "merge_and_unload, and serve the result"
+            f"{model}: {_ADAPTER_FILE} is not a JSON object with a base_model_name_or_path; "
+            f"serve the base model with --enable-lora --lora-modules NAME={model}"
         )
+    return base, revision if isinstance(revision, str) and not os.path.isdir(os.path.expanduser(base)) else None
+
+
+def _kind_of(model: str, folder: Path) -> ModelKind:
     config, has_modules = _read_object(folder / "config.json"), (folder / "modules.json").exists()
     saved_type = str(_read_object(folder / _SAVED_FILE).get("model_type")) if has_modules else ""
     architectures = config.get("architectures")
