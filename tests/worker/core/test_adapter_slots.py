@@ -94,8 +94,8 @@ def test_batch_work_gives_its_slot_to_an_interactive_request():
 
 
 def test_a_cancelled_request_gives_up_its_claim():
-    engine, claimant, later = engine_with(1), request("b"), request("a")
-    for each in (request("a", 50), claimant, later):
+    engine, first, claimant, later = engine_with(1), request("a", 50), request("b"), request("a")
+    for each in (first, claimant, later):
         engine.scheduler.add(each)
     assert later.id not in engine.step().admitted_ids
     engine.scheduler.cancel(claimant.id)
