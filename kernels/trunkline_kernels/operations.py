@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from trunkline_kernels.lora import Lora, SlotGroups
 from trunkline_kernels.quantized import Coding, Quantized
 from trunkline_kernels.recurrent import Recurrence, StateLayer
 
@@ -235,6 +236,9 @@ class Kernels(Protocol):
     def head_matrix(self, weight: Tensor) -> Matrix:
         """Pack a [heads, outputs, inputs] weight for `head_linear`."""
 
+    def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Lay out LoRA's A [rank, inputs] and B [outputs, rank] as two vectors on the host. Any thread may call it."""
+
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype, latent_rank: int = 0) -> int:
         """The size of one page of one layer, keys and values together."""
 
@@ -283,6 +287,15 @@ class Kernels(Protocol):
         """out[i] = the weighted sum of the experts that logits[i] chooses, each applied to x[i].
 
         Only the chosen experts are read. A row with a logit that is not finite gives NaN, and affects no other row.
+        """
+
+    def group_by_slot(self, table: Tensor, keys: Tensor, groups: SlotGroups) -> None:
+        """Give token i the adapter slot table[keys[i]], and group the tokens for `add_lora`."""
+
+    def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
+        """out[i] += scale * B @ A @ x[i] for each part, from token i's slot. A token of slot 0 is not touched.
+
+        For an embedding, x is int32 ids, which stand for one-hot rows.
         """
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline_kernels import reference_attention, reference_recurrent
+from trunkline_kernels import reference_attention, reference_lora, reference_recurrent
+from trunkline_kernels.lora import Lora, SlotGroups
 from trunkline_kernels.operations import (
     INVALID_TOKEN,
     NOISE_MULTIPLIERS,
@@ -82,6 +83,9 @@ class TorchKernels:
     def head_matrix(self, weight: Tensor) -> Matrix:
         data = weight.to(self.device, self.activation_dtype, copy=True).contiguous()
         return Matrix(data=data, bias=None, num_outputs=weight.shape[1], num_inputs=weight.shape[2])
+
+    def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return reference_lora.pack_lora(a, b)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype, latent_rank: int = 0) -> int:
         width = head_dim if latent_rank else 2 * head_dim
@@ -167,6 +171,12 @@ class TorchKernels:
             self.linear(activated, experts.downs[expert], result := out[: len(tokens)])
             outputs[tokens, choices] = result
         out.copy_((outputs * weights[..., None]).sum(dim=1))
+
+    def group_by_slot(self, table: Tensor, keys: Tensor, groups: SlotGroups) -> None:
+        self.gather(table, keys, groups.slots[: len(keys)])
+
+    def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
+        reference_lora.add_lora(x, lora, out)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         reference_attention.store_kv(qkv, spec, batch, cache)

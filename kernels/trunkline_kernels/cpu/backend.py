@@ -18,9 +18,11 @@ from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET, LANES
 from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, Program, ThreadPool
 from trunkline_kernels.cpu.products import linear
+from trunkline_kernels.cpu.products import lora as cpu_lora
 from trunkline_kernels.cpu.products.expert_calls import ExpertCalls
 from trunkline_kernels.cpu.products.matrices import Matrices
 from trunkline_kernels.cpu.recurrent_calls import RecurrentCalls
+from trunkline_kernels.lora import Lora, SlotGroups
 from trunkline_kernels.operations import (
     Activation,
     AttentionSpec,
@@ -78,6 +80,9 @@ class CpuKernels:
 
     def head_matrix(self, weight: Tensor) -> Matrix:
         return self._matrices.pack_heads(weight)
+
+    def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return cpu_lora.pack(a, b)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype, latent_rank: int = 0) -> int:
         return page_bytes(num_kv_heads, head_dim, dtype, is_latent=latent_rank > 0)
@@ -159,6 +164,12 @@ class CpuKernels:
 
     def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, buffers: ExpertBuffers, out: Tensor) -> None:
         self._run(*self._experts.plan(x, logits, experts, buffers, out))
+
+    def group_by_slot(self, table: Tensor, keys: Tensor, groups: SlotGroups) -> None:
+        self._run(cpu_lora.plan_grouping(self._compiler, table, keys, groups))
+
+    def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
+        self._run(*cpu_lora.plan_products(self._compiler, x, lora, out))
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         self._run(self._attention.store_kv(qkv, spec, batch, cache))

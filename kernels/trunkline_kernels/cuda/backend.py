@@ -12,11 +12,13 @@ from trunkline_kernels.cuda import sampling, support, variants
 from trunkline_kernels.cuda.attention.library import ChosenAttention
 from trunkline_kernels.cuda.jit.primitives import VECTOR
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
+from trunkline_kernels.cuda.lora.calls import add_lora, group_by_slot, lora_refusal
 from trunkline_kernels.cuda.products.calls import Products
 from trunkline_kernels.cuda.recurrent.calls import RecurrentCalls, recurrent_refusal
 from trunkline_kernels.cuda.step.calls import CudaStepKernels
 from trunkline_kernels.driver import Gpu
 from trunkline_kernels.fallback import Fallback
+from trunkline_kernels.lora import Lora, SlotGroups
 from trunkline_kernels.operations import (
     Activation,
     AttentionSpec,
@@ -85,6 +87,9 @@ class CudaKernels:
 
     def head_matrix(self, weight: Tensor) -> Matrix:
         return self._torch.head_matrix(weight)
+
+    def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return self._torch.pack_lora(a, b)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype, latent_rank: int = 0) -> int:
         return self._torch.kv_page_bytes(num_kv_heads, head_dim, dtype, latent_rank)
@@ -169,6 +174,15 @@ class CudaKernels:
 
     def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, buffers: ExpertBuffers, out: Tensor) -> None:
         self._products.mix_experts(x, logits, experts, buffers, out)
+
+    def group_by_slot(self, table: Tensor, keys: Tensor, groups: SlotGroups) -> None:
+        group_by_slot(self._launcher, table, keys, groups)
+
+    def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
+        if reason := lora_refusal(x, lora):
+            self._fallback.run(reason, self._torch.add_lora, x, lora, out)
+        else:
+            add_lora(self._launcher, x, lora, out)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         if reason := support.store_kv_refusal(self.activation_dtype, cache.keys.dtype, spec.head_dim, spec.rotary_dim):

@@ -11,6 +11,7 @@ from trunkline_kernels.cases.common import Case, MismatchError, QuantizedCase, S
 from trunkline_kernels.cases.contexts import ContextCase
 from trunkline_kernels.cases.experts import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.cases.latent import HEAD_LINEAR_CASES, LatentCase
+from trunkline_kernels.cases.lora import LORA_CASES, LoraCase
 from trunkline_kernels.cases.recurrent import RecurrentCase, cases_for_shape
 from trunkline_kernels.cuda.matmul.trials import FP8_INPUT_ERROR
 from trunkline_kernels.cuda.products.calls import FEW_ROWS
@@ -139,6 +140,11 @@ def expert_cases(*, is_quantized: bool) -> list[ExpertsCase]:
     """The table's mixtures of experts that have CUDA kernels. Only a quantized model needs the quantized ones."""
     supported = (case for case in EXPERT_CASES if not width_refusal(case.hidden, case.inner))
     return [case for case in supported if is_quantized or case.code is None]
+
+
+def lora_cases() -> list[LoraCase]:
+    """The table's LoRA products that have CUDA kernels."""
+    return [case for case in LORA_CASES if case.is_lookup or not width_refusal(case.parts[0].num_inputs)]
 
 
 def _for_8_bit_pages(case: PagedCase) -> PagedCase:

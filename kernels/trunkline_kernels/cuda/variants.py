@@ -8,6 +8,7 @@ from trunkline_kernels.cuda import rowwise, sampling
 from trunkline_kernels.cuda.attention.variants import attention_variants
 from trunkline_kernels.cuda.jit import reductions
 from trunkline_kernels.cuda.jit.compiler import HALVES, Variant
+from trunkline_kernels.cuda.lora.calls import lora_variants
 from trunkline_kernels.cuda.products.variants import every_product_variant
 from trunkline_kernels.cuda.recurrent.calls import every_recurrent_variant
 from trunkline_kernels.cuda.step.calls import STEP_VARIANTS
@@ -45,6 +46,7 @@ def every_variant() -> list[Variant]:
     sets += [attention_variants(torch.bfloat16, 576, quantized_kv, 512).all() for quantized_kv in (False, True)]
     invariant = ((64, False, 0), (128, False, 0), (128, True, 0), (256, False, 0), (576, False, 512))
     sets += [attention_variants(torch.bfloat16, *kind, is_invariant=True).all() for kind in invariant]
+    sets += [list(lora_variants(dtype)) for dtype in HALVES]
     sets.append([soft_cap_variant(dtype) for dtype in HALVES])
     sets += [every_product_variant(), every_recurrent_variant(), list(STEP_VARIANTS)]
     return list(dict.fromkeys(variant for each in sets for variant in each))

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from trunkline_kernels.lora import Lora, SlotGroups
 from trunkline_kernels.operations import (
     Activation,
     AttentionSpec,
@@ -143,6 +144,14 @@ class ShardedKernels:
     def recur(self, x: Tensor, spec: Recurrence, batch: ForwardBatch, cache: StateLayer, out: Tensor) -> None:
         self._kernels.recur(x, spec, batch, cache, out)
 
+    # AdaptedKernels, which this class wraps, adds a rank's share of an adapter to a product before any exchange.
+
+    def group_by_slot(self, table: Tensor, keys: Tensor, groups: SlotGroups) -> None:
+        self._kernels.group_by_slot(table, keys, groups)
+
+    def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
+        self._kernels.add_lora(x, lora, out)
+
     # Allocation and recording are local.
 
     @property
@@ -158,6 +167,9 @@ class ShardedKernels:
 
     def head_matrix(self, weight: Tensor) -> Matrix:
         return self._kernels.head_matrix(weight)
+
+    def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return self._kernels.pack_lora(a, b)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype, latent_rank: int = 0) -> int:
         return self._kernels.kv_page_bytes(num_kv_heads, head_dim, dtype, latent_rank)
