@@ -29,6 +29,7 @@ class ModelCosts:
     token_flops: int
     attention_pair_flops: int
     scratch_widths: Mapping[str, int]  # The decoder's own buffers are here too.
+    projections: tuple[tuple[tuple[int, int], ...], ...]  # Each block's, and then the embedding's and the head's.
     caches: tuple[PagedCacheSpec | None, ...]  # One for each block, as are the next two.
     windows: tuple[int | None, ...]
     states: tuple[RecurrentShape | None, ...]
@@ -86,6 +87,8 @@ def model_costs(config: ModelConfig, shard: Shard = WHOLE) -> ModelCosts:
     own_widths = dict.fromkeys(("residual", "hidden", "delta"), config.hidden_size)
     table = shard.split(config.vocab_size).size * config.hidden_size
     num_tables = min((shard.is_first or config.reuses_embedding) + shard.is_last, 1 if config.tied_embeddings else 2)
+    table_shape = shard.split(config.vocab_size).size, config.hidden_size
+    table_projections = (table_shape,) * ((shard.is_first or config.reuses_embedding) + shard.is_last)
     has_positions = shard.is_first and config.position_embedding_name is not None
     return ModelCosts(
         layer_weights=sum(block.stored_weights for block in blocks),
@@ -98,6 +101,7 @@ def model_costs(config: ModelConfig, shard: Shard = WHOLE) -> ModelCosts:
         token_flops=sum(block.token_flops for block in blocks),
         attention_pair_flops=sum(block.attention_pair_flops for block in blocks),
         scratch_widths=widest(own_widths, *(block.scratch_widths for block in blocks)),
+        projections=(*(block.projections for block in blocks), table_projections),
         caches=tuple(block.cache for block in blocks),
         windows=tuple(block.window for block in blocks),
         states=tuple(block.state for block in blocks),

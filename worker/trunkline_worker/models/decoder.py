@@ -12,6 +12,7 @@ from trunkline_kernels.operations import ForwardBatch, Kernels, Matrix, Norm
 from trunkline_worker.models.blocks.base import EMBEDDED, Block, Cache, Scratch
 from trunkline_worker.models.config import ModelConfig, SublayerSpec
 from trunkline_worker.models.costs import ModelCosts, model_costs
+from trunkline_worker.models.lora.store import AdapterStore
 from trunkline_worker.models.partition import stage_layers
 from trunkline_worker.models.weights.loader import NO_NORM, Loader, NormSpec, multiplier
 
@@ -73,6 +74,7 @@ class Decoder:
     final_norm: Norm
     head: Matrix | None
     pipeline: Pipeline | None = None
+    adapters: AdapterStore | None = None  # With one, `kernels` add each token's LoRA adapter to the products.
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -94,6 +96,8 @@ class Decoder:
         kernels, count = self.kernels, len(batch.token_ids)
         residual, hidden, delta = space.residual[:count], space.hidden[:count], space.delta[:count]
         scratch = space.scratch(count)
+        if self.adapters is not None:
+            self.adapters.select_tokens(batch.rows)
 
         # A block's output stays in `delta` until the next norm adds it to the residual, which saves a kernel.
         pending = None
@@ -129,6 +133,8 @@ class Decoder:
         assert self.head is not None
         selected = space.delta[: len(indices)]
         self.kernels.gather(space.hidden, indices, selected)
+        if self.adapters is not None:
+            self.adapters.select_logits(indices)
         self.kernels.linear(selected, self.head, out)
         if self.config.logit_cap is not None:
             self.kernels.soft_cap(out, self.config.logit_cap)

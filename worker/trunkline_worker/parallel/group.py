@@ -24,17 +24,19 @@ from trunkline_worker.models.shard import Shard
 from trunkline_worker.parallel.local_sockets import LocalPeer, find_local_peers
 from trunkline_worker.parallel.symmetric import SymmetricSum, find_symmetric_sum
 
-RANK_PROTOCOL_VERSION = 4  # Raise it when the messages between ranks, or their order, change.
+RANK_PROTOCOL_VERSION = 5  # Raise it when the messages between ranks, or their order, change.
 SILENCE_SECONDS = 10
 _JOINING = timedelta(minutes=30)  # Another machine may still be downloading.
 _FOREVER = timedelta(days=10_000)  # An idle rank waits for its next plan. The heartbeat is what notices a loss.
 _MESSAGES: dict[tuple[str, str], Any] = {
     (step.__name__, name): getattr(step, name)
     for name in (
+        "AdapterLoad",
         "NewSequence",
         "Chunk",
         "ChunkResult",
         "Logprob",
+        "PackedAdapter",
         "Sampling",
         "StatePlan",
         "StepPlan",

@@ -65,6 +65,7 @@ def _checked_kernels(
         has_experts=any(each.active_weights < each.stored_weights for each in costs),
         recurrent=tuple(dict.fromkeys(each.state for each in costs if each.state)),
         batch_invariant=config.batch_invariant,
+        has_lora=bool(config.num_lora_slots) and not config.is_draft,
     )
     attention_shapes = dict.fromkeys(
         replace(

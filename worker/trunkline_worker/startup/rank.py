@@ -18,11 +18,14 @@ from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.step import Chunk, NewSequence, Runner, Sampling, StepPlan, without_sampling
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.decoder import Decoder, load_decoder
+from trunkline_worker.models.lora.layout import LoraLimits
+from trunkline_worker.models.lora.reader import AdapterReader
 from trunkline_worker.models.partition import stage_layers
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.models.weights.checkpoint import Checkpoint, Gather
 from trunkline_worker.models.weights.loader import Loader
 from trunkline_worker.models.weights.precision import Precision
+from trunkline_worker.models.weights.targets import Targets
 from trunkline_worker.parallel.group import RANK_PROTOCOL_VERSION, Group
 from trunkline_worker.parallel.sharded_kernels import ShardedKernels
 from trunkline_worker.runtime.cpu.runner import CpuRunner
@@ -31,6 +34,7 @@ from trunkline_worker.runtime.kv_pool import PADDING_PAGE, KVPool
 from trunkline_worker.startup.cache_plan import fit_cache, plan_cache
 from trunkline_worker.startup.kernel_choices import describe_choices, settle_choices
 from trunkline_worker.startup.kv_size import make_gpu_runner, measure_spare_gpu_bytes
+from trunkline_worker.startup.lora_store import lora_limits, make_reader, memory_beside_store, with_store
 from trunkline_worker.startup.peaks import find_peaks
 from trunkline_worker.startup.placement import Placement, place
 from trunkline_worker.startup.plan import ModelPlan
@@ -60,6 +64,7 @@ class LoadedRank:
     kernel_fallback: str
     kernel_choices: tuple[str, ...]
     looks_up_drafts: bool  # The runner can make drafts by itself, and move chunks back after rejected ones.
+    adapters: AdapterReader | None  # With LoRA.
 
 
 def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:
@@ -79,7 +84,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
     precision = Precision(placement.dtype, plan.quantization, plan.scheme)
     if dots := placement.dots:
         precision = replace(precision, may_rotate=bool(dots.int8), in_int16=bool(dots.int16))
-    spare_bytes = _memory_beside_weights(plan, placement, precision)
+    lora = lora_limits(config)
+    spare_bytes = memory_beside_store(lora, plan, placement, _memory_beside_weights(plan, placement, precision))
     logger.info("Preparing the kernels; a first start compiles them")
     peaks = find_peaks(config, placement, precision)  # Before the weights, so that its buffer never adds to them.
     if group is not None:
@@ -96,10 +102,10 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         state_bytes = (1 + num_rows) * layout.row_bytes
         if placement.gpu is None or plan.gpu_share is None:
             size = fit_cache(config, plan, placement, layout, spare_bytes - state_bytes, gather)
-            decoder = _load_weights(plan, placement, precision, checkpoint, size.max_model_len, group, gather)
+            decoder = _load_weights(plan, placement, precision, checkpoint, size.max_model_len, group, gather, lora)
         else:
             context, share = plan.max_model_len, plan.gpu_share.fraction
-            decoder = _load_weights(plan, placement, precision, checkpoint, context, group, gather)
+            decoder = _load_weights(plan, placement, precision, checkpoint, context, group, gather, lora)
             choose = partial(settle_choices, config, driver, placement, gather)
             spare_bytes = measure_spare_gpu_bytes(placement, decoder, layout, context, share, gather, choose)
             size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
@@ -135,6 +141,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         kernel_fallback=_report_fallbacks(config, placement, gather),
         kernel_choices=describe_choices(placement, gather),
         looks_up_drafts=all(gather(_can_look_up_drafts(placement))),
+        adapters=make_reader(decoder, lora, placement, partial(Checkpoint, files, skips, takes_samples=False), gather),
     )
 
 
@@ -181,6 +188,7 @@ def _check_ranks_agree(
         "types": (str(placement.dtype), str(placement.kv_dtype), plan.quantization),
         "limits or parallel sizes": (*astuple(placement.limits), config.max_model_len, config.kv_cache_tokens),
         "cache settings": (config.disable_hybrid_kv_cache_manager, bool(config.speculative)),
+        "LoRA settings": repr(lora_limits(config)),
         "--batch-invariant": placement.is_invariant,
         "kernels": placement.kernels.name,  # Every rank of the last stage samples, and all must draw the same token.
     }
@@ -207,11 +215,13 @@ def _load_weights(
     max_model_len: int,
     group: Group | None,
     gather: Gather,
+    lora: LoraLimits | None,
 ) -> Decoder:
     kernels = placement.kernels if group is None else ShardedKernels(placement.kernels, group)
     loader = Loader(
         checkpoint=checkpoint, kernels=kernels, precision=precision, max_model_len=max_model_len, shard=plan.shard
     )
+    loader = replace(loader, targets=Targets()) if lora else loader
     serving_threads = torch.get_num_threads()
     # Packing and quantizing run in torch, except that a kernel packs int16, and torch's threads would spin against it.
     torch.set_num_threads(1 if precision.in_int16 and not precision.quantization else placement.threads)
@@ -220,6 +230,8 @@ def _load_weights(
     checkpoint.finish(gather, plan.model.unused_prefixes)
     if plan.scheme and not any(gather(any(matrix.coding for matrix in decoder.matrices))):
         raise StartupError("config.json has a quantization_config, but no layer of the checkpoint is quantized")
+    if lora and loader.targets:
+        decoder = with_store(decoder, loader.targets, lora, placement, group)
     if group is not None:
         layers = stage_layers(plan.model, plan.shard)
         held = f"layers {layers[0]} to {layers[-1]} and {decoder.num_bytes / 1e6:,.1f} MB"

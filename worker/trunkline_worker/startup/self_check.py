@@ -45,6 +45,7 @@ class CheckedShape:
     has_experts: bool = False
     recurrent: tuple[RecurrentShape, ...] = ()
     batch_invariant: bool = False
+    has_lora: bool = False
 
 
 @dataclass
@@ -85,7 +86,8 @@ def find_fault(
         "is_quantized": shape.is_quantized,
         "has_experts": shape.has_experts,
     }
-    key |= {name: value for name in ("latent_rank", "recurrent", "batch_invariant") if (value := getattr(shape, name))}
+    optional = "latent_rank", "recurrent", "batch_invariant", "has_lora"
+    key |= {name: value for name in optional if (value := getattr(shape, name))}
     digest = hashlib.sha256(json.dumps(key, default=str).encode()).hexdigest()[:16]
     cache = Compiler(cache_dir).cache
     path = cache.folder / f"self-check-{digest}.json"
@@ -197,4 +199,6 @@ def _cases(shape: CheckedShape) -> list[Case]:
         cases += checks.recurrent_cases(each)
     if shape.has_experts:
         cases += checks.expert_cases(is_quantized=shape.is_quantized)
+    if shape.has_lora:
+        cases += checks.lora_cases()
     return [*cases, *(QUANTIZED_CASES if shape.is_quantized else ())]

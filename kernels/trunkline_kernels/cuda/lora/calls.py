@@ -55,4 +55,6 @@ def add_lora(launcher: Launcher, x: Tensor, lora: Lora, out: Tensor) -> None:
     width, widest = out.shape[1], max(part.num_outputs for part in lora.parts)
     is_aligned = not (out.data_ptr() % 16 or width_refusal(width, *(size for part in lora.parts for size in part[2:])))
     grid = num_tiles, num_parts, ceil_div(widest, kernels.EXPAND_WARPS * kernels.WARP_COLUMNS)
-    launcher.launch(expand, grid, (*shared, launcher.checked(out, launcher.dtype, count, width), width, int(is_aligned)))
+    launcher.launch(
+        expand, grid, (*shared, launcher.checked(out, launcher.dtype, count, width), width, int(is_aligned))
+    )

@@ -82,6 +82,7 @@ class SelfAttentionSpec:
     def costs(self, shard: Shard) -> BlockCosts:
         query_size, key_size = self.queries(shard).size, 0 if self.shares_kv else self.keys(shard).size
         weights = self.hidden_size * ((3 if self.gate_name else 2) * query_size + 2 * key_size)
+        widths = [query_size] * (3 if self.gate_name else 2) + [key_size] * (0 if self.shares_kv else 2)
         return BlockCosts(
             stored_weights=weights,
             active_weights=weights,
@@ -89,6 +90,7 @@ class SelfAttentionSpec:
             attention_pair_flops=4 * query_size,
             window=self.window,
             scratch_widths={"qkv": query_size + 2 * key_size, "heads": query_size},
+            projections=tuple((self.hidden_size, width) for width in widths),
             cache=None if self.shares_kv else KVCacheSpec(key_size // self.head_dim, self.head_dim),
         )
 

@@ -58,6 +58,7 @@ class BlockCosts:
     attention_pair_flops: int = 0  # More for each position that a token attends to.
     window: int | None = None  # The most positions that it attends to.
     scratch_widths: Mapping[str, int]  # Values a token in each named buffer. Blocks share the buffers of one name.
+    projections: tuple[tuple[int, int], ...] = ()  # The inputs and outputs of each part that LoRA can adapt.
     cache: PagedCacheSpec | None = None
     state: RecurrentShape | None = None  # If it keeps a recurrent state for each sequence instead.
 

@@ -63,6 +63,7 @@ class BranchesSpec:
             expert_weights=sum(part.expert_weights for part in parts),
             token_flops=sum(part.token_flops for part in parts),
             scratch_widths=widest(own_widths, *(part.scratch_widths for part in parts)),
+            projections=tuple(shape for part in parts for shape in part.projections),
         )
 
     def cannot_split(self, tensor_size: int) -> str | None:

@@ -113,6 +113,7 @@ class MoeSpec:
             expert_weights=self.num_experts * one.stored_weights if self.num_experts > 1 else 0,
             token_flops=2 * dense_weights + self.top_k * one.token_flops,
             scratch_widths=widths | ({"expert_inputs": hidden_size} if self.router_norm or self.input_norm else {}),
+            projections=((hidden_size, self.num_experts), *[(hidden_size, width)] * (2 if self.latent else 0)),
         )
 
     def cannot_split(self, tensor_size: int) -> str | None:
@@ -137,7 +138,8 @@ class MoeSpec:
             choice_bias=loader.vector(self.choice_bias_name, all_experts) if self.choice_bias_name else None,
             scales=scales,
         )
-        mlps = [self._load_expert(loader, index) for index in range(self.num_experts)]
+        unadapted = replace(loader, targets=None)  # `mix_experts` applies no LoRA.
+        mlps = [self._load_expert(unadapted, index) for index in range(self.num_experts)]
         return Moe(
             router_norm=loader.norm(self.router_norm, hidden_size) if self.router_norm else None,
             router=loader.router(self.router_name, self.num_experts, hidden_size, self.router_bias),

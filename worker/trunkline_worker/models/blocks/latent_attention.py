@@ -17,6 +17,7 @@ from trunkline_worker.models.blocks.base import BlockCosts, Cache, Scratch
 from trunkline_worker.models.blocks.rope import Rope
 from trunkline_worker.models.shard import Part, Shard
 from trunkline_worker.models.weights.loader import Loader, NormSpec
+from trunkline_worker.models.weights.targets import Piece, Targets, Use
 
 _NORM_EPS = 1e-6  # Of both inner norms. As in transformers, it does not follow `rms_norm_eps`.
 
@@ -105,12 +106,20 @@ class LatentAttentionSpec:
             "heads": heads * max(query_dim, self.kv_rank),
             "qkv": heads * max(self.latent_size, self.value_dim),
         }
+        projections = (
+            *[(self.hidden_size, query_rank)] * bool(query_rank),
+            (query_rank or self.hidden_size, heads * query_dim),
+            (self.hidden_size, self.latent_size),
+            *[(self.nope_dim, self.kv_rank), (self.kv_rank, self.value_dim)] * heads,
+            (heads * self.value_dim, self.hidden_size),
+        )
         return BlockCosts(
             stored_weights=weights,
             active_weights=weights,
             token_flops=2 * weights,
             attention_pair_flops=2 * heads * (self.latent_size + self.kv_rank),
             scratch_widths=widths | ({"query_latents": query_rank} if query_rank else {}),
+            projections=projections,
             cache=LatentCacheSpec(self.kv_rank, self.rope_dim),
         )
 
@@ -141,7 +150,7 @@ class LatentAttentionSpec:
         latents = self._in_rope_order(Part.whole(self.latent_size), self.latent_size)
         values = loader.shard.split(self.num_heads * self.value_dim)
         up = self._read_up_projection(loader)
-        return LatentAttention(
+        block = LatentAttention(
             query_down=query_down,
             query=linear([query_name], inputs=query_inputs, outputs=[queries]),
             latent=linear(["kv_a_proj_with_mqa"], inputs=hidden, outputs=[latents], has_bias=self.has_bias),
@@ -158,6 +167,23 @@ class LatentAttentionSpec:
             value_up=loader.kernels.head_matrix(up[:, self.nope_dim :]),
             output=linear(["o_proj"], inputs=values, outputs=[hidden], has_bias=self.has_bias),
         )
+        if loader.targets is not None:
+            self._add_up_targets(loader.targets, block, self.heads(loader.shard))
+        return block
+
+    def _add_up_targets(self, targets: Targets, block: LatentAttention, heads: Part) -> None:
+        """An update of kv_b_proj is absorbed as its weight is, head by head."""
+        name, size, latent = f"{self.prefix}.kv_b_proj", self.nope_dim + self.value_dim, Part.whole(self.kv_rank)
+
+        def pieces(start: int, stop: int, use: Use) -> list[Piece]:
+            rows = (
+                Part(size, start, stop).inside(heads.total * size, i * size) for i in range(heads.start, heads.stop)
+            )
+            return [Piece(name, each, latent, use) for each in rows]
+
+        keys, values = pieces(0, self.nope_dim, Use.TRANSPOSED), pieces(self.nope_dim, size, Use.PRODUCT)
+        targets.add_heads(block.key_up, keys, self.nope_dim + self.rope_dim, self.latent_size)
+        targets.add_heads(block.value_up, values, self.kv_rank, self.value_dim)
 
     def _in_rope_order(self, outputs: Part, head_size: int) -> Part:
         """Read interleaved RoPE dimensions as two halves. Queries and keys are reordered alike, so no score changes."""

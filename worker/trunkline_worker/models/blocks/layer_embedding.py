@@ -60,6 +60,7 @@ class LayerEmbeddingSpec:
             table_weights=self.vocab_size * self.own.size,
             token_flops=2 * weights,
             scratch_widths={"up": self.own.size, "activated": self.own.size, EMBEDDED: self.hidden_size},
+            projections=((self.hidden_size, self.own.size),) * 3,
         )
 
     def cannot_split(self, tensor_size: int) -> str | None:

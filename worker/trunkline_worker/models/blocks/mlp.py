@@ -65,6 +65,7 @@ class MlpSpec:
             active_weights=weights,
             token_flops=2 * weights,
             scratch_widths={"up": up_size, "activated": inner_size},
+            projections=((self.hidden_size, inner_size),) * (3 if self.gated else 2),
         )
 
     def cannot_split(self, tensor_size: int) -> str | None:

@@ -121,6 +121,9 @@ class RecurrentSpec:
         own = self.own_shape(shard)
         weights = self.hidden_size * (own.input_size + 2 * own.value_size)
         state_products = 3 if own.delta_rule else 2
+        # The last is for the steps' placeholder, which a quantized model has.
+        steps = [own.num_value_heads] * (1 + own.delta_rule) + [own.input_size - own.conv_channels]
+        widths = [own.key_size] * 2 + [own.value_size] * 3 + steps
         return BlockCosts(
             stored_weights=weights,
             active_weights=weights,
@@ -130,6 +133,7 @@ class RecurrentSpec:
                 "heads": own.value_size,
                 "steps": own.input_size - own.conv_channels,
             },
+            projections=tuple((self.hidden_size, width) for width in widths),
             state=own,
         )
 

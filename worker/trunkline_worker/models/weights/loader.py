@@ -13,8 +13,9 @@ from trunkline_worker.config import StartupError
 from trunkline_worker.models.shard import WHOLE, GatheredMatrix, Part, RowParallelMatrix, Shard, VocabParallelMatrix
 from trunkline_worker.models.weights.checkpoint import Weights
 from trunkline_worker.models.weights.precision import Precision
+from trunkline_worker.models.weights.targets import Piece, Targets, Use
 
-_HEAD = "lm_head"
+HEAD = "lm_head"
 # How many times its own size a padded matrix may be. Up to there, padding costs about 8% of a layer and saves an
 # exchange between the ranks.
 _MAX_PADDING = 2
@@ -47,6 +48,7 @@ class Loader:
     precision: Precision
     max_model_len: int
     shard: Shard = WHOLE
+    targets: Targets | None = None  # Given if the model takes LoRA adapters.
     _constants: dict[Hashable, Tensor] = field(default_factory=dict)
 
     @property
@@ -84,17 +86,20 @@ class Loader:
             names = [names[0]] * len(outputs)
         layers = [(f"{prefix}.{name}".lstrip("."), part) for name, part in zip(names, outputs, strict=True)]
         if self._splits_groups_too_finely(layers[0][0], inputs):
-            own_outputs = [(name, self.shard.split(part.total)) for name, part in layers]
-            return GatheredMatrix(**vars(self._stacked(own_outputs, Part.whole(inputs.total), has_bias, transposed)))
-        matrix = self._stacked(layers, inputs, has_bias, transposed)
-        return matrix if inputs.size == inputs.total else RowParallelMatrix(**vars(matrix))
+            layers, inputs = [(name, self.shard.split(part.total)) for name, part in layers], Part.whole(inputs.total)
+            matrix: Matrix = GatheredMatrix(**vars(self._stacked(layers, inputs, has_bias, transposed)))
+        else:
+            matrix = self._stacked(layers, inputs, has_bias, transposed)
+            matrix = matrix if inputs.size == inputs.total else RowParallelMatrix(**vars(matrix))
+        return self._as_target(matrix, *(Piece(name, part, inputs) for name, part in layers))
 
     def router(self, name: str, num_experts: int, width: int, has_bias: bool) -> Matrix:
         """A small error in a router can change which experts run, so it is never quantized at load."""
         experts = Part.whole(num_experts)
         weight = self._read(name, experts, Part.whole(width))
         bias = self.vector(f"{name}.bias", experts) if has_bias else None
-        return self.kernels.matrix(weight.float() if isinstance(weight, Tensor) else weight, bias)
+        matrix = self.kernels.matrix(weight.float() if isinstance(weight, Tensor) else weight, bias)
+        return self._as_target(matrix, Piece(name, experts, Part.whole(width)))
 
     def vector(self, name: str, part: Part) -> Tensor:
         return self.checkpoint.read(name, part.total)[part.span].to(self.kernels.device, torch.float32, copy=True)
@@ -130,7 +135,7 @@ class Loader:
         self, name: str, vocab_size: int, width: int, tied: bool, has_embedding: bool
     ) -> tuple[Matrix | None, Matrix | None]:
         """Tied matrices may be stored under either name or both. If both are there and differ, each is used."""
-        names, shard = [name, _HEAD], self.shard
+        names, shard = [name, HEAD], self.shard
         if tied:
             names = [stored for stored in names if f"{stored}.weight" in self.checkpoint] or [name]
         own = shard.split(vocab_size)
@@ -139,14 +144,17 @@ class Loader:
             matrix = self._pack(weight, code=self.precision.table_code)
             return matrix if own.size == own.total else VocabParallelMatrix(**vars(matrix), start=own.start)
 
+        def as_head(matrix: Matrix) -> Matrix:
+            return self._as_target(matrix, Piece(HEAD, own, Part.whole(width)))
+
         head = self._read(names[-1], own, Part.whole(width)) if shard.is_last else None
         if not has_embedding:
-            return None, None if head is None else place(head)
+            return None, None if head is None else as_head(place(head))
         table = self.checkpoint.read(f"{names[0]}.weight", vocab_size, width)[own.span]
-        embedding = place(table)
+        embedding = self._as_target(place(table), Piece(name, Part.whole(width), own, Use.LOOKUP))
         if isinstance(head, Tensor) and (len(names) == 1 or torch.equal(head, table)):
-            return embedding, embedding
-        return embedding, None if head is None else place(head)
+            return embedding, as_head(embedding)
+        return embedding, None if head is None else as_head(place(head))
 
     def in_group_order(self, name: str, inputs: Part) -> Part:
         """Reorder a rank's share of a layer's inputs so that it holds whole quantization groups.
@@ -157,6 +165,11 @@ class Loader:
         if scheme is None or inputs.size == inputs.total:
             return inputs
         return inputs._replace(order=scheme.group_order(self.checkpoint, name, inputs.total))
+
+    def _as_target(self, matrix: Matrix, *pieces: Piece) -> Matrix:
+        if self.targets is not None:
+            self.targets.add_stacked(matrix, pieces)
+        return matrix
 
     def _splits_groups_too_finely(self, name: str, inputs: Part) -> bool:
         """Whether padding this rank's pieces of scattered groups to GROUP inputs each would exceed _MAX_PADDING."""

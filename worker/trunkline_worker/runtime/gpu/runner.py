@@ -134,6 +134,8 @@ class GpuRunner:
             self._rows[sequence.row] = sequence
             self._num_top[sequence.row] = -1 if sequence.sampling.logprobs is None else sequence.sampling.logprobs
         self._inputs.update_rows(plan)
+        if self._model.adapters is not None:
+            self._model.adapters.update(plan, self._staging.fill)
         self._copy_snapshots(plan, saves=False)
         self._newest = self._run_forward(plan, partial(self._complete_batch, plan))
         self._copy_snapshots(plan, saves=True)
