@@ -1,10 +1,13 @@
-"""Real processes give what one process gives, for the families with recurrent layers."""
+"""Real processes give what one process gives, for the families with recurrent layers, and with LoRA."""
 
 import pytest
 import torch
 
 from tests.e2e.check_ranks import distributions
-from tests.support.checkpoints import make_checkpoint
+from tests.support import packers
+from tests.support.adapters import make_adapter
+from tests.support.checkpoints import make_checkpoint, reference_model
+from tests.support.families import VARIANTS
 from tests.support.hybrid_families import HYBRID_VARIANTS, RECURRENT
 from tests.support.rank import config_of, driver_for, exercise, run_group
 from trunkline_worker.startup.engine import load_model
@@ -28,6 +31,13 @@ MODELS = {
         {"quantization": "int4", "kernels": "torch"},
     ),
 }
+# Three adapters take turns in two slots, beside a base-model request.
+ADAPTED = {
+    "LoRA on recurrent layers and tied tables": ("qwen3.5", ROOMY),
+    "LoRA on latent attention, with the GPU's runner": ("deepseek-v3", {"device": "cuda:0", "kernels": "torch"}),
+    "LoRA on act-order": ("llama 2", {"kernels": "torch", "dtype": "float32"}),
+}
+TARGETS = r".*(attn|mlp|shared_experts)\.\w*proj\w*", r".*(embed_tokens|lm_head|o_proj)", r".*mlp\.down_proj"
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +49,15 @@ def models(tmp_path_factory):
             make_checkpoint(tmp_path_factory.mktemp("model"), model_type, **shape | changes),
             options,
         )
+    for name, (variant, options) in ADAPTED.items():
+        (model_type, shape), folder = VARIANTS[variant], tmp_path_factory.mktemp("adapted")
+        sizes = {"hidden_size": 64, "intermediate_size": 64} if "act-order" in name else {}
+        base = make_checkpoint(folder / "base", model_type, **shape | sizes)
+        adapters = (make_adapter(base, folder / str(i), r=2 + 7 * i, target_modules=t) for i, t in enumerate(TARGETS))
+        modules = tuple(f"{each.name}={each}" for each in adapters)
+        if "act-order" in name:
+            packers.gptq(reference_model(base), base, 4, 8, act_order=True)
+        found[name] = base, options | {"enable_lora": True, "max_loras": 2, "lora_modules": modules}
     return found
 
 
@@ -47,7 +66,7 @@ def together(models, tmp_path_factory):
     return run_group("tests.support.rank", tmp_path_factory.mktemp("group"), models, 2, 2, "")
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *ADAPTED])
 def test_two_stages_of_two_ranks_give_the_logits_of_one_process(models, together, name):
     expected, _, revision = exercise(load_model(config_of(*models[name]), driver_for(models[name][1])))
     found, _, its_revision = together[name]
@@ -56,6 +75,6 @@ def test_two_stages_of_two_ranks_give_the_logits_of_one_process(models, together
     assert its_revision == revision
 
 
-@pytest.mark.parametrize("count", ["preemptions", "cached_tokens", "accepted_draft_tokens"])
+@pytest.mark.parametrize("count", ["preemptions", "cached_tokens", "accepted_draft_tokens", "adapter_evictions"])
 def test_the_ranks_took_every_path(together, count):
     assert sum(getattr(totals, count) for _, totals, _ in together.values()) > 0

@@ -14,7 +14,7 @@ import torch
 from tests.support import CACHE_DIR, ROOT
 from tests.support.stand_in.gpu import StandInGpu, driver_of
 from trunkline_kernels.cases.common import QUANTIZED_CASES
-from trunkline_kernels.cuda.checks import expert_cases
+from trunkline_kernels.cuda.checks import expert_cases, lora_cases
 from trunkline_loadtest.gpu import primitives, report, serving
 from trunkline_loadtest.gpu.plan import Plan, Sizes, attempt, verdict
 
@@ -79,6 +79,7 @@ def test_every_section_runs(tmp_path):
     assert found["quantised"] == ["passed"] * (len(QUANTIZED_CASES) + 2) + ["measured"] * 10
     assert found["experts"] == ["passed"] * len(expert_cases(is_quantized=True)) + ["measured"] * 4
     assert found["hybrid"] == ["passed"] * 3 + ["measured"]
+    assert found["lora"] == ["passed"] * len(lora_cases()) + ["measured"] * 6
     assert found["model"] == ["passed", *["target"] * 3, "passed", "measured", "measured"]
     assert found["attention"] == ["measured", "target", "target", *["measured"] * 4]
     assert found["steps"] == ["measured", "measured", "target", "target", "passed", "target"]

@@ -40,6 +40,10 @@ def exercise(model):
         sequence(random_tokens(5, 4), 30, **every),
     ]
     requests[2].grammar = Parity()
+    folders = model.adapter_sources.modules.values() if model.adapter_sources else ()
+    for request, folder in zip(requests, folders, strict=False):
+        request.adapter = model.read_adapter(folder)
+        request.root_hash = request.adapter.digest.encode()
     always_speculate(model.engine)
     return run(model.engine, *requests), model.engine.scheduler.totals, model.revision
 

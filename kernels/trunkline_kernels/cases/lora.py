@@ -1,5 +1,6 @@
 """The case table's LoRA products."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,16 +24,16 @@ class LoraCase:
     ranks: tuple[int, ...] = (16, 3, 24)
     parts: tuple[LoraPart, ...] = (LoraPart(0, 72, 0, 64), LoraPart(0, 72, 64, 24))
     is_lookup: bool = False
-    is_replayed: bool = False  # It is recorded with an empty store and only base-model tokens.
+    is_replayed: bool = False  # It is recorded with only base-model tokens.
 
     def operands(self, setup: Setup) -> tuple[Tensor, Tensor, list[int], list[list[Update]]]:
         """x, the product so far, each token's slot, and each slot's updates."""
         width = max(part.input_start + part.num_inputs for part in self.parts)
-        draws = (setup.normal(2, self.tokens).abs() * 1e4).long()
-        x = setup.ints((draws[0] % width).tolist())
-        if not self.is_lookup:
+        if self.is_lookup:
+            x = setup.ints([(width - 1 + 13 * token) % width for token in range(self.tokens)])
+        else:
             x = setup.activations(setup.normal(self.tokens, width))
-        slots = [1] * self.run_length + (draws[1] % (1 + len(self.ranks))).tolist()[self.run_length :]
+        slots = [1] * self.run_length + [(1 + i) % (1 + len(self.ranks)) for i in range(self.tokens - self.run_length)]
 
         def update(slot: int, rank: int, part: LoraPart) -> Update:
             a = setup.normal(rank, part.num_inputs) * (1 if self.is_lookup else part.num_inputs**-0.5)
@@ -72,12 +73,12 @@ class LoraCase:
                 setup.kernels.group_by_slot(table, keys, lora.groups)
                 setup.kernels.add_lora(x, lora, out)
 
-            replay = step
+            replay: Callable[[], None] = step
             if self.is_replayed:
-                kept = table.clone(), lora.store.clone()
-                table.zero_(), lora.store.zero_()
+                kept = table.clone()
+                table.zero_()
                 replay = setup.kernels.record(step)
-                table.copy_(kept[0]), lora.store.copy_(kept[1])
+                table.copy_(kept)
             out.copy_(product)
             replay()
 
@@ -87,7 +88,7 @@ class LoraCase:
 _PLAIN = LoraCase()
 LORA_CASES = (
     _PLAIN,
-    LoraCase(tokens=1, run_length=1, ranks=(1,)),
+    LoraCase(tokens=1, ranks=(1,)),
     replace(_PLAIN, tokens=70, run_length=37, ranks=(8, 40), is_replayed=True),
     replace(_PLAIN, parts=(LoraPart(0, 1096, 0, 808),), ranks=(16, 8)),
     replace(_PLAIN, parts=(LoraPart(0, 40, 0, 21), LoraPart(0, 40, 21, 3), LoraPart(0, 40, 24, 35))),

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 from trunkline_loadtest.bench.workloads import Workload
 from trunkline_loadtest.client.targets import RequestResult, RequestSpec, Target
@@ -20,14 +21,17 @@ class Run:
     hit_rate: float | None  # The prefix cache hit rate, or None when the server does not report it.
 
 
-async def drive(target: Target, model: str, workload: Workload, prompts: list[list[int]]) -> Run:
-    remaining = iter(prompts)
+async def drive(
+    target: Target, model: str, workload: Workload, prompts: list[list[int]], adapters: Sequence[str] = ()
+) -> Run:
+    """With `adapters`, the requests name those in turn in place of the model."""
+    remaining = zip(prompts, cycle(adapters or [model]), strict=False)
     results: list[RequestResult] = []
 
     async def client() -> None:
-        for prompt in remaining:
+        for prompt, name in remaining:
             result = await target.send(
-                model,
+                name,
                 RequestSpec(
                     prompt=prompt,
                     max_tokens=workload.output_tokens,

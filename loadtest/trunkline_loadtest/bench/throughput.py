@@ -3,15 +3,19 @@
 import contextlib
 import random
 import secrets
+import statistics
+import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 import torch
 import uvloop
 
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET, NATIVE_DOTS
+from trunkline_loadtest.bench.adapters import linear_modules, write_random_adapter
 from trunkline_loadtest.bench.ceilings import measure_ceilings, measure_integer_rate
 from trunkline_loadtest.bench.driver import Run, drive
 from trunkline_loadtest.bench.report import Report, Result
@@ -44,6 +48,11 @@ class BenchConfig:
     seed: int | None = None
     threads: int | None = None
     credentials: Credentials = field(default_factory=Credentials)
+    # Each workload also runs over these LoRA adapters, and over random ones that are written into `lora_dir`.
+    adapters: tuple[str, ...] = ()
+    lora_dir: Path | None = None
+    num_random_adapters: int = 16
+    lora_rank: int = 16
 
 
 def run(config: BenchConfig, progress: Callable[[str], None]) -> Report:
@@ -63,18 +72,23 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
         seed = secrets.randbits(31) if config.seed is None else config.seed
         rng = random.Random(seed)
 
+        adapters = (*config.adapters, *stack.enter_context(_random_adapters(config, shape)))
         warm_up = _WARM_UP.prompts(shape.vocab_size, rng)
         for target, model in models.items():
             await drive(target, model, _WARM_UP, warm_up)
-        runs: defaultdict[tuple[Workload, Target], list[Run]] = defaultdict(list)
+            if adapters:  # This loads them.
+                await drive(target, model, replace(_WARM_UP, output_tokens=1), warm_up[:1] * len(adapters), adapters)
+        runs: defaultdict[tuple[Workload, Target, int], list[Run]] = defaultdict(list)
         # Repeats are interleaved, so that drift in the machine's speed affects every workload equally.
         for round_index in range(config.repeat):
-            for workload in config.workloads:
+            for workload, names in product(config.workloads, dict.fromkeys([(), adapters])):
+                label = f"{workload.name} with adapters" if names else workload.name
                 prompts = workload.prompts(shape.vocab_size, rng)  # New prompts keep the prefix cache cold.
                 for target, model in models.items():
-                    runs[workload, target].append(result := await drive(target, model, workload, prompts))
+                    result = await drive(target, model, workload, prompts, names)
+                    runs[workload, target, len(names)].append(result)
                     speed = f"{result.tokens_per_second:.1f} tokens/s"
-                    progress(f"{workload.name} {round_index + 1}/{config.repeat} {target.name}: {speed}")
+                    progress(f"{label} {round_index + 1}/{config.repeat} {target.name}: {speed}")
 
     ceilings, rooflines = None, dict[Target, Roofline]()
     if local := list(filter(_is_on_this_cpu, models)):
@@ -88,13 +102,40 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
                 ceilings = replace(ceilings, integer_ops_per_second=rate)
             rooflines[target] = Roofline(ModelSize.of(shape, precision), ceilings)
     results = []
-    for (workload, target), each in runs.items():
+    for (workload, target, num_adapters), each in runs.items():
         median = sorted(each, key=lambda run: run.tokens_per_second)[(len(each) - 1) // 2]
         limit = rooflines[target].limit(workload) if target in rooflines else None
+        pairs = zip(each, runs[workload, target, 0], strict=True)
+        share = statistics.median(own.tokens_per_second / base.tokens_per_second for own, base in pairs)
         results.append(
-            Result(workload=workload.name, target=target.name, median=median, runs=each, limit_tokens_per_second=limit)
+            Result(
+                workload=workload.name,
+                target=target.name,
+                median=median,
+                runs=each,
+                limit_tokens_per_second=None if num_adapters else limit,
+                num_adapters=num_adapters,
+                share_of_base=share if num_adapters else None,
+            )
         )
     return Report(checkpoint=checkpoint, seed=seed, ceilings=ceilings, results=results)
+
+
+@contextlib.contextmanager
+def _random_adapters(config: BenchConfig, shape: ModelConfig) -> Iterator[list[str]]:
+    """Yields their names, which are their paths in the server's --lora-dir. They are deleted afterwards."""
+    if config.lora_dir is None:
+        yield []
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=config.lora_dir)))
+            modules, seeds = linear_modules(shape), range(config.num_random_adapters)
+            for seed in seeds:
+                write_random_adapter(shape, folder / str(seed), rank=config.lora_rank, seed=seed, modules=modules)
+        except OSError as error:
+            raise BenchError(f"--lora-dir {config.lora_dir}: {error.strerror}") from error
+        yield [f"{folder.name}/{seed}" for seed in seeds]
 
 
 def read_shape(checkpoint: str) -> ModelConfig:

@@ -52,6 +52,7 @@ def sections(plan: Plan) -> list[Section]:
         section("experts", 90, "experts"),
         section("hybrid", 90, "hybrid"),
         section("latent attention", 60, "kernels.latent_checks"),
+        section("lora", 60, "lora"),
         *others,
     ]
 

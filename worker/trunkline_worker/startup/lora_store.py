@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.lora.layout import LoraLimits, from_plain, store_bytes, to_plain
-from trunkline_worker.models.lora.reader import AdapterReader
 from trunkline_worker.models.lora.store import AdapterStore
 from trunkline_worker.models.weights.checkpoint import Gather, Weights
 from trunkline_worker.models.weights.targets import Targets
@@ -16,6 +16,9 @@ from trunkline_worker.parallel.sharded_kernels import ShardedKernels
 from trunkline_worker.startup.placement import Placement
 from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
+
+if TYPE_CHECKING:
+    from trunkline_worker.models.lora.reader import AdapterReader
 
 
 def lora_limits(config: EngineConfig) -> LoraLimits | None:
@@ -55,10 +58,13 @@ def with_store(
 
 def make_reader(
     decoder: Decoder, limits: LoraLimits | None, placement: Placement, open_base: Callable[[], Weights], gather: Gather
-) -> AdapterReader | None:
+) -> "AdapterReader | None":
     """Every rank must call it."""
     if limits is None or decoder.adapters is None:
         return None
+    # It needs packages that a machine which only runs the GPU check may lack.
+    from trunkline_worker.models.lora.reader import AdapterReader
+
     return AdapterReader(
         layouts=[from_plain(each) for each in gather(to_plain(decoder.adapters.pieces))],
         kernels=placement.kernels,

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,7 +20,6 @@ from trunkline_worker.core.step import Chunk, NewSequence, Runner, Sampling, Ste
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.decoder import Decoder, load_decoder
 from trunkline_worker.models.lora.layout import LoraLimits
-from trunkline_worker.models.lora.reader import AdapterReader
 from trunkline_worker.models.partition import stage_layers
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.models.weights.checkpoint import Checkpoint, Gather
@@ -40,6 +40,9 @@ from trunkline_worker.startup.placement import Placement, place
 from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.units import gibibytes
+
+if TYPE_CHECKING:
+    from trunkline_worker.models.lora.reader import AdapterReader
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +67,7 @@ class LoadedRank:
     kernel_fallback: str
     kernel_choices: tuple[str, ...]
     looks_up_drafts: bool  # The runner can make drafts by itself, and move chunks back after rejected ones.
-    adapters: AdapterReader | None  # With LoRA.
+    adapters: "AdapterReader | None"  # With LoRA.
 
 
 def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:

@@ -1,6 +1,7 @@
 """`trunkline bench`: the throughput and latency of one or more servers on the standard workloads."""
 
 import argparse
+from pathlib import Path
 
 from trunkline.client import DEFAULT_ADDRESS
 from trunkline.options.environment import cache_dir
@@ -32,6 +33,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=integer(0), help=seed_help)
     threads_help = "the number of threads for measuring this machine's peak speed (default: the whole CPU quota)"
     add("--threads", type=integer(1, 1024), metavar="N", help=threads_help)
+    modules_help = "also run each workload spread over these served LoRA adapters, and compare it with the base model"
+    add("--lora-modules", nargs="+", default=[], metavar="NAME", help=modules_help)
+    folder_help = "the same with random adapters, which are kept in the server's --lora-dir for the length of the run"
+    add("--lora-dir", type=Path, metavar="FOLDER", help=folder_help)
+    count_help = "the number of random adapters for --lora-dir (default: %(default)s)"
+    add("--num-adapters", type=integer(1, 4096), default=16, metavar="N", help=count_help)
+    add("--lora-rank", type=integer(1, 512), default=16, metavar="N", help="their rank (default: %(default)s)")
     add_json_flag(parser)
     add_client_flags(parser)
 
@@ -50,6 +58,10 @@ def run(args: argparse.Namespace) -> None:
         threads=args.threads,
         cache_dir=cache_dir(),
         credentials=client_credentials(args),
+        adapters=tuple(args.lora_modules),
+        lora_dir=args.lora_dir,
+        num_random_adapters=args.num_adapters,
+        lora_rank=args.lora_rank,
     )
     result = throughput.run(config, progress)
     print(report.to_json(result) if args.json else report.to_table(result))
