@@ -17,9 +17,7 @@ def lora_requests_info(adapters: AdapterLinks) -> Iterator[Metric]:
         waiting = {name for report in reports for name in report.waiting_names} - running
         labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
         family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters that have requests.", labels=labels)
-        family.add_metric(
-            [str(sum(each.num_slots for each in reports)), _joined(running), _joined(waiting)], time.time()
-        )
+        family.add_metric([str(sum(each.num_slots for each in reports)), _joined(running), _joined(waiting)], time.time())
         yield family
 
 

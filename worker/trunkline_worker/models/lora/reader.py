@@ -158,9 +158,8 @@ class AdapterReader:
         module, base = self._modules[name], self._open_base()
         shape = (module.inputs, module.outputs) if module.is_lookup else (module.outputs, module.inputs)
         if copy.shape != shape:
-            raise AdapterError(
-                f"the tensor {key!r} has shape {list(copy.shape)!s:.64}, not {list(shape)}: {_OTHER_BASE}, or adds tokens"
-            )
+            cause = f"{_OTHER_BASE}, or adds tokens"
+            raise AdapterError(f"the tensor {key!r} has shape {list(copy.shape)!s:.64}, not {list(shape)}: {cause}")
         stored = [each for each in (name, *(self._tables if self._is_tied else ())) if f"{each}.weight" in base]
         try:
             own = base.read(f"{stored[0]}.weight", *shape)

@@ -60,9 +60,7 @@ class AdapterService(adapters_pb2_grpc.AdapterServiceServicer, Collector):
         known = self._directives.get(request.name)
         try:
             if known is not None and request.HasField("stamp") and known.stamp > request.stamp:
-                raise errors.TrunklineError(
-                    grpc.StatusCode.NOT_FOUND, "model: it was loaded or unloaded since", "model"
-                )
+                raise errors.TrunklineError(grpc.StatusCode.NOT_FOUND, "model: it was loaded or unloaded since", "model")
             return await self._model(request.model).find(request)
         except errors.TrunklineError as error:
             await errors.abort(context, error)
