@@ -4,13 +4,17 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 from trunkline_protos.cache_shape import PLAIN, CacheShape
+from trunkline_protos.cache_tiers import Prefix
 
 _REPORTED = 1
 _PENDING = 2
 
 
 class PrefixIndex:
-    """The hashes of the pages that a worker reported as cached, plus those of prompts that were just sent to it."""
+    """The hashes of the pages that a worker reported as cached, plus those of prompts that were just sent to it.
+
+    The keys of what its host memory and disk hold are among the reported ones.
+    """
 
     def __init__(self, shape: CacheShape = PLAIN) -> None:
         self._shape = shape
@@ -55,6 +59,11 @@ class PrefixIndex:
         if not matched or not self._shape.is_hybrid or not self._pages[reversed_hashes[index]] & _REPORTED:
             return matched
         return self._shape.usable(reversed_hashes[::-1], matched, self._pages.__contains__)
+
+    def prefix(self, hashes: Sequence[bytes]) -> Prefix:
+        """Describe what the worker has of a prompt, in its KV cache and in its tiers."""
+        matched = bisect_left(hashes, True, key=lambda key: key not in self._pages)
+        return Prefix(hashes, matched, self._shape, self._pages.__contains__)
 
     def _decrement(self, key: bytes, amount: int) -> None:
         if marks := self._pages[key] - amount:

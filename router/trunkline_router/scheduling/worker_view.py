@@ -7,6 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from trunkline_protos.cache_shape import PLAIN, CacheShape
+from trunkline_protos.cache_tiers import TierHit
 from trunkline_protos.load import Load, Speeds
 from trunkline_router.scheduling.prefix_index import PrefixIndex
 from trunkline_router.scheduling.ticket import Ticket
@@ -141,9 +142,28 @@ class WorkerView:
         held = self._tenant_sequences
         return not held[ticket.tenant] and any(held[each.tenant] > 1 for each in self._pending.values())
 
+    def tier_hit(self, ticket: Ticket) -> TierHit | None:
+        """The part of the prompt that the worker would load from host memory or disk, if any."""
+        load = self._load
+        if not load.host_page_seconds:
+            return None
+        prefix, page_size = self.index.prefix(ticket.hashes), self.capacity.page_size
+        hit = prefix.best_hit(self.speeds, page_size, load.host_page_seconds, load.disk_page_seconds)
+        return hit if hit is not None and hit.saved_seconds >= 0 else None
+
+    def cached_tokens(self, ticket: Ticket) -> int:
+        """The prompt tokens that the worker would not compute, whichever tier they come from."""
+        hit = self.tier_hit(ticket)
+        return max(self.index.match(ticket.hashes[::-1]), hit.depth if hit else 0) * self.capacity.page_size
+
+    def seconds_saved_by_tiers(self, ticket: Ticket) -> float:
+        """A prefill delays the worker's whole batch, and a load delays only this request."""
+        hit = self.tier_hit(ticket)
+        return hit.compute_seconds * (1 + self.sequences) - hit.load_seconds if hit else 0.0
+
     def assign(self, ticket: Ticket) -> None:
         """Add a request to the worker's load, give it a request id, and expect its prompt in the worker's cache."""
-        cached = self.index.match(ticket.hashes[::-1]) * self.capacity.page_size
+        cached = self.cached_tokens(ticket)
         ticket.request_id, ticket.predicted_cached_tokens = next(self._request_ids), cached
         context = ticket.sequences * ticket.prompt_tokens + ticket.generated_tokens
         queued = 0 if ticket.is_batch else ticket.prompt_tokens + ticket.generated_tokens - cached

@@ -38,8 +38,8 @@ class KVPool:
         ]
         tensors = [tensor for tensor in self._tensors if tensor.numel()]
         # Every back end's layout has the page as its first dimension, so a page is one row of each of these.
-        self._rows = [tensor.view(torch.uint8).view(1 + num_pages, -1) for tensor in tensors]
-        for rows in self._rows:
+        self.page_rows = [tensor.view(torch.uint8).view(1 + num_pages, -1) for tensor in tensors]
+        for rows in self.page_rows:
             rows[PADDING_PAGE].zero_()
 
         shapes = [tuple(tensor.shape[1:]) for tensor in tensors]
@@ -49,8 +49,7 @@ class KVPool:
 
     def read_pages(self, page_ids: Sequence[int]) -> Tensor:
         """Copy pages out as uint8 [pages, page_bytes], on the pool's device. The copy follows all launched steps."""
-        indices = self._indices(page_ids)
-        return torch.cat([rows.index_select(0, indices) for rows in self._rows], dim=1)
+        return self.gather_pages(self._indices(page_ids))
 
     def write_pages(self, page_ids: Sequence[int], data: Tensor) -> None:
         """Overwrite pages with what `read_pages` gave in a pool of the same `layout_digest`."""
@@ -60,9 +59,17 @@ class KVPool:
         if len(set(page_ids)) < len(page_ids):
             raise ValueError("a page is listed twice")
         indices = self._indices(page_ids)
-        parts = torch.split(data.to(indices.device), [rows.shape[1] for rows in self._rows], dim=1)
-        for rows, part in zip(self._rows, parts, strict=True):
-            rows.index_copy_(0, indices, part)
+        self.scatter_pages(indices, data.to(indices.device))
+
+    def gather_pages(self, page_ids: Tensor) -> Tensor:
+        """`read_pages` for int64 ids that are on the device. It checks nothing, and the host does not wait."""
+        return torch.cat([rows.index_select(0, page_ids) for rows in self.page_rows], dim=1)
+
+    def scatter_pages(self, page_ids: Tensor, data: Tensor) -> None:
+        """The same for `write_pages`."""
+        parts = torch.split(data, [rows.shape[1] for rows in self.page_rows], dim=1)
+        for rows, part in zip(self.page_rows, parts, strict=True):
+            rows.index_copy_(0, page_ids, part)
 
     def save_state(self, row: int, page_ids: Tensor) -> None:
         """Copy a row's state into a snapshot's pages, whose int64 ids are on the device."""
@@ -75,7 +82,7 @@ class KVPool:
 
     def snapshot_tensors(self) -> tuple[list[Tensor], Tensor]:
         """Each tensor's pages, and the rows' states, all as rows of int64. Wide elements copy faster."""
-        return [rows.view(torch.int64) for rows in self._rows], self._states.view(torch.int64)
+        return [rows.view(torch.int64) for rows in self.page_rows], self._states.view(torch.int64)
 
     def _state_parts(self, row: int) -> list[tuple[Tensor, Tensor]]:
         """Each tensor's pages, with the part of a row's state that goes in them."""
@@ -127,4 +134,4 @@ class KVPool:
         for page in page_ids:
             if not PADDING_PAGE < page <= self.num_pages:
                 raise ValueError(f"page {page} is not between 1 and {self.num_pages}")
-        return torch.tensor(page_ids, dtype=torch.int64, device=self._rows[0].device)
+        return torch.tensor(page_ids, dtype=torch.int64, device=self.page_rows[0].device)

@@ -1,13 +1,14 @@
 """Allocates the KV cache's pages, by id. The tensors themselves belong to the runtime."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from trunkline_protos.cache_shape import PLAIN, CacheShape
+from trunkline_protos.load import Speeds
 from trunkline_worker.core.cache.radix import Node, RadixTree
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.core.step import StatePlan, WindowTable
+from trunkline_worker.core.step import StatePlan, StepPlan, WindowTable
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -41,7 +42,8 @@ class PageTable:
 class KVCache:
     """A page allocator with prefix caching. Every page is free, in the radix tree, or private to one sequence.
 
-    This class serves models that keep every page. `HybridCache` adds recurrent state and sliding windows.
+    This class serves models that keep every page. `HybridCache` adds recurrent state and sliding windows, and
+    `TieredCache` adds host memory and disk.
     """
 
     shape: CacheShape = PLAIN
@@ -52,6 +54,8 @@ class KVCache:
         self.max_length = num_pages * page_size  # Of a sequence that has the cache to itself.
         self.tree = RadixTree(eviction_history=4 * num_pages)
         self._free_pages = list(range(num_pages, 0, -1))  # Page 0 is reserved for padding.
+        self.speeds = Speeds()  # The engine's, to compare a load from a tier with a prefill.
+        self.wake: Callable[[], None] = lambda: None  # Makes an idle engine step. Any thread may call it.
 
     @property
     def num_free(self) -> int:
@@ -62,8 +66,13 @@ class KVCache:
         """The pages that can be allocated: the free ones, and the cached ones that no sequence is using."""
         return len(self._free_pages) + self.tree.num_evictable
 
+    @property
+    def is_copying(self) -> bool:
+        """Whether `copy_pages` has work, even if no sequence has."""
+        return False
+
     def emptied(self) -> "KVCache":
-        """Return a new cache with the same settings."""
+        """Return a new cache with the same settings, but no tiers."""
         return KVCache(self.num_pages, self.page_size)
 
     def match(self, hashes: list[bytes], limit: int) -> int:
@@ -119,6 +128,23 @@ class KVCache:
         """Free the table's private pages. Its shared pages stay cached until they are evicted."""
         self._free_pages += reversed(table.pages[table.num_shared :])
         self.tree.unlock(table.last_node)
+
+    def is_loading(self, sequence: Sequence) -> bool:
+        """Whether `open` gave this sequence no table only because its prefix is on the way from a tier."""
+        return False
+
+    def copy_pages(self, plan: StepPlan | None = None, *, is_idle: bool = False) -> None:
+        """Start and finish copies to and from the tiers. It must be called with each plan, before its launch.
+
+        With `is_idle`, it may wait a few milliseconds for a copy.
+        """
+
+    def tier_page_seconds(self) -> tuple[float, float]:
+        """The time to load a page from host memory, and from disk. Both are 0 if there are no tiers."""
+        return 0.0, 0.0
+
+    def shut_down(self) -> None:
+        """Finish saving to the tiers, and release their memory and threads. The cache cannot be used afterwards."""
 
     def _lock_prefix(self, sequence: Sequence, limit: int) -> PageTable:
         last_node, pages = self.tree.lock_prefix(self.tree.root, sequence.hashes(self.page_size), limit)
