@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from trunkline_kernels.copy_stream import CopyStream, TorchCopyStream
+
 Argument = Tensor | int | float | None  # None is a null pointer. Numbers are 32 bits wide.
 Grid = tuple[int, int, int]
 Launch = Callable[[Grid, int, Sequence[Argument]], None]  # Takes the grid, the threads in a block, the arguments.
@@ -163,6 +165,7 @@ class Driver:
     count: Callable[[], int]
     open: Callable[[int], Gpu]
     clock: Callable[[], float] | None = None  # Times kernels. A simulated GPU has none, so its kernels are not timed.
+    open_copy_stream: Callable[[torch.device], CopyStream] = TorchCopyStream
 
 
 DRIVER = Driver(_count_gpus, TorchGpu, time.perf_counter)

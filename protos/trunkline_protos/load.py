@@ -54,3 +54,5 @@ class Load(NamedTuple):
     largest_tenant: str = ""
     largest_tenant_weight: float = 0.0
     largest_tenant_surplus: int = 0
+    host_page_seconds: float = 0.0
+    disk_page_seconds: float = 0.0

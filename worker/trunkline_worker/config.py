@@ -7,6 +7,7 @@ from pathlib import Path
 from trunkline_protos.flags.fields import Scope, changed_flags, flag, validate_flags
 from trunkline_protos.flags.values import OneOf, device_name, duration, integer, number, switch, token_count, utf8
 from trunkline_worker.model_flags import HubOptions, ModelFlags
+from trunkline_worker.offloading_flags import OffloadingFlags
 from trunkline_worker.repository_flags import RepositoryFlags
 
 RANK_BEAT_SECONDS = 0.5  # The interval between the heartbeats that a worker's ranks exchange.
@@ -45,7 +46,7 @@ class ProcessSlot:
 
 
 @dataclass(frozen=True)
-class EngineConfig(ModelFlags):
+class EngineConfig(OffloadingFlags, ModelFlags):
     """At start-up, None and "auto" are replaced by values that suit the model and the machine."""
 
     model: str
@@ -188,6 +189,7 @@ class EngineConfig(ModelFlags):
 
     def __post_init__(self) -> None:
         validate_flags(self, StartupError)
+        self.check_offloading(self.enable_prefix_caching, StartupError)
         if self.num_ranks > 1 and self.speculative not in (None, "ngram"):
             raise StartupError(
                 "a draft model does not work with tensor or pipeline parallelism; --speculative ngram does"

@@ -992,6 +992,8 @@ class Load(google.protobuf.message.Message):
     LARGEST_TENANT_FIELD_NUMBER: builtins.int
     LARGEST_TENANT_WEIGHT_FIELD_NUMBER: builtins.int
     LARGEST_TENANT_SURPLUS_FIELD_NUMBER: builtins.int
+    HOST_PAGE_SECONDS_FIELD_NUMBER: builtins.int
+    DISK_PAGE_SECONDS_FIELD_NUMBER: builtins.int
     running_sequences: builtins.int
     waiting_sequences: builtins.int
     paused_sequences: builtins.int
@@ -1017,6 +1019,12 @@ class Load(google.protobuf.message.Message):
     """How many of its sequences it may have to give way with: all but one, less one for each tenant that has none
     running yet. A router sends another tenant's request to a full worker if this is above that tenant's share.
     """
+    host_page_seconds: builtins.float
+    """The measured time to load a page from host memory and from disk. Both are 0 without KV offloading, and the second
+    is infinite while there is no disk to read. Snapshots and steps list what these tiers hold as a cached key followed
+    by "h" or "d", and cached_pages counts those. An older router stores such keys, and never matches them.
+    """
+    disk_page_seconds: builtins.float
     def __init__(
         self,
         *,
@@ -1034,8 +1042,10 @@ class Load(google.protobuf.message.Message):
         largest_tenant: builtins.str = ...,
         largest_tenant_weight: builtins.float = ...,
         largest_tenant_surplus: builtins.int = ...,
+        host_page_seconds: builtins.float = ...,
+        disk_page_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["background_pages", b"background_pages", "background_sequences", b"background_sequences", "cached_pages", b"cached_pages", "context_tokens", b"context_tokens", "evictable_pages", b"evictable_pages", "largest_tenant", b"largest_tenant", "largest_tenant_surplus", b"largest_tenant_surplus", "largest_tenant_weight", b"largest_tenant_weight", "paused_sequences", b"paused_sequences", "queued_tokens", b"queued_tokens", "running_sequences", b"running_sequences", "used_pages", b"used_pages", "waiting_pages", b"waiting_pages", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["background_pages", b"background_pages", "background_sequences", b"background_sequences", "cached_pages", b"cached_pages", "context_tokens", b"context_tokens", "disk_page_seconds", b"disk_page_seconds", "evictable_pages", b"evictable_pages", "host_page_seconds", b"host_page_seconds", "largest_tenant", b"largest_tenant", "largest_tenant_surplus", b"largest_tenant_surplus", "largest_tenant_weight", b"largest_tenant_weight", "paused_sequences", b"paused_sequences", "queued_tokens", b"queued_tokens", "running_sequences", b"running_sequences", "used_pages", b"used_pages", "waiting_pages", b"waiting_pages", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___Load = Load
 

@@ -77,8 +77,8 @@ def admit(
 
 def _service_seconds(ticket: Ticket, views: Sequence[WorkerView]) -> float:
     """Estimate the request's share of the fleet's time, when all workers are busy."""
-    reversed_hashes, prompt, output = ticket.hashes[::-1], ticket.prompt_tokens, ticket.expected_output
-    uncached = prompt - max(view.index.match(reversed_hashes) * view.capacity.page_size for view in views)
+    prompt, output = ticket.prompt_tokens, ticket.expected_output
+    uncached = prompt - max(view.cached_tokens(ticket) for view in views)
     rate = 0.0
     for view in views:
         speeds = view.speeds
@@ -89,11 +89,11 @@ def _service_seconds(ticket: Ticket, views: Sequence[WorkerView]) -> float:
 
 def _best_case_seconds(ticket: Ticket, views: Sequence[WorkerView]) -> float:
     """Estimate the request's latency on its best worker. One that may stop early is assumed to need one token."""
-    reversed_hashes, prompt = ticket.hashes[::-1], ticket.prompt_tokens
+    prompt = ticket.prompt_tokens
     steps = 1 if ticket.may_stop_early else ticket.max_tokens
 
     def seconds(view: WorkerView) -> float:
-        speeds, uncached = view.speeds, prompt - view.index.match(reversed_hashes) * view.capacity.page_size
+        speeds, uncached = view.speeds, prompt - view.cached_tokens(ticket)
         return (
             view.queued_tokens * speeds.token_seconds
             + speeds.prefill_seconds(uncached, prompt)

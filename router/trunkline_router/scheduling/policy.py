@@ -56,6 +56,7 @@ class LeastCost:
             # Prefill stalls a whole batch: this worker's now, and some worker's later to recompute what is evicted.
             cost = lower_bounds[view] + speeds.prefill_seconds(uncached, prompt) * (1 + view.sequences)
             cost += _EVICTION_PENALTY * evicted * speeds.token_seconds * mean_batch
+            cost -= view.seconds_saved_by_tiers(ticket)
             bound = min(bound, cost * _TIE_RATIO)
             candidates.append((view, cost, matched))
 

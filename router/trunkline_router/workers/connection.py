@@ -227,6 +227,8 @@ def load_from_proto(load: worker_pb2.Load) -> Load:
         used_pages=load.used_pages,
         evictable_pages=load.evictable_pages,
         cached_pages=load.cached_pages,
+        host_page_seconds=load.host_page_seconds,
+        disk_page_seconds=load.disk_page_seconds,
         waiting_pages=load.waiting_pages,
         context_tokens=load.context_tokens,
         queued_tokens=load.queued_tokens,

@@ -49,19 +49,23 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.num_waiting or self._in_flight)
+        scheduler = self.scheduler
+        return bool(scheduler.running or scheduler.num_waiting or self._in_flight or scheduler.cache.is_copying)
 
     def step(self) -> StepReport:
         """Launch as many plans as the runner takes, then finish the oldest. With nothing to run, only report."""
         self._send_masks()
+        self.scheduler.cache.copy_pages()
         while not self._needs_masks and len(self._in_flight) < self.runner.depth:
             if (plan := self.scheduler.schedule()) is None:
                 break
+            self.scheduler.cache.copy_pages(plan)
             self.runner.launch(plan)
             self._in_flight.append(plan)
             self._needs_masks = plan.has_grammar
             self._send_masks()
         if not self._in_flight:
+            self.scheduler.cache.copy_pages(is_idle=True)
             return self._report(None, [])
         finished = self._in_flight.popleft()
         outputs = self.scheduler.update(self.runner.wait())
@@ -70,6 +74,7 @@ class Engine:
     def observe(self, report: StepReport, seconds: float, speeds: Speeds) -> None:
         """Tell the prefill limiter and the speculator how long a step took. The core has no clock of its own."""
         scheduler = self.scheduler
+        scheduler.cache.speeds = speeds
         had_prefill = report.num_decoding < report.num_sequences
         if scheduler.prefill_limiter is not None:
             scheduler.prefill_limiter.observe(seconds, had_prefill, speeds)

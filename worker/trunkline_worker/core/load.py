@@ -31,6 +31,7 @@ def summarize_load(
         elif (num_queued := each.num_tokens - each.num_scheduled - 1) > 0:
             queued_tokens += num_queued
     largest = interactive.largest_tenant()
+    host_page_seconds, disk_page_seconds = cache.tier_page_seconds()
     return Load(
         running_sequences=len(running),
         waiting_sequences=len(interactive.waiting) + len(batch.waiting),
@@ -38,6 +39,8 @@ def summarize_load(
         used_pages=-((cache.num_available - cache.num_pages) // shape.width),
         evictable_pages=(cache.num_available - cache.num_free) // shape.width,
         cached_pages=cache.tree.changes.num_stored,
+        host_page_seconds=host_page_seconds,
+        disk_page_seconds=disk_page_seconds,
         waiting_pages=waiting_pages,
         context_tokens=context_tokens,
         queued_tokens=queued_tokens,

@@ -205,10 +205,13 @@ class Scheduler:
             if any(index in lacks and hashes[index] == page_hash for index, page_hash in being_computed):
                 continue  # Another sequence is computing the same prefix, so wait and take it from the cache.
             while not plan.token_budget or (running := self._admit(sequence)) is None:
+                if self.cache.is_loading(sequence):
+                    break  # Its prefix is on the way from a tier, so others may go first.
                 if not self._make_room(plan, pool, sequence):
                     return False
-            plan.add_new_sequence(running)
-            being_computed.update(running.next_uncached_page(page_size))
+            else:
+                plan.add_new_sequence(running)
+                being_computed.update(running.next_uncached_page(page_size))
         return True
 
     def _make_room(self, plan: PlanBuilder, pool: Pool, sequence: Sequence) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from trunkline_worker.core.tiers.totals import TierTotals
+
 
 @dataclass(slots=True, kw_only=True)
 class Totals:
@@ -16,6 +18,7 @@ class Totals:
     preemptions: int = 0
     admission_preemptions: int = 0  # The preemptions of batch-priority sequences that let interactive ones start.
     tenant_preemptions: int = 0  # The preemptions that gave another tenant its share.
+    tiers: TierTotals | None = None  # Shared with the cache, which keeps it.
     late_masks: int = 0  # Times that a sequence sat out a step because its grammar mask was not ready.
     invalid_logits: int = 0
     draft_tokens: int = 0

@@ -1,6 +1,7 @@
 """Rank 0 sends each plan to the other ranks, and every rank runs it on its own part of the model."""
 
 from trunkline_worker.core.step import Masks, Runner, StepPlan, StepResult, without_sampling
+from trunkline_worker.core.tiers.copies import Copier, Exchange
 from trunkline_worker.parallel.group import Group
 
 
@@ -54,11 +55,15 @@ class GroupRunner:
         return result
 
 
-def follow(runner: Runner, group: Group) -> None:
+def follow(runner: Runner, group: Group, copier: Copier | None = None) -> None:
     """The main loop of every rank but 0. It returns when rank 0 posts None."""
     follower = _Follower(runner, group)
     while (message := group.take(0)) is not None:
         if isinstance(message, StepPlan):
             follower.launch(message)
+        elif isinstance(message, Exchange) and copier is not None:
+            group.post(copier.exchange(message), [0])
         else:
             follower.sample_tokens(message)
+    if copier is not None:
+        copier.close()

@@ -157,6 +157,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         if models.language is not None:
             self._grammars.warm_up(models.language)
             models.language.engine.scheduler.compute_masks = MaskThreads(self.engine.wake).compute
+            models.language.engine.scheduler.cache.wake = self.engine.wake
         return models.language
 
     def _attach(self, model: LoadedModel | None) -> RouterStream:

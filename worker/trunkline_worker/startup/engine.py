@@ -21,6 +21,7 @@ from trunkline_worker.startup.loaded import LoadedModel, RequestDefaults
 from trunkline_worker.startup.placement import dtype_name
 from trunkline_worker.startup.plan import ModelPlan, plan_model
 from trunkline_worker.startup.rank import Connect, LoadedRank, load_rank
+from trunkline_worker.startup.tiers import with_tiers
 from trunkline_worker.telemetry.hardware import Costs
 from trunkline_worker.units import gibibytes
 
@@ -52,6 +53,8 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
     # The scheduler and its options.
     scheduler = Scheduler(rank.placement.limits, make_cache(rank.kv_pool, rank.placement.limits))
     engine = Engine(scheduler, rank.runner if rank.group is None else GroupRunner(rank.runner, rank.group))
+    engine = with_tiers(engine, rank.kv_pool, rank.tiers, rank.group)
+    scheduler = engine.scheduler
     loaded = _describe(config, plan, rank, engine, tokenizer_files, eos_token_ids, defaults)
     if config.itl_p95:
         scheduler.prefill_limiter = PrefillLimiter(config.itl_p95)
@@ -65,7 +68,7 @@ def serve_rank(config: EngineConfig, connect: Connect, driver: Driver = DRIVER) 
     """Start-up in any other rank, which then runs the steps that rank 0 sends."""
     rank = load_rank(config, plan_model(config, driver), driver, connect)
     assert rank.group is not None
-    follow(rank.runner, rank.group)
+    follow(rank.runner, rank.group, rank.tiers.copier if rank.tiers else None)
 
 
 def _describe(

@@ -34,6 +34,7 @@ from trunkline_worker.startup.kv_size import make_gpu_runner, measure_spare_gpu_
 from trunkline_worker.startup.peaks import find_peaks
 from trunkline_worker.startup.placement import Placement, place
 from trunkline_worker.startup.plan import ModelPlan
+from trunkline_worker.startup.tiers import RankTiers, open_tiers, reserve_host_memory
 from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.units import gibibytes
 
@@ -47,6 +48,7 @@ class LoadedRank:
     decoder: Decoder
     kv_pool: KVPool
     runner: Runner
+    tiers: RankTiers | None
     group: Group | None
     placement: Placement
     precision: Precision
@@ -63,6 +65,8 @@ class LoadedRank:
 
 
 def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:
+    config = reserve_host_memory(config)
+
     # 1. Download the checkpoint and read its headers.
     if "text_config" in plan.source.config.values and plan.shard.rank == 0:
         logger.info("Only the text model is served; the weights for images and audio are not loaded")
@@ -120,6 +124,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         decoder=decoder,
         kv_pool=kv_pool,
         runner=runner,
+        tiers=open_tiers(config, plan, placement, kv_pool, driver, gather),
         group=group,
         placement=placement,
         precision=precision,

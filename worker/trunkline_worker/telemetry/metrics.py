@@ -14,6 +14,7 @@ from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.core.totals import Totals
 from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.telemetry.nvml import GpuReadings, open_sensors
+from trunkline_worker.telemetry.tiers import tier_rows
 from trunkline_worker.telemetry.utilization import UtilizationTracker
 
 
@@ -62,6 +63,7 @@ class WorkerMetrics(Collector):
             rows[engine.model_name] = [
                 *_load_rows(engine),
                 *_total_rows(engine.totals),
+                *tier_rows(engine.totals.tiers),
                 *_utilization_rows(engine, gpu),
             ]
         elif rows:

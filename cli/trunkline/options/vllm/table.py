@@ -70,9 +70,10 @@ _NO_EFFECT = (
         long-prefill-token-threshold-adaptive max-num-partial-prefills= max-long-partial-prefills= watermark=
         scheduler-reserve-full-isl prefill-schedule-interval= stream-interval= preemption-mode=""",
     ),
+    _no_effect("--kv-offloading-size and --kv-offloading-dir do all offloading", "swap-space= kv-offloading-backend="),
     _no_effect(
-        "the KV cache has 16-token pages, stays on the device, and sizes its own recurrent states",
-        """block-size= swap-space= kv-offloading-size= kv-offloading-backend= prefix-caching-hash-algo=
+        "the KV cache has 16-token pages, and sizes its own recurrent states",
+        """block-size= prefix-caching-hash-algo=
         prefix-cache-retention-interval= prefix-match-unit= kv-sharing-fast-prefill swa-bounded-replay
         use-v2-block-manager mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode=
         enable-mamba-shared-prefix-checkpoint enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=
@@ -200,7 +201,8 @@ _REFUSED = (
     ),
     _refused(
         "kv-transfer-config= kv-events-config= enable-scale-out",
-        "each worker prefills and decodes by itself; `trunkline router` sends a request where its prefix is cached",
+        "use --kv-offloading-size or --kv-offloading-dir to offload or share the KV cache; each worker prefills and "
+        "decodes by itself, and `trunkline router` sends a request where its prefix is cached",
     ),
     _refused("enable-sleep-mode weight-transfer-config=", "stop the worker, or start another with the new weights"),
     _refused(
