@@ -93,7 +93,7 @@ class EngineMachine(RuleBasedStateMachine):
             self.runner = HybridRunner(PAGE, shape, few_tokens, max_pending=max_pending, **options)
             pages = pages * shape.width + data.draw(st.sampled_from([0, 0, 8, 40]))
         looks_up = drafts == "lookups" and options["feeds_back"]
-        self.engine = fake_engine(LookingUp(self.runner) if looks_up else self.runner, pages, rows, budget)
+        self.engine = self.make_engine(LookingUp(self.runner) if looks_up else self.runner, pages, rows, budget)
         self.scheduler, self.cache, self.budget = self.engine.scheduler, self.engine.scheduler.cache, budget
         self.live, self.history, self.reported_hashes = {}, [[]], set()
         self.steps_passed_over = Counter()
@@ -106,6 +106,9 @@ class EngineMachine(RuleBasedStateMachine):
                 context_weight=0,
                 runner_looks_up=looks_up,
             )
+
+    def make_engine(self, *arguments):
+        return fake_engine(*arguments)
 
     def schedule_and_check_progress(self):
         ready = [running for running in self.scheduler.running.values() if running.has_work()]
@@ -202,9 +205,12 @@ class EngineMachine(RuleBasedStateMachine):
     def other_pages(self):
         return []
 
+    def tables(self):
+        return [running.table for running in self.scheduler.running.values()]
+
     @invariant()
     def pages_are_conserved(self):
-        tables = [running.table for running in self.scheduler.running.values()]
+        tables = self.tables()
         cached = [page for node in self.nodes() for page in node.pages]
         private = [page for table in tables for page in table.pages[table.num_shared :]]
         private += self.other_pages()
