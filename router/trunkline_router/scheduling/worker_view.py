@@ -149,12 +149,13 @@ class WorkerView:
             return None
         prefix, page_size = self.index.prefix(ticket.hashes), self.capacity.page_size
         hit = prefix.best_hit(self.speeds, page_size, load.host_page_seconds, load.disk_page_seconds)
-        return hit if hit is not None and hit.saved_seconds >= 0 else None
+        is_useful = hit is not None and hit.saved_seconds >= 0 and hit.depth > self.index.match(ticket.hashes[::-1])
+        return hit if is_useful else None
 
     def cached_tokens(self, ticket: Ticket) -> int:
         """The prompt tokens that the worker would not compute, whichever tier they come from."""
         hit = self.tier_hit(ticket)
-        return max(self.index.match(ticket.hashes[::-1]), hit.depth if hit else 0) * self.capacity.page_size
+        return (hit.depth if hit else self.index.match(ticket.hashes[::-1])) * self.capacity.page_size
 
     def seconds_saved_by_tiers(self, ticket: Ticket) -> float:
         """A prefill delays the worker's whole batch, and a load delays only this request."""

@@ -69,7 +69,8 @@ def open_tiers(
     wanted = (0, 0) if config.is_draft else (config.host_tier_bytes, config.disk_tier_bytes)
     if len(set(gather(wanted))) > 1:
         raise StartupError("the ranks of this worker differ in their --kv-offloading flags")
-    if not (host_bytes := wanted[0]):
+    host_bytes, disk_bytes = wanted
+    if not host_bytes:
         return None
     shape, page_bytes = kv_pool.layout.shape, sum(gather(kv_pool.page_bytes))
     entry_pages = max(1, shape.state_pages, shape.window_pages)
@@ -78,8 +79,10 @@ def open_tiers(
     _check_size("--kv-offloading-size", host_bytes, least_bytes, page_bytes)
     disk = None
     if (folder := config.kv_offloading_dir) is not None:
-        _check_size("--kv-offloading-disk-size", config.disk_tier_bytes, least_bytes, page_bytes)
-        disk = DiskTier(folder, form, max_bytes=config.disk_tier_bytes, max_entry_pages=entry_pages)
+        if config.kv_offloading_disk_size is None:
+            disk_bytes = min(disk_bytes, MAX_TIER_PAGES * page_bytes)
+        _check_size("--kv-offloading-disk-size", disk_bytes, least_bytes, page_bytes)
+        disk = DiskTier(folder, form, max_bytes=disk_bytes, max_entry_pages=entry_pages)
     host = _allocate(kv_pool, host_bytes * kv_pool.page_bytes // page_bytes, placement, driver)
     copier = RankCopier(host, disk)
     try:
@@ -93,7 +96,7 @@ def open_tiers(
         copier.on_disk_change = lambda: copier.take_disk_changes().clear()  # Only rank 0's are reported.
     sizes = TierSizes(
         host=min(gather(host.num_slots)),
-        disk=config.disk_tier_bytes // page_bytes,
+        disk=disk_bytes // page_bytes,
         page_bytes=page_bytes,
         is_host_a_buffer=not config.kv_offloading_size,
     )
@@ -119,7 +122,7 @@ def with_tiers(engine: Engine, kv_pool: KVPool, tiers: RankTiers | None, group: 
     scheduler.totals.tiers = cache.store.totals
     host, disk = (pages // layout.shape.width * PAGE_SIZE for pages in (sizes.host, sizes.disk))
     logger.info("KV offloading: room for %d tokens in host memory, and %d on disk", host, disk)
-    if max(sizes.host, sizes.disk) <= kv_pool.num_pages and not sizes.disk:
+    if sizes.host <= kv_pool.num_pages and not sizes.disk:
         logger.warning(
             "--kv-offloading-size also holds what the KV cache does, so it adds little unless it is above %s",
             gibibytes(kv_pool.num_pages * sizes.page_bytes),

@@ -36,7 +36,8 @@ class TieredCache(KVCache):
     def attach(self, sizes: TierSizes, copier: Copier, clock: Callable[[], float], max_num_seqs: int) -> None:
         self.store = TierStore(sizes, self.shape, copier, self.tree.changes, clock)
         self.loads: list[Loading] = []
-        self._num_free_rows = max_num_seqs
+        self._max_num_seqs = max_num_seqs
+        self._tables: set[PageTable] = set()  # Those of the running sequences.
         self._attempts: OrderedDict[int, int] = OrderedDict()
         self._is_new = True  # The routers have not been told what the disk has.
 
@@ -63,7 +64,7 @@ class TieredCache(KVCache):
             if self.num_available < self.num_pages:  # Others hold the room that it needs, and will give it back.
                 return None
         if (table := super().open(sequence, limit, num_tokens)) is not None:
-            self._num_free_rows -= 1
+            self._tables.add(table)
             self._attempts.pop(sequence.id, None)
             self.store.totals.misses["slower"] += is_slower
             self._keep(table, 0)
@@ -76,9 +77,10 @@ class TieredCache(KVCache):
             self._keep(table, start)
 
     def close(self, table: PageTable) -> None:
-        self._keep(table, 0)
+        if table in self._tables:
+            self._tables.remove(table)
+            self._keep(table, 0)
         super().close(table)
-        self._num_free_rows += 1
 
     def copy_pages(self, plan: StepPlan | None = None, *, is_idle: bool = False) -> None:
         # A step reads its snapshots without a lock, so a load may have been given their pages already.
@@ -133,7 +135,7 @@ class TieredCache(KVCache):
 
     def _start_load(self, sequence: Sequence, prefix: Prefix, hit: TierHit, num_tokens: int) -> bool:
         """It starts only if the whole sequence would fit, so that loads do not evict each other's pages."""
-        if len(self.loads) >= self._num_free_rows:
+        if len(self.loads) + len(self._tables) >= self._max_num_seqs:
             return False
         missing, skipped = dict(prefix.missing(hit.depth)), self.match(list(prefix.hashes), len(prefix.hashes))
         table = KVCache._lock_prefix(self, sequence, hit.depth)

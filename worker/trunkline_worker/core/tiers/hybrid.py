@@ -14,7 +14,7 @@ from trunkline_worker.core.tiers.cache import TieredCache
 class TieredHybridCache(TieredCache, HybridCache):
     def close(self, table: PageTable) -> None:
         assert isinstance(table, HybridTable)
-        for checkpoint in (table.resumed, table.latest):
+        for checkpoint in (table.resumed, table.latest) if table in self._tables else ():
             if checkpoint is not None and checkpoint.entry:
                 self._keep_checkpoint(table, checkpoint)
         super().close(table)
