@@ -25,8 +25,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=integer(1, 256),
         default=1,
         metavar="N",
-        help="the number of workers for each language model; they are assigned to GPUs round-robin "
-        "(default: %(default)s)",
+        help="the number of workers for each language model, or in all with --max-loaded-models; they are assigned to "
+        "GPUs round-robin (default: %(default)s)",
     )
     add_config_flags(parser.add_argument_group("server"), ProcessConfig)
     worker.add_model_flags(parser)

@@ -23,7 +23,8 @@ MODELS_HELP = "a Hugging Face id, a folder, or an ONNX or PyTorch file"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="*", type=utf8, metavar="MODEL", help=f"{MODELS_HELP}; at most one may be a language model")
+    models_help = f"{MODELS_HELP}; several language models need --max-loaded-models"
+    add("models", nargs="*", type=utf8, metavar="MODEL", help=models_help)
     add_config_file_flag(parser)
     pool_help = "the worker pool to join; a worker in the batch pool runs only batch requests (default: %(default)s)"
     add("--pool", choices=("interactive", "batch"), default="interactive", help=pool_help)

@@ -32,10 +32,10 @@ _POLL_SECONDS = 0.02
 
 
 def plan_workers(config: WorkerConfig) -> list[WorkerConfig]:
-    """Gives each language model its own worker. The one-shot models share the first worker."""
+    """Gives each language model its own worker, unless they load on demand. One-shot models share the first."""
     if len(set(config.models)) < len(config.models):
         raise StartupError("the same MODEL is given twice; use --workers to run several copies of a model")
-    if len(config.models) < 2:
+    if len(config.models) < 2 or config.engine.max_loaded_models:
         return [config]
     from trunkline_worker.oneshot.loading.kinds import ModelKind, find_kind
 

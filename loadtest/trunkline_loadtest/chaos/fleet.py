@@ -29,9 +29,10 @@ class Fleet:
         num_workers: int,
         connect: Connect,
         stack: contextlib.AsyncExitStack,
+        worker_flags: Sequence[str] = (),
     ) -> None:
         self.servers = servers
-        self.workers = [servers.start_worker(models, *_WORKER_FLAGS) for _ in range(num_workers)]
+        self.workers = [servers.start_worker(models, *_WORKER_FLAGS, *worker_flags) for _ in range(num_workers)]
         self.routers = [self._start_router(index) for index in range(len(_POLICIES))]
         # By router and tenant.
         self.grpc: dict[tuple[int, str], GrpcClient] = {}

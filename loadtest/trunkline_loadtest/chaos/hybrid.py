@@ -26,17 +26,17 @@ _SHAPE = {
 _SLOW_DECAY = -4.0  # The logarithm of a decay rate at which a wrong state still shows hundreds of tokens later.
 
 
-def write_random_hybrid(tokenizer_model: str, folder: Path) -> None:
+def write_random_hybrid(tokenizer_model: str, folder: Path, seed: int = 0) -> None:
     try:
         import transformers
     except ImportError as error:
-        raise BenchError("--random-hybrid needs transformers; install trunkline[oneshot]") from error
+        raise BenchError("a random model needs transformers; install trunkline[oneshot]") from error
     source = ModelSource(tokenizer_model)
     vocab_size = parse_config(source.config).vocab_size
     config = transformers.AutoConfig.for_model(
         "qwen3_5_text", vocab_size=vocab_size, eos_token_id=source.eos_token_ids(), **_SHAPE
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 from trunkline_loadtest.chaos.answers import ONE_SHOT_TOLERANCE, Answer
 from trunkline_loadtest.chaos.requests import Request
+from trunkline_loadtest.chaos.variants.base import Setup
 from trunkline_loadtest.reporting import figures
 from trunkline_loadtest.reporting.tables import align
 
@@ -21,6 +22,7 @@ class Settings:
     rounds: int | None
     workers: int
     max_tokens: int
+    setup: Setup | None = None  # Given with --variant.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -331,8 +331,14 @@ class RouterMessage(google.protobuf.message.Message):
 
     COMMANDS_FIELD_NUMBER: builtins.int
     RESEND_SNAPSHOT_FIELD_NUMBER: builtins.int
+    WAKE_FIELD_NUMBER: builtins.int
+    IS_SPARE_FIELD_NUMBER: builtins.int
     resend_snapshot: builtins.bool
     """Asks for a new snapshot."""
+    wake: builtins.bool
+    """Wakes the stream's model although no request is sent, because the router refused one that could not wait."""
+    is_spare: builtins.bool
+    """Whether other workers can take all of the model's load, so that this one should be the first to put it to sleep."""
     @property
     def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Command]: ...
     def __init__(
@@ -340,8 +346,12 @@ class RouterMessage(google.protobuf.message.Message):
         *,
         commands: collections.abc.Iterable[global___Command] | None = ...,
         resend_snapshot: builtins.bool = ...,
+        wake: builtins.bool = ...,
+        is_spare: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["commands", b"commands", "resend_snapshot", b"resend_snapshot"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_is_spare", b"_is_spare", "is_spare", b"is_spare"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_is_spare", b"_is_spare", "commands", b"commands", "is_spare", b"is_spare", "resend_snapshot", b"resend_snapshot", "wake", b"wake"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_is_spare", b"_is_spare"]) -> typing.Literal["is_spare"] | None: ...
 
 global___RouterMessage = RouterMessage
 
@@ -662,24 +672,71 @@ class WorkerMessage(google.protobuf.message.Message):
     HELLO_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    RESIDENCY_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
     def snapshot(self) -> global___Snapshot: ...
     @property
     def step(self) -> global___Step: ...
+    @property
+    def residency(self) -> global___Residency: ...
     def __init__(
         self,
         *,
         hello: global___Hello | None = ...,
         snapshot: global___Snapshot | None = ...,
         step: global___Step | None = ...,
+        residency: global___Residency | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "hello", b"hello", "snapshot", b"snapshot", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "hello", b"hello", "snapshot", b"snapshot", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["hello", "snapshot", "step"] | None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "hello", b"hello", "residency", b"residency", "snapshot", b"snapshot", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "hello", b"hello", "residency", b"residency", "snapshot", b"snapshot", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["hello", "snapshot", "step", "residency"] | None: ...
 
 global___WorkerMessage = WorkerMessage
+
+@typing.final
+class Residency(google.protobuf.message.Message):
+    """Whether a model that is loaded on demand is in memory, and what it would cost to run a request now. It is sent before
+    the first step, whenever the state changes, and with each heartbeat.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    WAKE_SECONDS_FIELD_NUMBER: builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    DISPLACED_SECONDS_FIELD_NUMBER: builtins.int
+    DISPLACES_BUSY_MODEL_FIELD_NUMBER: builtins.int
+    IS_WANTED_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    state: trunkline_protos.v1.inference_pb2.ModelState.ValueType
+    wake_seconds: builtins.float
+    """How long the model's wakes have taken."""
+    wait_seconds: builtins.float
+    """The expected time until a new request starts, including the wait for other models to make room."""
+    displaced_seconds: builtins.float
+    """What the model that would have to sleep is expected to lose by it. 0 if there is a free place."""
+    displaces_busy_model: builtins.bool
+    """That model has requests now, and is not spare."""
+    is_wanted: builtins.bool
+    """The model is waking or waiting for its turn, so a further request displaces nothing more."""
+    error: builtins.str
+    """Why its last wake failed, in MODEL_STATE_FAILED."""
+    def __init__(
+        self,
+        *,
+        state: trunkline_protos.v1.inference_pb2.ModelState.ValueType = ...,
+        wake_seconds: builtins.float = ...,
+        wait_seconds: builtins.float = ...,
+        displaced_seconds: builtins.float = ...,
+        displaces_busy_model: builtins.bool = ...,
+        is_wanted: builtins.bool = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["displaced_seconds", b"displaced_seconds", "displaces_busy_model", b"displaces_busy_model", "error", b"error", "is_wanted", b"is_wanted", "state", b"state", "wait_seconds", b"wait_seconds", "wake_seconds", b"wake_seconds"]) -> None: ...
+
+global___Residency = Residency
 
 @typing.final
 class Hello(google.protobuf.message.Message):
@@ -691,9 +748,12 @@ class Hello(google.protobuf.message.Message):
     INFO_FIELD_NUMBER: builtins.int
     SPEEDS_FIELD_NUMBER: builtins.int
     ONE_SHOT_MODELS_FIELD_NUMBER: builtins.int
+    NUM_ON_DEMAND_MODELS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     boot_id: builtins.str
     """A random id that changes each time the worker starts."""
+    num_on_demand_models: builtins.int
+    """With --max-loaded-models, how many language models, and so streams, the worker has. Otherwise 0."""
     @property
     def language_model(self) -> global___LanguageModel:
         """Absent when it has only one-shot models."""
@@ -713,9 +773,10 @@ class Hello(google.protobuf.message.Message):
         info: trunkline_protos.v1.inference_pb2.WorkerInfo | None = ...,
         speeds: global___Speeds | None = ...,
         one_shot_models: collections.abc.Iterable[global___OneShotModel] | None = ...,
+        num_on_demand_models: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info", "language_model", b"language_model", "speeds", b"speeds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "info", b"info", "language_model", b"language_model", "one_shot_models", b"one_shot_models", "protocol_version", b"protocol_version", "speeds", b"speeds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "info", b"info", "language_model", b"language_model", "num_on_demand_models", b"num_on_demand_models", "one_shot_models", b"one_shot_models", "protocol_version", b"protocol_version", "speeds", b"speeds"]) -> None: ...
 
 global___Hello = Hello
 

@@ -74,7 +74,8 @@ class WorkerServiceServicer(object):
 
     def Connect(self, request_iterator, context):
         """One stream for each router and worker pair. The worker sends a hello, a snapshot of its cache and then steps.
-        Closing the stream cancels its requests.
+        Closing the stream cancels its requests. A worker that loads models on demand has a stream for each language model,
+        which the metadata x-model-index selects, here and in FetchTokenizer. The first stream has the one-shot models too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

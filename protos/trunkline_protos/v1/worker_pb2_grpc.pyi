@@ -27,7 +27,8 @@ class WorkerServiceStub:
         trunkline_protos.v1.worker_pb2.WorkerMessage,
     ]
     """One stream for each router and worker pair. The worker sends a hello, a snapshot of its cache and then steps.
-    Closing the stream cancels its requests.
+    Closing the stream cancels its requests. A worker that loads models on demand has a stream for each language model,
+    which the metadata x-model-index selects, here and in FetchTokenizer. The first stream has the one-shot models too.
     """
 
     FetchTokenizer: grpc.UnaryStreamMultiCallable[
@@ -67,7 +68,8 @@ class WorkerServiceAsyncStub:
         trunkline_protos.v1.worker_pb2.WorkerMessage,
     ]
     """One stream for each router and worker pair. The worker sends a hello, a snapshot of its cache and then steps.
-    Closing the stream cancels its requests.
+    Closing the stream cancels its requests. A worker that loads models on demand has a stream for each language model,
+    which the metadata x-model-index selects, here and in FetchTokenizer. The first stream has the one-shot models too.
     """
 
     FetchTokenizer: grpc.aio.UnaryStreamMultiCallable[
@@ -109,7 +111,8 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[trunkline_protos.v1.worker_pb2.WorkerMessage], collections.abc.AsyncIterator[trunkline_protos.v1.worker_pb2.WorkerMessage]]:
         """One stream for each router and worker pair. The worker sends a hello, a snapshot of its cache and then steps.
-        Closing the stream cancels its requests.
+        Closing the stream cancels its requests. A worker that loads models on demand has a stream for each language model,
+        which the metadata x-model-index selects, here and in FetchTokenizer. The first stream has the one-shot models too.
         """
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import grpc
 
@@ -27,6 +28,16 @@ class RefusalError(TrunklineError):
         self.reason = reason
 
 
+class WakeWait(NamedTuple):
+    """How long a request waits for its model to wake."""
+
+    least_seconds: float = 0.0
+    expected_seconds: float = 0.0
+
+
+_AWAKE = WakeWait()
+
+
 def admit(
     ticket: Ticket,
     views: Sequence[WorkerView],
@@ -34,10 +45,12 @@ def admit(
     config: AdmissionConfig,
     forecast: Forecast,
     now: float,
+    wake: WakeWait = _AWAKE,
 ) -> None:
     """Raise if the request would overfill the queue, wait too long or miss its deadline.
 
-    If it has to queue, this also sets its `service_seconds`.
+    If it has to queue, this also sets its `service_seconds`. A wake counts towards the wait in the queue, but does not
+    keep out a request that can be sent at once: the model wakes only if some request gets through.
     """
     wait = 0.0
     has_room = any(view.has_room(ticket) or view.owes_share(ticket) for view in views)
@@ -63,15 +76,19 @@ def admit(
                 f"the queue holds {total - ticket.charge:.0f} tokens, and this request needs {ticket.charge:.0f} more"
             )
             raise RefusalError("queue_full", f"{problem} (--max-queued-tokens {limit})", wait * (total - limit) / total)
-        is_too_long = not ticket.is_batch and not ticket.earlier_charge and queue and wait > config.max_queue_seconds
+        whole_wait, max_wait = wait + wake.expected_seconds, config.max_queue_seconds
+        is_too_long = not ticket.is_batch and not ticket.earlier_charge and queue and whole_wait > max_wait
         if is_too_long and (tokens_ahead or not any(view.will_owe_share(ticket) for view in views)):
-            problem = f"the request would wait about {wait:.3g} s (--max-queue-seconds {config.max_queue_seconds:g})"
-            raise RefusalError("queue_wait", problem, wait - config.max_queue_seconds)
+            problem = f"the request would wait about {whole_wait:.3g} s (--max-queue-seconds {max_wait:g})"
+            raise RefusalError("queue_wait", problem, whole_wait - max_wait)
 
+    wait += wake.least_seconds
     if ticket.deadline < math.inf and (needed := wait + _best_case_seconds(ticket, views)) > ticket.deadline - now:
         problem = (
             f"the request needs about {needed:.3g} s, but its deadline is in {max(0, ticket.deadline - now):.3g} s"
         )
+        if wake.least_seconds:
+            problem += f"; its model is asleep, and takes {wake.least_seconds:.3g} s to wake"
         raise RefusalError("deadline", problem, wait)
 
 

@@ -13,6 +13,7 @@ from trunkline_router.scheduling import admission
 from trunkline_router.scheduling.blame import Loss
 from trunkline_router.scheduling.fair_queue import FairQueue
 from trunkline_router.scheduling.forecast import Forecast
+from trunkline_router.scheduling.placement import Placement
 from trunkline_router.scheduling.policy import Policy
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
@@ -20,6 +21,7 @@ from trunkline_router.scheduling.worker_view import WorkerView
 _OVERDUE_SECONDS = 2.0  # See `Ticket.is_overdue`.
 # A worker that is still there this long after a loss has survived it. Its stream may outlast a failed call briefly.
 _SURVIVAL_SECONDS = 1.0
+_WAKE_RETRY_SECONDS = 10.0
 _LOOKAHEAD = 32  # How many requests may wait for a preferred worker while those behind them go ahead.
 
 
@@ -43,6 +45,7 @@ class Balancer:
         self.views: list[WorkerView] = []  # The workers that take new requests.
         self.queues = {is_batch: FairQueue(config.tenant_weights) for is_batch in (False, True)}
         self.forecast = Forecast()
+        self.placement = Placement(self.forecast)
         self.assignments: dict[Ticket, WorkerView] = {}  # The worker of each running request.
         self._handlers: dict[Ticket, RequestHandler] = {}
         self._config = config
@@ -71,7 +74,10 @@ class Balancer:
         ticket.order, ticket.expected_output = next(self._orders), self.forecast.output_tokens(ticket)
         ticket.growth_tokens = self.forecast.mean_output / 2
         ticket.weight, ticket.headroom = queue.weight(ticket.tenant), queue.headroom(ticket.tenant)
-        admission.admit(ticket, views, queue, self._config, self.forecast, self._clock())
+        if self.placement.copies:
+            self._admit_on_demand(ticket, views, queue)
+        else:
+            admission.admit(ticket, views, queue, self._config, self.forecast, self._clock())
         self._handlers[ticket] = handler
         queue.push(ticket)
         self.dispatch()
@@ -89,6 +95,8 @@ class Balancer:
         view = self.assignments.pop(ticket)
         if crashed:
             ticket.record.add(self._loss_of(view, ticket), ticket.generated_tokens, ticket.sequences)
+        if error := self.placement.wake_error(ticket, view):
+            ticket.wake_errors[view.boot_id] = error
         view.release(ticket)
         ticket.passed_over_at, ticket.blocked_at, ticket.is_overdue = None, None, False
         self.queues[ticket.is_batch].push(ticket)
@@ -106,6 +114,8 @@ class Balancer:
         """
         now, limit = self._clock(), self._config.worker_wait_seconds
         self._find_survivors(now)
+        if self.placement.copies:
+            self.placement.mark_spares(self.views, self.num_waiting, now)
         tickets = (ticket for queue in self.queues.values() for ticket in queue)
         stranded = (each for each in tickets if each.record.verdict or not any(v.may_run(each) for v in self.views))
         self._without_worker_since = {ticket: self._without_worker_since.get(ticket, now) for ticket in stranded}
@@ -120,6 +130,23 @@ class Balancer:
     def fail_waiting(self, error: TrunklineError) -> None:
         for ticket in [ticket for queue in self.queues.values() for ticket in queue]:
             self._fail(ticket, error)
+
+    def _admit_on_demand(self, ticket: Ticket, views: list[WorkerView], queue: FairQueue) -> None:
+        placement = self.placement
+        if not (chosen := placement.choose(ticket, views, len(queue))):
+            raise self._wake_failure(ticket, views[0])
+        try:
+            wake = admission.WakeWait(*placement.wait_seconds(chosen))
+            admission.admit(ticket, chosen, queue, self._config, self.forecast, self._clock(), wake)
+        except admission.RefusalError as refusal:
+            # Otherwise a model whose clients all have short deadlines would sleep forever.
+            if refusal.reason == "deadline" and not any(map(placement.is_awake, views)):
+                placement.claim(chosen[0])
+                placement.copies[chosen[0]].ask_to_wake()
+            raise
+
+    def _wake_failure(self, ticket: Ticket, view: WorkerView) -> TrunklineError:
+        return admission.RefusalError("no_worker", self.placement.wake_error(ticket, view), _WAKE_RETRY_SECONDS)
 
     def _loss_of(self, view: WorkerView, ticket: Ticket) -> Loss:
         """Return the loss that this request is part of. The first request to report it stands for all on the worker."""
@@ -152,12 +179,18 @@ class Balancer:
             if ticket.tenant in held_back or ticket.record.verdict:
                 continue
             ticket.headroom = queue.headroom(ticket.tenant)
+            views = self.views
+            if self.placement.copies and (able := [view for view in views if view.may_run(ticket)]):
+                views = self.placement.choose(ticket, able, len(queue))
+                if not views:
+                    self._fail(ticket, self._wake_failure(ticket, able[0]))
+                    return True
             # Time already spent waiting is added to the cost of waiting, so a request eventually gives up on a worker
             # that stays full.
             waited = 0.0 if ticket.passed_over_at is None else now - ticket.passed_over_at
             waits = {
                 view: 0.0 if view.has_room(ticket) else waited + (1 + num_waiting_for[view]) * slot_seconds(view)
-                for view in self.views
+                for view in views
                 if view.may_run(ticket) and not (ticket.is_batch and self._has_interactive_demand(view))
             }
             if is_blocked or all(waits.values()):
@@ -186,6 +219,7 @@ class Balancer:
     def _start(self, ticket: Ticket, view: WorkerView) -> None:
         self.queues[ticket.is_batch].start(ticket)
         view.assign(ticket)
+        self.placement.claim(view)
         self.assignments[ticket] = view
         self._handlers[ticket].start(view, ticket.request_id)
 

@@ -10,12 +10,14 @@ import grpc
 from trunkline_protos.cache_shape import CacheShape
 from trunkline_protos.hashes import files_digest
 from trunkline_protos.kserve.kserve_pb2 import ModelStatisticsRequest
-from trunkline_protos.load import Load, Speeds
+from trunkline_protos.residency import Residency
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
-from trunkline_protos.v1.inference_pb2 import POOL_BATCH
-from trunkline_protos.wire import PROTOCOL_VERSION
+from trunkline_protos.v1.inference_pb2 import POOL_BATCH, WorkerInfo
+from trunkline_protos.wire import MODEL_INDEX_KEY, PROTOCOL_VERSION
+from trunkline_router.scheduling.placement import Copy
 from trunkline_router.scheduling.worker_view import Capacity, WorkerView
 from trunkline_router.workers.infer_stream import InferStream
+from trunkline_router.workers.reports import describe_worker, load_from_proto, residency_from_proto, speeds_from_proto
 
 # The ways to lose a worker. They are also the values of a metric's label.
 LOSSES = CRASH, FREEZE, DRAIN = "crash", "freeze", "drain"
@@ -41,7 +43,7 @@ class OutputReceiver(LossListener, Protocol):
 
 
 class WorkerConnection:
-    """One stream to a worker.
+    """One stream to a worker, which has a further stream for each further language model that it offers.
 
     A worker that reconnects gets a new connection, so no stale load or cache state remains.
     """
@@ -82,6 +84,8 @@ class WorkerConnection:
         self.view = WorkerView(hello.boot_id, capacity, speeds_from_proto(hello.speeds))
         self.receivers: dict[int, OutputReceiver] = {}
         self.draining = False
+        self.copy: Copy | None = None  # Set if the worker loads its models on demand.
+        self._on_residency: Callable[[], None] = lambda: None
         self._fetch_tokenizer = partial(
             side_stub.FetchTokenizer, worker_pb2.FetchTokenizerRequest(), timeout=_FETCH_SECONDS, metadata=metadata
         )
@@ -99,12 +103,14 @@ class WorkerConnection:
         channel: grpc.aio.Channel,
         side_channel: grpc.aio.Channel,
         metadata: Sequence[tuple[str, str]],
+        model_index: int = 0,
     ) -> "WorkerConnection":
         """Connect, and return once the worker has loaded its models and reported its cached pages and its load.
 
         Large messages use `side_channel`, a separate TCP connection, so that they never delay tokens on the stream.
         """
         stub: Any = worker_pb2_grpc.WorkerServiceStub(channel)
+        metadata = *metadata, (MODEL_INDEX_KEY, str(model_index))
         call = stub.Connect(metadata=metadata)
         try:
             hello = (await _read(call)).hello
@@ -119,6 +125,16 @@ class WorkerConnection:
         except BaseException:
             call.cancel()
             raise
+
+    @property
+    def info(self) -> WorkerInfo:
+        """How `ListModels` describes the worker, for this stream's language model."""
+        return describe_worker(self.hello.info, self.copy.residency if self.copy else None)
+
+    @property
+    def loss(self) -> str:
+        """Which of LOSSES it would be if the stream ended now."""
+        return DRAIN if self.draining else self._loss
 
     async def fetch_tokenizer(self) -> dict[str, bytes]:
         """Download the tokenizer files and the chat template, by file name."""
@@ -136,6 +152,7 @@ class WorkerConnection:
 
     async def run(self, silence_limit: int, on_step: Callable[[worker_pb2.Step], None]) -> None:
         """Send and receive until the stream fails or is silent for `silence_limit` seconds, then raise the cause."""
+        self._on_residency = partial(on_step, worker_pb2.Step())  # Either may let a queued request start.
         loops = self._receive(on_step), self._transmit(), self._watch_heartbeats(silence_limit)
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
@@ -148,12 +165,12 @@ class WorkerConnection:
             (result for result in results if isinstance(result, Exception)), WorkerConnectionError("the stream closed")
         )
 
-    def close(self) -> None:
-        """Close the stream and tell every request on this worker that it was lost."""
+    def close(self, loss: str | None = None) -> None:
+        """Close the stream and tell its requests that the worker was lost. `loss` is how, if another stream knows."""
         self._call.cancel()
         self.infer_stream.close()
         for receiver in [*self.receivers.values(), *self.one_shot_jobs]:
-            receiver.on_lost(DRAIN if self.draining else self._loss)
+            receiver.on_lost(loss or self.loss)
 
     async def _receive(self, on_step: Callable[[worker_pb2.Step], None]) -> None:
         while True:
@@ -170,6 +187,8 @@ class WorkerConnection:
                 view.index.replace(self._snapshot)
                 self._snapshot = None
         if not message.HasField("step"):
+            if message.HasField("residency"):
+                self._set_residency(residency_from_proto(message.residency))
             return False
         step = message.step
         load, speeds = load_from_proto(step.load), speeds_from_proto(step.speeds)
@@ -185,6 +204,20 @@ class WorkerConnection:
             if receiver := self.receivers.get(output.request_id):
                 receiver.on_output(self, output)
         return True
+
+    def _set_residency(self, residency: Residency) -> None:
+        if self.copy is None:
+            self.copy = Copy(
+                residency=residency,
+                ask_to_wake=partial(self._send_hint, "wake", True),
+                set_spare=partial(self._send_hint, "is_spare"),
+            )
+        self.copy.residency = residency
+        self._on_residency()
+
+    def _send_hint(self, name: str, value: bool) -> None:
+        setattr(self._unsent, name, value)
+        self._has_unsent.set()
 
     async def _transmit(self) -> None:
         while True:
@@ -217,34 +250,6 @@ def _merged(outputs: Iterable[worker_pb2.Output]) -> list[worker_pb2.Output]:
         else:
             first.MergeFrom(output)
     return merged
-
-
-def load_from_proto(load: worker_pb2.Load) -> Load:
-    return Load(
-        running_sequences=load.running_sequences,
-        waiting_sequences=load.waiting_sequences,
-        paused_sequences=load.paused_sequences,
-        used_pages=load.used_pages,
-        evictable_pages=load.evictable_pages,
-        cached_pages=load.cached_pages,
-        waiting_pages=load.waiting_pages,
-        context_tokens=load.context_tokens,
-        queued_tokens=load.queued_tokens,
-        background_sequences=load.background_sequences,
-        background_pages=load.background_pages,
-        largest_tenant=load.largest_tenant,
-        largest_tenant_weight=load.largest_tenant_weight,
-        largest_tenant_surplus=load.largest_tenant_surplus,
-    )
-
-
-def speeds_from_proto(speeds: worker_pb2.Speeds) -> Speeds:
-    return Speeds(
-        step_seconds=speeds.step_seconds,
-        token_seconds=speeds.token_seconds,
-        context_token_seconds=speeds.context_token_seconds,
-        attention_pair_seconds=speeds.attention_pair_seconds,
-    )
 
 
 async def _read(call: Any) -> worker_pb2.WorkerMessage:

@@ -29,6 +29,11 @@ class ServedModel:
     is_reloadable: bool = False
     loaded_at: dict[WorkerView, int] = field(default_factory=dict)
 
+    @property
+    def num_awake(self) -> int:
+        """The ready workers that have the model in memory and take its requests at once."""
+        return sum(map(self.balancer.placement.is_awake, self.balancer.views))
+
 
 @dataclass(eq=False, kw_only=True)
 class ServedLanguageModel(ServedModel):
@@ -54,6 +59,7 @@ def new_language_model(hello: LanguageModel, tokenizer: Tokenizer, balancer: Bal
         chat_format = detect_chat_format(tokenizer, defaults.tool_call_parser, defaults.reasoning_parser)
     except ValueError as error:
         raise TokenizerError(f"the parser flags of {hello.name} cannot be used: {error}") from None
+    balancer.placement.name = hello.name
     return ServedLanguageModel(
         name=hello.name,
         task=GENERATE,

@@ -15,12 +15,12 @@ def aliases_from(connection: WorkerConnection, name: str) -> Iterable[str]:
     return connection.one_shot_models.get(name, connection.model).aliases
 
 
-def check_names(connection: WorkerConnection, names: list[str], in_use: Mapping[str, ServedModel]) -> None:
-    """Refuse a new worker, whose models have these `names`, if it gives any name to a second model."""
-    if len(set(names)) < len(names):
+def check_names(offered: list[tuple[WorkerConnection, str]], in_use: Mapping[str, ServedModel]) -> None:
+    """Refuse a new worker, with these streams and model names, if it gives any name to a second model."""
+    if len({name for _, name in offered}) < len(offered):
         raise NameConflictError("two of its models have the same name")
     owners = {each: model.name for model in in_use.values() for each in (model.name, *model.aliases)}
-    for name in names:
+    for connection, name in offered:
         for each in (name, *aliases_from(connection, name)):
             if (owner := owners.setdefault(each, name)) != name:
                 raise NameConflictError(f"{each} cannot be a name of both {owner} and {name}")

@@ -25,6 +25,7 @@ from trunkline_router.workers.models import ServedLanguageModel, ServedModel, ne
 from trunkline_router.workers.names import aliases_from, check_names
 from trunkline_router.workers.repositories import RepositoryLink
 from trunkline_router.workers.revisions import choose_revision, one_shot_revision
+from trunkline_router.workers.streams import close_streams, open_streams, run_streams
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ _CHANNEL_OPTIONS = (
 # With a small flow-control window, the steps that a busy router has not read wait on the worker, which joins them.
 _STREAM_OPTIONS = (*_CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024))
 
+_Views = dict[WorkerConnection, dict[ServedModel, WorkerView]]  # The models of each of a worker's streams.
 _Entry = tuple[tuple[str, ...], ServedModel, WorkerView]  # A revision's key, its model, and the view of one worker.
 
 
@@ -111,8 +113,8 @@ class WorkerRegistry(ModelDirectory):
                 try:
                     connect = partial(credentials.open, grpc.aio, address, allow_proxy=False)
                     async with connect(_STREAM_OPTIONS) as channel, connect(_CHANNEL_OPTIONS) as side:
-                        connection = await WorkerConnection.open(address, channel, side, credentials.metadata)
-                        await self._serve(connection, RepositoryLink(side, credentials.metadata))
+                        streams = await open_streams(address, channel, side, credentials.metadata)
+                        await self._serve(streams, RepositoryLink(side, credentials.metadata))
                 except (grpc.aio.AioRpcError, WorkerConnectionError, TokenizerError) as error:
                     self._record_problem(address, error)
                 except Exception as error:
@@ -122,37 +124,42 @@ class WorkerRegistry(ModelDirectory):
         finally:
             self.problems.pop(address, None)
 
-    async def _serve(self, connection: WorkerConnection, link: RepositoryLink) -> None:
+    async def _serve(self, streams: list[WorkerConnection], link: RepositoryLink) -> None:
         """Register a worker, run its connection until it fails, then unregister it and requeue its requests."""
-        views: dict[ServedModel, WorkerView] = {}
+        connection = streams[0]
+        views: _Views = {}
         try:
             await link.open()
             if link.can_change:  # Its repositories' models come and go one by one, in `_follow`.
                 connection.one_shot_models = {
                     name: connection.one_shot_models[name] for name in link.catalog.fixed_models
                 }
-            views = await self._register(connection)
+            views = await self._register(streams)
             self.links[connection] = link
-            with self.repositories.following(link, partial(self._follow, connection, views)):
+            with self.repositories.following(link, partial(self._follow, connection, views[connection])):
                 self._on_change()
-                names = ", ".join(model.name for model in views)
+                names = ", ".join(model.name for own in views.values() for model in own)
                 logger.info("Worker %s serves %s", connection.address, names or "no model yet")
-                await connection.run(self._config.silence_seconds, partial(self._on_step, views, connection))
+                await run_streams(streams, self._config.silence_seconds, partial(self._on_step, views))
         finally:
             self.links.pop(connection, None)
             self._on_change()
-            for model, view in views.items():
+            served = {model: view for own in views.values() for model, view in own.items()}
+            for model, view in served.items():
                 self._remove(model, view)
-            connection.close()
-            for model in views:
+            close_streams(streams)
+            for model in served:
                 model.balancer.dispatch()
 
-    async def _register(self, connection: WorkerConnection) -> dict[ServedModel, WorkerView]:
+    async def _register(self, streams: list[WorkerConnection]) -> _Views:
         """Add the worker to all of its models, or raise and add it to none."""
-        entries = [await self._language_model_entry(connection)] if connection.hello.HasField("language_model") else []
-        entries += [self._one_shot_entry(connection, name) for name in connection.one_shot_models]
-        check_names(connection, [model.name for _, model, _ in entries], self.models)
-        for _, model, _ in entries:
+        connection = streams[0]
+        # Nothing may be awaited after the first entry is made, or another worker could register the same revision.
+        tokenizers = {each: await self._tokenizer(each) for each in streams if each.hello.HasField("language_model")}
+        entries = [(each, *self._language_model_entry(each, tokenizer)) for each, tokenizer in tokenizers.items()]
+        entries += [(connection, *self._one_shot_entry(connection, name)) for name in connection.one_shot_models]
+        check_names([(stream, model.name) for stream, _, model, _ in entries], self.models)
+        for _, _, model, _ in entries:
             if self.models.get(model.name, model) is not model:
                 raise WorkerConnectionError(
                     f"its weights or tokenizer for {model.name} differ from those of the workers in use, "
@@ -162,11 +169,14 @@ class WorkerRegistry(ModelDirectory):
             if other.hello.boot_id == connection.hello.boot_id:
                 raise WorkerConnectionError(f"it is the same worker as {other.address}")
         self.problems.pop(connection.address, None)
-        for key, model, view in entries:
-            self._revisions[key], model.connections[view] = model, connection
+        views: _Views = {stream: {} for stream in streams}
+        for stream, key, model, view in entries:
+            self._revisions[key], model.connections[view], views[stream][model] = model, stream, view
+            if view is stream.view and stream.copy is not None:
+                model.balancer.placement.copies[view] = stream.copy
             self._refresh(model)
             model.balancer.dispatch()
-        return {model: view for _, model, view in entries}
+        return views
 
     def _follow(
         self, connection: WorkerConnection, views: dict[ServedModel, WorkerView], entries: Mapping[str, CatalogEntry]
@@ -194,6 +204,7 @@ class WorkerRegistry(ModelDirectory):
     def _remove(self, model: ServedModel, view: WorkerView) -> None:
         del model.connections[view]
         model.loaded_at.pop(view, None)
+        model.balancer.placement.copies.pop(view, None)
         self._refresh(model)
 
     def _release_stranded(self) -> None:
@@ -203,12 +214,16 @@ class WorkerRegistry(ModelDirectory):
             if model.is_reloadable and is_gone and not model.balancer.views:
                 model.balancer.fail_waiting(RefusalError("no_worker", f"{model.name} was reloaded or unloaded", 0.0))
 
-    async def _language_model_entry(self, connection: WorkerConnection) -> _Entry:
+    async def _tokenizer(self, connection: WorkerConnection) -> Tokenizer:
         hello = connection.model
         async with self._tokenizer_lock:
             if (tokenizer := self._tokenizers.get(hello.tokenizer_digest)) is None:
                 tokenizer = await asyncio.to_thread(Tokenizer, await connection.fetch_tokenizer())
                 self._tokenizers[hello.tokenizer_digest] = tokenizer
+        return tokenizer
+
+    def _language_model_entry(self, connection: WorkerConnection, tokenizer: Tokenizer) -> _Entry:
+        hello = connection.model
         key = hello.name, hello.revision, tokenizer.digest
         if (model := self._revisions.get(key)) is None:
             model = new_language_model(hello, tokenizer, self._new_balancer())
@@ -223,8 +238,8 @@ class WorkerRegistry(ModelDirectory):
     def _new_balancer(self) -> Balancer:
         return Balancer(self._config.admission, POLICIES[self._config.routing_policy](), time.monotonic)
 
-    def _on_step(self, views: dict[ServedModel, WorkerView], connection: WorkerConnection, step: Step) -> None:
-        for model, view in views.items():
+    def _on_step(self, views: _Views, connection: WorkerConnection, step: Step) -> None:
+        for model, view in views[connection].items():
             if connection.draining and view in model.balancer.views:
                 logger.info("Worker %s is draining %s", connection.address, model.name)
                 self._refresh(model)

@@ -7,7 +7,7 @@ from tests.support.cluster import collect, joined, read_metrics, until
 from tests.support.fakes import scripted
 from trunkline_protos.v1 import worker_pb2
 from trunkline_router.workers import connection
-from trunkline_router.workers.connection import load_from_proto, speeds_from_proto
+from trunkline_router.workers.reports import load_from_proto, speeds_from_proto
 
 
 @pytest.mark.parametrize(

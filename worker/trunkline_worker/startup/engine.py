@@ -115,6 +115,7 @@ def _describe(
         weight_bytes=rank.weight_bytes,
         state_bytes=rank.state_bytes,
         tensor_parallel_size=config.tensor_parallel_size,
+        folder=plan.source.folder,
         decoder=rank.decoder,
         kv_pool=rank.kv_pool,
     )

@@ -11,6 +11,8 @@ from trunkline.client import AsyncClient
 from trunkline.commands.bench.local import add_model_flags, attached_program, models_by_task
 from trunkline.options.tools import add_json_flag
 from trunkline.processes.tool import progress, set_up_tool
+from trunkline_loadtest.chaos.variants import VARIANTS
+from trunkline_loadtest.chaos.variants.base import Setup
 from trunkline_protos.flags.values import integer, number
 
 
@@ -27,23 +29,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=integer(1, 1024), default=48, metavar="N", help=tokens_help)
     hybrid_help = "serve a small Qwen3.5 with random weights and --model's tokenizer, to include recurrent state"
     add("--random-hybrid", action="store_true", help=hybrid_help)
+    variants = "; ".join(f"{name} {variant.help}" for name, variant in VARIANTS.items())
+    add("--variant", choices=sorted(VARIANTS), help=f"turn a feature on: {variants}")
     add_json_flag(parser)
     add_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     set_up_tool()
-    if not args.random_hybrid:
-        _run(args, models_by_task(args))
-        return
-    from trunkline_loadtest.chaos.hybrid import write_random_hybrid
+    with tempfile.TemporaryDirectory() as folder:
+        model = args.model
+        if args.random_hybrid:
+            from trunkline_loadtest.chaos.hybrid import write_random_hybrid
 
-    with tempfile.TemporaryDirectory() as parent:
-        write_random_hybrid(args.model, folder := Path(parent, "random-hybrid"))
-        _run(args, models_by_task(args) | {"generate": str(folder)})
+            write_random_hybrid(model, hybrid := Path(folder, "random-hybrid"))
+            model = str(hybrid)
+        setup = VARIANTS[args.variant].prepare(model, Path(folder)) if args.variant else None
+        _run(args, models_by_task(args) | {"generate": setup.model if setup else model}, setup)
 
 
-def _run(args: argparse.Namespace, models: dict[str, str]) -> None:
+def _run(args: argparse.Namespace, models: dict[str, str], setup: Setup | None) -> None:
     from trunkline_loadtest.chaos.report import Report, Settings, to_json, to_text
     from trunkline_loadtest.chaos.run import run_chaos
 
@@ -54,6 +59,7 @@ def _run(args: argparse.Namespace, models: dict[str, str]) -> None:
         rounds=args.rounds,
         workers=args.workers,
         max_tokens=args.max_tokens,
+        setup=setup,
     )
     report = Report(settings=settings)
     status = 1

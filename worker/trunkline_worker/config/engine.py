@@ -1,14 +1,13 @@
-"""What a worker is asked to run. A field that is declared with `flag` is also a command-line flag."""
+"""How one model is loaded and run."""
 
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
-from trunkline_protos.flags.fields import Scope, changed_flags, flag, validate_flags
+from trunkline_protos.flags.fields import Scope, flag, validate_flags
 from trunkline_protos.flags.values import OneOf, device_name, duration, integer, number, switch, token_count, utf8
+from trunkline_protos.wire import MAX_LANGUAGE_MODELS
 from trunkline_worker.lora_flags import LoraFlags
 from trunkline_worker.model_flags import HubOptions, ModelFlags
-from trunkline_worker.repository_flags import RepositoryFlags
 
 RANK_BEAT_SECONDS = 0.5  # The interval between the heartbeats that a worker's ranks exchange.
 
@@ -23,14 +22,6 @@ def _context_length(value: object) -> int | None:
 
 class StartupError(Exception):
     """The worker cannot start, for a reason that the user can act on."""
-
-
-@dataclass(frozen=True)
-class ServiceConfig:
-    batch_pool: bool = False  # Whether this worker runs only batch requests.
-    secret: str | None = field(default=None, repr=False)  # The secret that routers must send.
-    stuck_seconds: float = 30  # The engine counts as stuck when it has work but makes no progress for this long.
-    vllm_metrics: bool = flag(False, switch, "also report preemptions and draft tokens under vLLM's metric names")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,12 +174,25 @@ class EngineConfig(ModelFlags, LoraFlags):
         "the fraction of each GPU's memory to use; workers that share a GPU divide it between them",
         metavar="FRACTION",
     )
+    max_loaded_models: int | None = flag(
+        None,
+        integer(1, MAX_LANGUAGE_MODELS),
+        "offer all the language models from each worker, but keep only N of them in memory, each in 1/N of it; the "
+        "others sleep until a request wakes them",
+        metavar="N",
+        default_help="one language model for each worker, always loaded",
+        scope=Scope.LANGUAGE,
+    )
     slot: ProcessSlot = field(default_factory=ProcessSlot)
+    gpu_cache_bytes: int | None = None  # Replaces the measured room for a KV cache, so that a wake gets the same.
     is_draft: bool = False  # The model drafts tokens for another.
     measures_peaks: bool = False  # Find a CPU's peak bandwidth and FLOP/s for the metrics. A first start measures them.
 
     def __post_init__(self) -> None:
         validate_flags(self, StartupError)
+        if self.num_ranks > 1 and self.max_loaded_models:
+            name = "tensor" if self.tensor_parallel_size > 1 else "pipeline"
+            raise StartupError(f"--max-loaded-models does not work with --{name}-parallel-size above 1")
         self.check_lora(StartupError)
         if self.num_ranks > 1 and self.speculative not in (None, "ngram"):
             raise StartupError(
@@ -206,112 +210,3 @@ class EngineConfig(ModelFlags, LoraFlags):
     def with_memory(self, memory_bytes: int) -> "EngineConfig":
         """The same config with a smaller share of host memory, after another model has taken some."""
         return replace(self, slot=replace(self.slot, memory_bytes=memory_bytes))
-
-
-@dataclass(frozen=True, kw_only=True)
-class BatchingConfig:
-    """Dynamic batching of one-shot models. A model in a Triton repository uses its config.pbtxt instead."""
-
-    max_batch_size: int | None = flag(
-        None,
-        integer(0, 16384),
-        "the maximum number of rows in a batch; 1 turns batching off, and 0 means that the model file's inputs have "
-        "no batch dimension",
-        metavar="N",
-        default_help="measured at start-up",
-        scope=Scope.ONE_SHOT,
-    )
-    preferred_batch_size: tuple[int, ...] = flag(
-        (),
-        integer(1, 16384),
-        "run a batch of this size at once, without waiting for more requests",
-        metavar="N",
-        scope=Scope.ONE_SHOT,
-    )
-    max_queue_delay_microseconds: int = flag(
-        0, integer(0), "how long a batch waits for more requests before it runs", metavar="N", scope=Scope.ONE_SHOT
-    )
-    priority_levels: int = flag(
-        0,
-        integer(0, 2**30),
-        "the number of priority levels, or 0 for no priorities; a request that sets none gets the lowest",
-        metavar="N",
-        scope=Scope.ONE_SHOT,
-    )
-    max_queue_size: int = flag(
-        0,
-        integer(0),
-        "the maximum number of requests in a worker's queue; 0 means no limit",
-        metavar="N",
-        scope=Scope.ONE_SHOT,
-    )
-    queue_timeout_microseconds: int = flag(
-        0,
-        integer(0),
-        "how long a request may wait in a worker's queue; 0 means no limit",
-        metavar="N",
-        scope=Scope.ONE_SHOT,
-    )
-    instance_count: int = flag(
-        1, integer(1, 64), "the number of batches that run concurrently", metavar="N", scope=Scope.ONE_SHOT
-    )
-
-    def __post_init__(self) -> None:
-        validate_flags(self, StartupError)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OneShotConfig:
-    """A worker's one-shot models: those that answer in one forward pass, such as embedding models and classifiers."""
-
-    models: tuple[str, ...]
-    batching: BatchingConfig = field(default_factory=BatchingConfig)
-    # These two are by model, and may leave a model out.
-    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    hubs: Mapping[str, HubOptions] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerConfig:
-    """All of a worker's models share the device and the memory budget in `engine`. `engine.model` is not used."""
-
-    models: tuple[str, ...]
-    engine: EngineConfig
-    repositories: tuple[Path, ...] = ()
-    repository_flags: RepositoryFlags = field(default_factory=RepositoryFlags)
-    batching: BatchingConfig = field(default_factory=BatchingConfig)
-
-    def __post_init__(self) -> None:
-        self.repository_flags.check(bool(self.repositories), StartupError)
-        prefixes = tuple(f"{model}=" for model in self.models)
-        for name, values in (("served-model-name", self.engine.served_model_name), ("revision", self.engine.revision)):
-            for value in values or ():
-                if len(self.models) != 1 and not value.startswith(prefixes):
-                    raise StartupError(f"--{name} {value} needs exactly one MODEL; with several, write MODEL={value}")
-        names = [name for model in set(self.models) for name in self.engine_for(model).served_model_name or [model]]
-        if repeated := {name for name in names if names.count(name) > 1}:
-            raise StartupError(f"--served-model-name: {min(repeated)} would name two models")
-
-    def only(self, *models: str) -> "WorkerConfig":
-        """The same config for some of its models, without the `MODEL=` values of the others."""
-        return replace(self, models=models, engine=self._engine_of(models))
-
-    def engine_for(self, model: str) -> EngineConfig:
-        """The flags as they apply to one of the models."""
-        engine = self._engine_of((model,))
-        names = tuple(name.removeprefix(f"{model}=") for name in engine.served_model_name or ())
-        revision = tuple(each.removeprefix(f"{model}=") for each in engine.revision)
-        return replace(engine, model=model, served_model_name=names or None, revision=revision)
-
-    def _engine_of(self, models: tuple[str, ...]) -> EngineConfig:
-        others = tuple(f"{model}=" for model in self.models if model not in models)
-        names = tuple(name for name in self.engine.served_model_name or () if not name.startswith(others))
-        revision = tuple(each for each in self.engine.revision if not each.startswith(others))
-        return replace(self.engine, served_model_name=names or None, revision=revision)
-
-    def check_flags(self, has_language_model: bool, has_named_one_shots: bool) -> None:
-        """Refuses a flag that affects none of this worker's models, since it would be silently ignored."""
-        applies = {Scope.ANY: True, Scope.LANGUAGE: has_language_model, Scope.ONE_SHOT: has_named_one_shots}
-        for given in (*changed_flags(self.batching), *changed_flags(self.engine)):
-            if not applies[given.scope]:
-                raise StartupError(f"--{given.name} applies to none of these models; it is for {given.scope.value}")
