@@ -7,6 +7,8 @@ MAX_REQUEST_BYTES = 32 << 20  # The default of --max-message-mib.
 HEARTBEAT_SECONDS = 1.0
 # A request that generates this many tokens for each choice after a failover did not cause the crashes before it.
 PROBATION_TOKENS = 16
+MAX_LANGUAGE_MODELS = 64  # That one worker offers. Each has its own stream to each router.
+MODEL_INDEX_KEY = "x-model-index"  # Which of a worker's language models a call is about. The default is the first.
 TENANT_KEY = "x-tenant-id"
 REQUEST_ID_KEY = "x-request-id"
 AUTHORIZATION_KEY = "authorization"

@@ -90,6 +90,36 @@ FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
 """As STOP, with tool calls that are all complete and whose arguments parse."""
 global___FinishReason = FinishReason
 
+class _ModelState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ModelStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ModelState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MODEL_STATE_UNSPECIFIED: _ModelState.ValueType  # 0
+    """The model is always loaded."""
+    MODEL_STATE_AWAKE: _ModelState.ValueType  # 1
+    MODEL_STATE_YIELDING: _ModelState.ValueType  # 2
+    """It is finishing its running requests to make room for another model. New ones wait for its next turn."""
+    MODEL_STATE_ASLEEP: _ModelState.ValueType  # 3
+    MODEL_STATE_WAKING: _ModelState.ValueType  # 4
+    MODEL_STATE_FAILED: _ModelState.ValueType  # 5
+    """Its last wake failed. It refuses requests for a while, and is then asleep again."""
+
+class ModelState(_ModelState, metaclass=_ModelStateEnumTypeWrapper):
+    """The state of a language model on a worker that has --max-loaded-models."""
+
+MODEL_STATE_UNSPECIFIED: ModelState.ValueType  # 0
+"""The model is always loaded."""
+MODEL_STATE_AWAKE: ModelState.ValueType  # 1
+MODEL_STATE_YIELDING: ModelState.ValueType  # 2
+"""It is finishing its running requests to make room for another model. New ones wait for its next turn."""
+MODEL_STATE_ASLEEP: ModelState.ValueType  # 3
+MODEL_STATE_WAKING: ModelState.ValueType  # 4
+MODEL_STATE_FAILED: ModelState.ValueType  # 5
+"""Its last wake failed. It refuses requests for a while, and is then asleep again."""
+global___ModelState = ModelState
+
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
     """Give exactly one of prompt, messages and token_ids."""
@@ -1488,6 +1518,7 @@ class Model(google.protobuf.message.Message):
     TASK_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
+    IS_SLEEPING_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
     """The context length: the maximum tokens in a prompt plus its output, or in one text of a one-shot model."""
@@ -1504,6 +1535,8 @@ class Model(google.protobuf.message.Message):
     """
     parent: builtins.str
     """For a LoRA adapter, the name of its base model, whose entry lists the workers."""
+    is_sleeping: builtins.bool
+    """No worker has it in memory, so a request first waits for a wake. See --max-loaded-models."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
         """The workers that take new requests."""
@@ -1524,8 +1557,9 @@ class Model(google.protobuf.message.Message):
         task: builtins.str = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         parent: builtins.str = ...,
+        is_sleeping: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "name", b"name", "parent", b"parent", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "has_chat_template", b"has_chat_template", "is_sleeping", b"is_sleeping", "max_model_len", b"max_model_len", "name", b"name", "parent", b"parent", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___Model = Model
 
@@ -1547,6 +1581,9 @@ class WorkerInfo(google.protobuf.message.Message):
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
     KERNEL_CHOICES_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    WAKE_SECONDS_FIELD_NUMBER: builtins.int
+    WAKE_ERROR_FIELD_NUMBER: builtins.int
     address: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -1567,6 +1604,12 @@ class WorkerInfo(google.protobuf.message.Message):
     tensor_parallel_size: builtins.int
     """Their product is the worker's number of ranks. `device`, `kernels` and `threads` describe the first rank."""
     pipeline_parallel_size: builtins.int
+    state: global___ModelState.ValueType
+    """These three are set by a worker that has --max-loaded-models."""
+    wake_seconds: builtins.float
+    """How long the model's wakes have taken."""
+    wake_error: builtins.str
+    """Why its last wake failed."""
     @property
     def kernel_choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """On a GPU, what runs each operation and shape that has several candidates, by the tokens in a step. For example,
@@ -1590,7 +1633,10 @@ class WorkerInfo(google.protobuf.message.Message):
         tensor_parallel_size: builtins.int = ...,
         pipeline_parallel_size: builtins.int = ...,
         kernel_choices: collections.abc.Iterable[builtins.str] | None = ...,
+        state: global___ModelState.ValueType = ...,
+        wake_seconds: builtins.float = ...,
+        wake_error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_choices", b"kernel_choices", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pipeline_parallel_size", b"pipeline_parallel_size", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "tensor_parallel_size", b"tensor_parallel_size", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_choices", b"kernel_choices", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pipeline_parallel_size", b"pipeline_parallel_size", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "threads", b"threads", "wake_error", b"wake_error", "wake_seconds", b"wake_seconds"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo

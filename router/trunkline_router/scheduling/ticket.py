@@ -36,6 +36,7 @@ class Ticket:
     is_overdue: bool = False  # It has been blocked for so long that it may wait for KV pages on a worker instead.
     weight: float = 1.0  # Its tenant's.
     record: Record = field(default_factory=Record)
+    wake_errors: dict[str, str] = field(default_factory=dict)  # Why its model did not wake, by the worker's boot id.
     request_id: int = 0  # Its id on its worker's stream. 0 until it is first sent.
     predicted_cached_tokens: int = 0
 

@@ -64,6 +64,7 @@ class RouterMetrics(Collector):
                 interactive=round(model.balancer.queues[False].tokens), batch=round(model.balancer.queues[True].tokens)
             )
         yield "router_workers", "Workers that are ready.", sum(len(model.balancer.views) for model in models)
+        yield "router_workers_loaded", "Ready workers on which the model is awake.", sum(m.num_awake for m in models)
         yield "router_requests_waiting", "Requests in the router's queue.", sum(m.balancer.num_waiting for m in models)
         yield (
             "router_requests_running",

@@ -22,8 +22,14 @@ class EngineThread:
     Commands are applied between steps. `on_reports` is called on the event loop after a step, or after several.
     """
 
-    def __init__(self, load: Callable[[], LoadedModel | None], on_reports: Callable[[list[TimedReport]], None]) -> None:
-        self.meter = SpeedMeter()
+    def __init__(
+        self,
+        load: Callable[[], LoadedModel | None],
+        on_reports: Callable[[list[TimedReport]], None],
+        meter: SpeedMeter | None = None,
+    ) -> None:
+        """A model that wakes brings the `meter` of its last engine, and is not calibrated again."""
+        self.meter = meter or SpeedMeter()
         self.current_step: int | None = None  # The number of the step in progress, or None between steps.
         self._loop = asyncio.get_running_loop()
         self.loaded: asyncio.Future[LoadedModel | None] = self._loop.create_future()
@@ -32,6 +38,7 @@ class EngineThread:
         self._on_reports = on_reports
         self._held = HeldReports(0)
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._stopping = False
         self._steps = itertools.count()
         self._step_began = 0.0
@@ -43,7 +50,17 @@ class EngineThread:
         return 0.0 if self.current_step is None else time.perf_counter() - self._step_began
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="engine", daemon=True).start()
+        self._thread.start()
+
+    async def wait_loaded(self) -> None:
+        """Raise the exception if loading fails."""
+        await asyncio.wait((self.loaded, self.ended), return_when=asyncio.FIRST_COMPLETED)
+        if not self.loaded.done():
+            self.ended.result()
+
+    def join(self) -> None:
+        """Block until the thread has ended."""
+        self._thread.join()
 
     def send(self, commands: list[Command]) -> None:
         """Queue commands, which take effect together before the next step."""
@@ -62,7 +79,8 @@ class EngineThread:
         try:
             model = self._load()
             if model is not None:
-                self.meter = calibrate(model.engine, model.max_model_len, time.perf_counter)
+                if not any(self.meter.speeds):
+                    self.meter = calibrate(model.engine, model.max_model_len, time.perf_counter)
                 self._held = HeldReports(model.max_stream_delay)
             self._call_on_loop(self.loaded.set_result, model)
             while model is not None and not self._stopping:

@@ -29,6 +29,7 @@ class RouterStream:
     acknowledged_request_id: int = 0
     compiling: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # By request id.
     num_heartbeats: int = 0
+    reads_residency: bool = False  # The router knows that models may sleep.
 
     def sequence_ids(self, request_id: int, choice: int | None = None) -> list[int]:
         """Return the ids of a request's unfinished sequences, or of just one choice."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.oneshot.backend import OneShotModel
@@ -58,6 +59,7 @@ class LoadedModel:
     weight_bytes: int = 0
     state_bytes: int = 0  # The recurrent states of all the batch's rows.
     tensor_parallel_size: int = 1
+    folder: Path | None = None  # Where its files are.
     decoder: "Decoder | None" = None  # For tools that read whole logits.
     kv_pool: "KVPool | None" = None
 
@@ -71,6 +73,19 @@ class LoadedModel:
         return self.kv_cache_tokens * self.costs.kv_token_bytes
 
 
+class OnDemandModel(Protocol):
+    """A language model that is in memory only from a `wake` to the next `release`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def wake(self) -> LoadedModel:
+        """Load the model, on the thread that will run it. Raises if it is not the model that it was at start-up."""
+
+    def release(self) -> None:
+        """Give the memory back, once the caller has dropped the model or failed to wake it."""
+
+
 @dataclass(frozen=True)
 class Models:
     """All that one worker serves."""
@@ -78,3 +93,6 @@ class Models:
     language: LoadedModel | None
     one_shots: Sequence[OneShotModel] = ()
     repository: "Repository | None" = None
+    # With --max-loaded-models, these take the place of `language`.
+    on_demand: Sequence[OnDemandModel] = ()
+    max_loaded: int = 1

@@ -102,6 +102,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             decoder = _load_weights(plan, placement, precision, checkpoint, context, group, gather)
             choose = partial(settle_choices, config, driver, placement, gather)
             spare_bytes = measure_spare_gpu_bytes(placement, decoder, layout, context, share, gather, choose)
+            if config.gpu_cache_bytes and not config.is_draft:
+                spare_bytes = config.gpu_cache_bytes
             size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
         revision = checkpoint.revision(plan.model.outline(), gather)
         if placement.is_invariant:

@@ -1,7 +1,7 @@
 """The worker's Prometheus metrics. They are computed at scrape time, from a snapshot of the last engine step."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client.core import Metric
@@ -35,11 +35,12 @@ class EngineSnapshot:
     totals: Totals
     utilization: UtilizationTracker
     step_age_seconds: float
+    on_demand_rows: Sequence[MetricRow] = ()
 
 
 @dataclass(frozen=True)
 class WorkerSnapshot:
-    engine: EngineSnapshot | None  # None if the worker serves only one-shot models.
+    engines: Sequence[EngineSnapshot]  # One for each language model.
     one_shot_rows: Mapping[str, list[MetricRow]]  # By model name.
     gpu_uuid: str
     num_routers: int  # The routers that use this worker.
@@ -58,19 +59,20 @@ class WorkerMetrics(Collector):
         if self._read_sensors is None:
             self._read_sensors = open_sensors(snapshot.gpu_uuid)
         gpu, rows = self._read_sensors(), dict(snapshot.one_shot_rows)
-        if (engine := snapshot.engine) is not None:
+        for engine in snapshot.engines:
             rows[engine.model_name] = [
                 *_load_rows(engine),
                 *_total_rows(engine.totals),
-                *_utilization_rows(engine, gpu),
+                *_utilization_rows(engine, gpu if engine is snapshot.engines[0] else GpuReadings()),
+                *engine.on_demand_rows,
             ]
-        elif rows:
+        if rows and not snapshot.engines:
             # The GPU's sensors are labelled with only one model, so that a sum over models counts them once.
             rows[min(rows)] = [*rows[min(rows)], *_sensor_rows(gpu)]
         routers = "routers", "Routers that use this worker. At 0, it gets no requests.", snapshot.num_routers
         yield from metric_families({name: [*each, routers] for name, each in rows.items()})
-        if engine is not None and self._vllm_metrics:
-            yield from vllm_families({engine.model_name: _vllm_rows(engine.totals)})
+        if snapshot.engines and self._vllm_metrics:
+            yield from vllm_families({engine.model_name: _vllm_rows(engine.totals) for engine in snapshot.engines})
 
 
 def _load_rows(engine: EngineSnapshot) -> Iterator[MetricRow]:

@@ -59,6 +59,7 @@ class InferenceService:
         for name, model in sorted(self._dispatcher.registry.models.items()):
             entry = response.models.add(name=name, task=model.task, max_model_len=model.max_model_len)
             entry.aliases.extend(model.aliases)
+            entry.is_sleeping = not model.num_awake
             if isinstance(model, ServedLanguageModel):
                 entry.vocab_size, entry.has_chat_template = model.vocab_size, model.tokenizer.template is not None
                 entry.tool_format = model.chat_format.tool_format.name if entry.has_chat_template else ""
@@ -67,7 +68,7 @@ class InferenceService:
                 info = (
                     pb.WorkerInfo(device=one_shot.device, pool=connection.hello.info.pool)
                     if one_shot
-                    else connection.hello.info
+                    else connection.info
                 )
                 entry.workers.add(address=connection.address).MergeFrom(info)
         return response

@@ -144,6 +144,7 @@ class OpenAIRoutes:
             "root": model.name,
             "max_model_len": model.max_model_len,
             "task": self._dispatcher.registry.tasks[model.name],
+            "is_sleeping": not model.num_awake,
         }
 
     async def _tokenize(self, request: web.Request, caller: Caller) -> web.StreamResponse:
