@@ -20,6 +20,7 @@ from torch import Tensor, distributed
 from trunkline_worker.config import RANK_BEAT_SECONDS
 from trunkline_worker.core import step
 from trunkline_worker.core.bad_words import BadWords
+from trunkline_worker.core.tiers import copies
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.parallel.local_sockets import LocalPeer, find_local_peers
 from trunkline_worker.parallel.symmetric import SymmetricSum, find_symmetric_sum
@@ -45,6 +46,7 @@ _MESSAGES: dict[tuple[str, str], Any] = {
     )
 } | {
     (BadWords.__module__, "BadWords"): BadWords,
+    **{(copies.__name__, name): getattr(copies, name) for name in ("Copy", "Copied", "Exchange")},
     ("array", "array"): array.array,
     ("array", "_array_reconstructor"): vars(array)["_array_reconstructor"],
 }

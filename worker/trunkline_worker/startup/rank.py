@@ -38,6 +38,7 @@ from trunkline_worker.startup.lora_store import lora_limits, make_reader, memory
 from trunkline_worker.startup.peaks import find_peaks
 from trunkline_worker.startup.placement import Placement, place
 from trunkline_worker.startup.plan import ModelPlan
+from trunkline_worker.startup.tiers import RankTiers, open_tiers, reserve_host_memory
 from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.units import gibibytes
 
@@ -54,6 +55,7 @@ class LoadedRank:
     decoder: Decoder
     kv_pool: KVPool
     runner: Runner
+    tiers: RankTiers | None
     group: Group | None
     placement: Placement
     precision: Precision
@@ -71,6 +73,8 @@ class LoadedRank:
 
 
 def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:
+    config = reserve_host_memory(config)
+
     # 1. Download the checkpoint and read its headers.
     if "text_config" in plan.source.config.values and plan.shard.rank == 0:
         logger.info("Only the text model is served; the weights for images and audio are not loaded")
@@ -111,6 +115,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             decoder = _load_weights(plan, placement, precision, checkpoint, context, group, gather, lora)
             choose = partial(settle_choices, config, driver, placement, gather)
             spare_bytes = measure_spare_gpu_bytes(placement, decoder, layout, context, share, gather, choose)
+            if config.gpu_cache_bytes and not config.is_draft:
+                spare_bytes = config.gpu_cache_bytes
             size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
         revision = checkpoint.revision(plan.model.outline(), gather)
         if placement.is_invariant:
@@ -129,6 +135,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         decoder=decoder,
         kv_pool=kv_pool,
         runner=runner,
+        tiers=open_tiers(config, plan, placement, kv_pool, driver, gather),
         group=group,
         placement=placement,
         precision=precision,
