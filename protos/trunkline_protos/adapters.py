@@ -34,7 +34,10 @@ def newer(given: Directives, known: Directives) -> Directives:
 def merged(known: Directives, given: Directives) -> Directives:
     """Return the newest directive for each name. Every process forgets the same unloads, so they come to agree."""
     # They are copied, because a part of a message keeps all of it in memory.
-    news = {name: type(each)(stamp=each.stamp, path=each.path, model=each.model) for name, each in newer(given, known).items()}
+    news = {
+        name: type(each)(stamp=each.stamp, path=each.path, model=each.model)
+        for name, each in newer(given, known).items()
+    }
     directives = {**known, **news}
     unloads = [(each.stamp, name) for name, each in directives.items() if not each.path]
     for _, name in heapq.nsmallest(len(unloads) - MAX_UNLOADS, unloads):

@@ -51,8 +51,11 @@ def give_slots(engine, num_slots):
         assert max(contents) <= num_slots
         launch(plan)
 
-    runner.launch, runner.choose = launch_with_loads, lambda context, new: adapted_token(context, contents[new.adapter_slot])
-    engine.scheduler.adapters = AdapterSlots(num_slots, engine.scheduler.totals)
+    runner.launch, runner.choose = (
+        launch_with_loads,
+        lambda context, new: adapted_token(context, contents[new.adapter_slot]),
+    )
+    engine.scheduler.adapters = AdapterSlots(num_slots)
 
 
 async def add_lora_worker(cluster, folder, slots=2, host=4, modules=(), read=read_adapter, name="fake", **options):

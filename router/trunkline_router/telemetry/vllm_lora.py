@@ -11,13 +11,15 @@ MAX_LABELED_ADAPTERS = 64
 
 
 def lora_requests_info(adapters: AdapterLinks) -> Iterator[Metric]:
-    """There is only ever one series. Its value is the time, because vLLM keeps old series and readers take the newest."""
+    """It has one series. Its value is the time, because vLLM keeps old series and readers take the newest."""
     if reports := [link.report for link in adapters.links.values()]:
         running = {name for report in reports for name in report.running_names}
         waiting = {name for report in reports for name in report.waiting_names} - running
         labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
         family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters that have requests.", labels=labels)
-        family.add_metric([str(sum(each.num_slots for each in reports)), _joined(running), _joined(waiting)], time.time())
+        family.add_metric(
+            [str(sum(each.num_slots for each in reports)), _joined(running), _joined(waiting)], time.time()
+        )
         yield family
 
 

@@ -58,7 +58,9 @@ async def test_more_adapters_than_slots_or_host_memory_are_all_served(cluster, t
 async def test_every_front_takes_an_adapter_and_lists_it_with_its_parent(cluster, tmp_path):
     write_adapter(tmp_path / "dir/org/sql", "sql")
     modules = {"module": write_adapter(tmp_path / "elsewhere", "module")}
-    client = await start(cluster, tmp_path / "dir", modules=modules, config={"chat_template": "{{messages[0].content}}"})
+    client = await start(
+        cluster, tmp_path / "dir", modules=modules, config={"chat_template": "{{messages[0].content}}"}
+    )
     await check(client, "module", "module")
     chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 4}
     bodies = {
@@ -74,12 +76,16 @@ async def test_every_front_takes_an_adapter_and_lists_it_with_its_parent(cluster
     assert [row.adapter_slot for row in rows] == [1, 2, 2, 2, 2]
     counted = ("/tokenize", {"prompt": "hi"}), ("/detokenize", {"tokens": [9]}), ("/v1/messages/count_tokens", chat)
     for path, body in counted:
-        assert await cluster.post(path, body | {"model": "org/sql"}) == await cluster.post(path, body | {"model": "fake"})
+        assert await cluster.post(path, body | {"model": "org/sql"}) == await cluster.post(
+            path, body | {"model": "fake"}
+        )
     assert await client.tokenize("hi", model="org/sql") == await client.tokenize("hi")
 
     expected = [("fake", None), ("module", "fake"), ("org/sql", "fake")]
     assert [(card.id, card.parent) async for card in cluster.sdk().models.list()] == expected
-    assert [(e.name, e.parent or None) for e in (await cluster.stub().ListModels(ListModelsRequest())).models] == expected
+    assert [
+        (e.name, e.parent or None) for e in (await cluster.stub().ListModels(ListModelsRequest())).models
+    ] == expected
     assert (await cluster.sdk().models.retrieve("org/sql")).parent == "fake"
 
 

@@ -40,10 +40,9 @@ class AdapterSlots:
     which then takes no newer sequence.
     """
 
-    def __init__(self, num_slots: int, totals: Totals, default: PackedAdapter | None = None) -> None:
+    def __init__(self, num_slots: int, default: PackedAdapter | None = None) -> None:
         self.default = default  # For the sequences that have no adapter of their own.
         self.running: frozenset[str] = frozenset()  # The digests of the adapters in the batch.
-        self._totals = totals
         self._slots = [_Slot(number) for number in range(1, num_slots + 1)]  # Slot 0 is the base model.
         self._idle = dict.fromkeys(self._slots)  # The least recently used comes first.
         self._by_digest: dict[str, _Slot] = {}
@@ -75,15 +74,15 @@ class AdapterSlots:
         groups = (group for slot, group in users.items() if slot and all(each.sequence.is_batch for each in group))
         return min(groups, key=len, default=[])
 
-    def take(self, sequence: Sequence) -> int:
+    def take(self, sequence: Sequence, totals: Totals) -> int:
         """Return the slot of a sequence that is being admitted. The next plan loads its adapter, if need be."""
         if (adapter := sequence.adapter) is None:
             return 0
         slot = self._find(sequence)
         assert slot is not None
         if slot.digest != adapter.digest:
-            self._totals.adapter_evictions += self._by_digest.pop(slot.digest, None) is not None
-            self._totals.adapter_loads += 1
+            totals.adapter_evictions += self._by_digest.pop(slot.digest, None) is not None
+            totals.adapter_loads += 1
             slot.digest, self._by_digest[adapter.digest] = adapter.digest, slot
             self._loads[slot.number] = AdapterLoad(slot.number, adapter)
         if not slot.num_running:
@@ -93,9 +92,9 @@ class AdapterSlots:
         self.withdraw(sequence.id)
         return slot.number
 
-    def release(self, running: RunningSequence) -> None:
-        if running.adapter_slot:
-            slot = self._slots[running.adapter_slot - 1]
+    def release(self, number: int) -> None:
+        if number:
+            slot = self._slots[number - 1]
             slot.num_running -= 1
             if not slot.num_running:
                 self._idle[slot] = None

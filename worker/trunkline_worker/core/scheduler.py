@@ -51,7 +51,7 @@ class Scheduler:
         self.config = config
         self.cache = cache
         self.totals = Totals()
-        self.adapters = AdapterSlots(0, self.totals)
+        self.adapters = AdapterSlots(0)
         self.running: dict[int, RunningSequence] = {}
         self.paused: dict[int, Sequence] = {}
         self.speculator: Speculator | None = None
@@ -261,7 +261,7 @@ class Scheduler:
         running = self.running[sequence.id] = RunningSequence(
             sequence=sequence, row=self._free_rows.pop(), table=table, num_scheduled=num_cached, num_tokens=num_tokens
         )
-        running.adapter_slot = self.adapters.take(sequence)
+        running.adapter_slot = self.adapters.take(sequence, totals)
         self._pool_of(sequence).start(running)
         return running
 
@@ -294,7 +294,7 @@ class Scheduler:
         del self.running[running.sequence.id]
         self._pool_of(running.sequence).stop(running)
         self._free_rows.append(running.row)
-        self.adapters.release(running)
+        self.adapters.release(running.adapter_slot)
         self.cache.close(running.table)
         if self.speculator is not None:
             self.speculator.forget(running.sequence)

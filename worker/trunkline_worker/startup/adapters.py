@@ -1,6 +1,7 @@
 """Finds a model's LoRA adapters at start-up, including the one that MODEL itself may be."""
 
 import contextlib
+import hashlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,12 +12,17 @@ from trunkline_worker.core.adapter_slots import AdapterSlots
 from trunkline_worker.core.step import PackedAdapter
 from trunkline_worker.lora_flags import LoraModule, OwnAdapter
 from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.lora.files import CONFIG_NAME, WEIGHT_NAMES, AdapterError, base_model_of, content_digest
+from trunkline_worker.models.lora.layout import LoraLimits, store_bytes
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.hub import fetch, fetch_more
 from trunkline_worker.models.weights.source import ModelSource
 from trunkline_worker.oneshot.loading.kinds import base_of_adapter
 from trunkline_worker.startup.loaded import AdapterSources, LoadedModel
+from trunkline_worker.startup.placement import Placement
+from trunkline_worker.startup.plan import ModelPlan
+from trunkline_worker.units import gibibytes
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +75,27 @@ def tokenizer_files_of(config: EngineConfig, source: ModelSource) -> dict[str, b
     return source.tokenizer_files(template)
 
 
+def adapted_revision(revision: str, config: EngineConfig) -> str:
+    """Keep workers, and the pages in their cache tiers, apart if their models' own adapters differ."""
+    if config.own_adapter is None:
+        return revision
+    return hashlib.sha256(f"{revision} {config.own_adapter.digest}".encode()).hexdigest()[:16]
+
+
+def memory_beside_host_copies(config: EngineConfig, plan: ModelPlan, placement: Placement, spare_bytes: int) -> int:
+    """On a CPU, the adapters in host memory compete with the KV cache. Rank 0 holds them for all the ranks."""
+    if not config.num_lora_slots or config.is_draft or placement.gpu is not None or plan.shard.rank:
+        return spare_bytes
+    count = (config.num_host_loras if config.enable_lora else 0) + (config.own_adapter is not None)
+    limits = LoraLimits(max_loras=count * config.num_ranks, max_rank=config.max_lora_rank)
+    if (needed := store_bytes(model_costs(plan.model, plan.shard), limits, placement.dtype, 0)) >= spare_bytes:
+        raise StartupError(
+            f"{count} adapters in host memory need up to {gibibytes(needed)}, but {gibibytes(spare_bytes)} is left; "
+            "lower --max-cpu-loras or --max-lora-rank"
+        )
+    return spare_bytes - needed
+
+
 def find_sources(config: EngineConfig) -> AdapterSources | None:
     """Fetch --lora-modules. This comes before the weights are loaded, so that a wrong path is reported at once."""
     if not config.enable_lora:
@@ -92,6 +119,7 @@ def find_sources(config: EngineConfig) -> AdapterSources | None:
         modules=modules,
         own_modules=frozenset(each.name for each in config.lora_modules if each.base_model_name in names),
         model_names=names,
+        other_models=config.other_models - names,
     )
 
 
@@ -107,7 +135,7 @@ def add_adapters(
     for name, folder in sources.modules.items() if sources else ():
         with _explained(f"--lora-modules {name}, on {model.name}"):
             read(folder)
-    scheduler.adapters = AdapterSlots(config.num_lora_slots, scheduler.totals, default)
+    scheduler.adapters = AdapterSlots(config.num_lora_slots, default)
     return replace(model, adapter_sources=sources, read_adapter=read)
 
 

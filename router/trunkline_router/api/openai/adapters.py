@@ -18,7 +18,10 @@ class AdapterRoutes:
     def __init__(self, dispatcher: Dispatcher, http: HttpServer) -> None:
         self._dispatcher = dispatcher
         self._http = http
-        routes = Route("POST", "/v1/load_lora_adapter", self._load), Route("POST", "/v1/unload_lora_adapter", self._unload)
+        routes = (
+            Route("POST", "/v1/load_lora_adapter", self._load),
+            Route("POST", "/v1/unload_lora_adapter", self._unload),
+        )
         http.add_routes(routes, render_error)
 
     async def _load(self, request: web.Request, caller: Caller) -> web.Response:

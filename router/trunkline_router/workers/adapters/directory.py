@@ -74,8 +74,8 @@ class AdapterDirectory:
         return found
 
     async def find(self, name: str) -> tuple[ServedLanguageModel, FoundAdapter | None]:
-        """Return the language model of this name, or else the adapter and its base model. Raises if there is neither."""
-        if not self.links.held or self.is_model(name) or not is_valid_name(name):
+        """Return the language model of this name, or else the adapter and its base model, or raise."""
+        if not (self.links.links or self.links.held) or self.is_model(name) or not is_valid_name(name):
             return self._models.find(name), None
         directive = self.links.directives.get(name)
         if (found := await self._find(name, directive)) is None and (groups := self.links_by_model()):
@@ -86,7 +86,7 @@ class AdapterDirectory:
                 found = await self._find(name, latest)
         if found is not None:
             return found
-        if self.links.held.keys() - self._models.models.keys():  # It may be an adapter of a model that is down.
+        if self._is_a_model_down():  # The adapter may be one of its own.
             raise RefusalError("no_worker", "no worker is ready", 1.0)
         try:
             return self._models.find(name), None
@@ -113,6 +113,10 @@ class AdapterDirectory:
                     found.append((name, self._models.find(choose_base(name, bases[name]))))
         return found
 
+    def _is_a_model_down(self) -> bool:
+        known = self.links.recent_models | {link.model_name for link in self.links.links.values()}
+        return any(model in self._models.tasks for model in known - self.links_by_model().keys())
+
     async def _find(
         self, name: str, directive: adapters_pb2.AdapterDirective | None
     ) -> tuple[ServedLanguageModel, FoundAdapter] | None:
@@ -131,7 +135,7 @@ class AdapterDirectory:
             # It might be meant for the model that has no answer, so it must not fall to another one.
             if failure is not None:
                 raise failure
-            if None in answers or (found and self.links.held.keys() - self._models.models.keys()):
+            if None in answers or (found and self._is_a_model_down()):
                 raise RefusalError("no_worker", "no worker is ready", 1.0)
         if not found:
             return None

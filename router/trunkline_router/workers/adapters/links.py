@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -19,6 +20,7 @@ CALL_ERRORS = (grpc.aio.AioRpcError, grpc.aio.UsageError)
 
 _CALL_SECONDS = 30
 _RETRY_SECONDS = 0.5
+_RETURN_SECONDS = 300
 
 
 class AdapterLink:
@@ -46,35 +48,39 @@ class AdapterLink:
 
 
 class AdapterLinks:
-    """Keeps the newest directive for each name. A new router learns them from workers, and a new worker from routers."""
+    """Keeps the newest directive for each name. New routers learn them from workers, and new workers from routers."""
 
     def __init__(self) -> None:
         self.links: dict[WorkerConnection, AdapterLink] = {}
         self.directives: Directives = {}
-        # By model, and then by boot id. A model stays here when it has no worker.
-        self.held = defaultdict[str, dict[str, HeldAdapters]](dict)
+        self.held = defaultdict[str, dict[str, HeldAdapters]](dict)  # By model, and then by boot id.
+        self._left_at: dict[str, float] = {}  # When each model last lost a worker.
+
+    @property
+    def recent_models(self) -> set[str]:
+        """The models that have lost a worker lately, and so may be about to return."""
+        return {model for model, then in self._left_at.items() if time.monotonic() - then < _RETURN_SECONDS}
 
     @contextlib.asynccontextmanager
     async def following(
-        self, connection: WorkerConnection, channel: grpc.aio.Channel, metadata: Sequence[Any]
+        self, streams: Sequence[WorkerConnection], channel: grpc.aio.Channel, metadata: Sequence[Any]
     ) -> AsyncIterator[None]:
         """Follow a worker for the block, which begins once it and this router know the same directives."""
-        if LORA not in connection.model.added_parameters:
-            yield
-            return
-        link = AdapterLink(connection, channel, metadata)
-        await self._send(link, self.directives)
-        link.may_lag.set()  # A directive may have come meanwhile.
-        self.links[connection] = link
-        tasks = [asyncio.create_task(self._watch(link)), asyncio.create_task(self._spread(link))]
-        self._note(link, link.report)
+        links = {each: AdapterLink(each, channel, metadata) for each in streams if LORA in each.model.added_parameters}
+        for link in links.values():
+            await self._send(link, self.directives)
+            link.may_lag.set()  # A directive may come before the block begins.
+        self.links |= links
+        tasks = [asyncio.create_task(loop(link)) for link in links.values() for loop in (self._watch, self._spread)]
         try:
             yield
         finally:
-            del self.links[connection]
-            self.held[link.model_name].pop(connection.hello.boot_id, None)
             for task in tasks:
                 task.cancel()
+            for connection, link in links.items():
+                del self.links[connection]
+                self.held[link.model_name].pop(connection.hello.boot_id, None)
+                self._left_at[link.model_name] = time.monotonic()
 
     async def direct(self, directives: Directives) -> int:
         """Return how many workers took the directives. Any other gets them when it is back."""

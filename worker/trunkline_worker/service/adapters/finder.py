@@ -119,11 +119,15 @@ class AdapterFinder:
     def names_model(self, name: str, base_model: str) -> bool:
         return name in self.sources.own_modules or base_model.rstrip("/") in self.sources.model_names
 
+    def names_other_model(self, name: str, base_model: str) -> bool:
+        return name not in self.sources.own_modules and base_model.rstrip("/") in self.sources.other_models
+
     def list_adapters(self) -> Iterator[tuple[str, bool]]:
         """Yield each adapter's name, and whether it names this model as its base. No weights are read."""
         for name, folder in (*self.sources.modules.items(), *self._scan()):
             with contextlib.suppress(AdapterError):
-                yield name, self.names_model(name, base_model_of(folder) or "")
+                if not self.names_other_model(name, base_model := base_model_of(folder) or ""):
+                    yield name, self.names_model(name, base_model)
 
     def _has_digest(self, name: str, path: str, digest: str) -> bool:
         try:

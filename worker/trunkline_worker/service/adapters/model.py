@@ -57,6 +57,8 @@ class ModelAdapters:
         name, path = request.name, request.path
         try:
             content, num_bytes = await self._identify(name, path)
+            if self._finder.names_other_model("" if path else name, content.base_model):
+                raise MissingAdapterError("it is for another base model")
             if problem := self._finder.known_failure(content.digest):
                 raise AdapterError(problem)
         except AdapterError as error:

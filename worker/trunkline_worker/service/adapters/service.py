@@ -12,7 +12,9 @@ from prometheus_client.registry import Collector
 from trunkline_protos import errors
 from trunkline_protos.adapters import Directives, merged, newer
 from trunkline_protos.telemetry.metrics import metric_families
-from trunkline_protos.v1 import adapters_pb2, adapters_pb2_grpc
+from trunkline_protos.v1 import adapters_pb2, adapters_pb2_grpc, worker_pb2
+from trunkline_worker.core.engine import StepReport
+from trunkline_worker.service.adapters.host_cache import Lease
 from trunkline_worker.service.adapters.model import ModelAdapters, Threads
 from trunkline_worker.startup.loaded import LoadedModel
 
@@ -37,13 +39,26 @@ class AdapterService(adapters_pb2_grpc.AdapterServiceServicer, Collector):
             listing=ThreadPoolExecutor(1, "lora-list"),
         )
 
-    def attach(self, model: LoadedModel | None) -> None:
-        """Serve the adapters of a model that has been loaded, or loaded again."""
-        if model is not None and model.adapter_sources is not None:
-            if model.name not in self.models:
-                self.models[model.name] = ModelAdapters(model.adapter_sources, self._threads, self._on_change)
+    def attach(self, model: LoadedModel) -> None:
+        """Serve the adapters of a model that has been loaded, or loaded again. It runs on the model's engine thread."""
+        if model.adapter_sources is not None:
+            if model.name not in self.models:  # A new dict, because the event loop may be reading the old one.
+                self.models = self.models | {
+                    model.name: ModelAdapters(model.adapter_sources, self._threads, self._on_change)
+                }
             self.models[model.name].read = model.read_adapter
-            self._on_change()
+
+    def detach(self, name: str) -> None:
+        """Free the adapters of a model that sleeps. Routers can still find them by name."""
+        if name in self.models:
+            self.models[name].unload_all()
+
+    def lease(self, model: LoadedModel, submit: worker_pb2.Submit) -> Lease | None:
+        return self.models[model.name].lease(submit) if submit.HasField("adapter") else None
+
+    def observe(self, name: str, report: StepReport) -> None:
+        if name in self.models:
+            self.models[name].observe(report)
 
     def close(self) -> None:
         self._is_closed = True
@@ -60,7 +75,9 @@ class AdapterService(adapters_pb2_grpc.AdapterServiceServicer, Collector):
         known = self._directives.get(request.name)
         try:
             if known is not None and request.HasField("stamp") and known.stamp > request.stamp:
-                raise errors.TrunklineError(grpc.StatusCode.NOT_FOUND, "model: it was loaded or unloaded since", "model")
+                raise errors.TrunklineError(
+                    grpc.StatusCode.NOT_FOUND, "model: it was loaded or unloaded since", "model"
+                )
             return await self._model(request.model).find(request)
         except errors.TrunklineError as error:
             await errors.abort(context, error)
