@@ -73,6 +73,7 @@ loadtest: .venv/.installed
 # hybrid model. ARGS=--help lists the options.
 chaos: .venv/.installed
 	$(BIN)/trunkline bench chaos --model $(MODEL) $(ARGS)
+	$(BIN)/trunkline bench chaos --model $(MODEL) --variant lora $(ARGS)
 	$(BIN)/trunkline bench chaos --model $(MODEL) --variant on-demand $(ARGS)
 	exec $(BIN)/trunkline bench chaos --model $(MODEL) --random-hybrid $(ARGS)
 

@@ -12,7 +12,7 @@ from opentelemetry.trace import Tracer
 from trunkline_protos.load import Work
 from trunkline_protos.transport.endpoint import Endpoint, ListenConfig
 from trunkline_protos.transport.grpc_calls import require_secret
-from trunkline_protos.v1 import repository_pb2_grpc, worker_pb2, worker_pb2_grpc
+from trunkline_protos.v1 import adapters_pb2_grpc, repository_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline_protos.wire import HEARTBEAT_SECONDS
 from trunkline_worker.config import ServiceConfig
 from trunkline_worker.service.model_service import ModelService
@@ -45,6 +45,8 @@ class Worker:
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self.service, self.endpoint.server)
         self._repository = RepositoryService(self.service.one_shots, self.service.ready, lambda: self.service.draining)
         repository_pb2_grpc.add_RepositoryServiceServicer_to_server(self._repository, self.endpoint.server)
+        adapters_pb2_grpc.add_AdapterServiceServicer_to_server(self.service.adapters, self.endpoint.server)
+        registry.register(self.service.adapters)
 
     @contextlib.asynccontextmanager
     async def running(self, listen: ListenConfig) -> AsyncIterator[None]:

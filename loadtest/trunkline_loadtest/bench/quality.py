@@ -76,6 +76,8 @@ def compare(
                     disable_hybrid_kv_cache_manager=True,
                 )
             )
+            if model.engine.scheduler.adapters.default is not None:
+                raise BenchError(f"{model.name} is a LoRA adapter; measure its base model, or merge it first")
             if is_full := kept is None:
                 _reserve(file.fileno(), 2 * len(tokens) * model.vocab_size)
                 kept = torch.from_numpy(np.memmap(file, np.float16, "w+", shape=(len(tokens), model.vocab_size)))

@@ -19,6 +19,7 @@ from trunkline_router.scheduling.policy import POLICIES
 from trunkline_router.scheduling.worker_view import WorkerView
 from trunkline_router.text.tokenizer import Tokenizer, TokenizerError
 from trunkline_router.workers import oneshot_model
+from trunkline_router.workers.adapters.links import AdapterLinks
 from trunkline_router.workers.connection import WorkerConnection, WorkerConnectionError
 from trunkline_router.workers.directory import ModelDirectory
 from trunkline_router.workers.models import ServedLanguageModel, ServedModel, new_language_model
@@ -53,6 +54,7 @@ class WorkerRegistry(ModelDirectory):
     def __init__(self, config: RouterConfig, on_change: Callable[[], None]) -> None:
         super().__init__()
         self.problems: dict[str, Exception] = {}  # Why a worker is not in use, by address.
+        self.adapter_links = AdapterLinks()
         self._config = config
         self._on_change = on_change
         self._tokenizers: dict[str, Tokenizer] = {}  # By the digest of their files.
@@ -114,7 +116,8 @@ class WorkerRegistry(ModelDirectory):
                     connect = partial(credentials.open, grpc.aio, address, allow_proxy=False)
                     async with connect(_STREAM_OPTIONS) as channel, connect(_CHANNEL_OPTIONS) as side:
                         streams = await open_streams(address, channel, side, credentials.metadata)
-                        await self._serve(streams, RepositoryLink(side, credentials.metadata))
+                        async with self.adapter_links.following(streams, side, credentials.metadata):
+                            await self._serve(streams, RepositoryLink(side, credentials.metadata))
                 except (grpc.aio.AioRpcError, WorkerConnectionError, TokenizerError) as error:
                     self._record_problem(address, error)
                 except Exception as error:

@@ -118,7 +118,10 @@ class WorkerConfig:
         others = tuple(f"{model}=" for model in self.models if model not in models)
         names = tuple(name for name in self.engine.served_model_name or () if not name.startswith(others))
         revision = tuple(each for each in self.engine.revision if not each.startswith(others))
-        return replace(self.engine, served_model_name=names or None, revision=revision)
+        left_out = {each.removesuffix("=") for each in others}
+        left_out |= {name.partition("=")[2] for name in self.engine.served_model_name or () if name.startswith(others)}
+        other_models = self.engine.other_models | {name.rstrip("/") for name in left_out if self.engine.enable_lora}
+        return replace(self.engine, served_model_name=names or None, revision=revision, other_models=other_models)
 
     def check_flags(self, has_language_model: bool, has_named_one_shots: bool) -> None:
         """Refuses a flag that affects none of this worker's models, since it would be silently ignored."""

@@ -21,11 +21,13 @@ from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.config import ServiceConfig
 from trunkline_worker.core.totals import Totals
 from trunkline_worker.service import messages
+from trunkline_worker.service.adapters.service import AdapterService
 from trunkline_worker.service.engine_thread import Command, EngineThread
-from trunkline_worker.service.grammar import GrammarCompiler, GrammarError
+from trunkline_worker.service.grammar import GrammarCompiler
 from trunkline_worker.service.held_reports import TimedReport, joined_outputs
 from trunkline_worker.service.mask_threads import MaskThreads
 from trunkline_worker.service.outbox import joined_messages
+from trunkline_worker.service.preparing import prepare, prepare_at_once
 from trunkline_worker.service.repository.model_set import ModelSet
 from trunkline_worker.service.requests import RequestTable, RouterStream
 from trunkline_worker.startup.loaded import LoadedModel
@@ -46,6 +48,7 @@ class WorkerIdentity:
     config: ServiceConfig
     tracer: Tracer | None
     boot_id: str
+    adapters: AdapterService
 
 
 class ModelService:
@@ -146,6 +149,7 @@ class ModelService:
         """Runs on the engine thread."""
         if (model := load()) is not None:
             self._grammars.warm_up(model)
+            self._worker.adapters.attach(model)
             model.engine.scheduler.compute_masks = MaskThreads(self.engine.wake).compute
             model.engine.scheduler.cache.wake = self.engine.wake
         return model
@@ -195,7 +199,7 @@ class ModelService:
     def _submit(
         self, router: RouterStream, request_id: int, submit: worker_pb2.Submit, model: LoadedModel
     ) -> list[Command]:
-        """Accept or refuse a request. One with a grammar reaches the scheduler later, once that is compiled."""
+        """Accept or refuse a request. It reaches the scheduler once its grammar and its adapter are ready."""
         try:
             if self.draining or not self._requests.has_room(submit):
                 problem = "the worker cannot accept this request now"
@@ -207,16 +211,18 @@ class ModelService:
             self._send_error(router, request_id, error)
             return []
         self._requests.add(router, request_id, submit, sequences)
-        if not submit.HasField("grammar"):
+        if lease := self._worker.adapters.lease(model, submit):
+            router.adapters[request_id] = lease
+        if prepare_at_once(sequences, submit, lease):
             return [methodcaller("add", sequence) for sequence in sequences]
 
         async def compile_then_add() -> None:
             try:
-                await self._grammars.attach(sequences, submit.grammar, model)
-            except GrammarError as error:
+                await prepare(sequences, submit, lease, self._grammars, model)
+            except errors.TrunklineError as error:
                 del router.compiling[request_id]
                 self._requests.remove(router.sequence_ids(request_id))
-                self._send_error(router, request_id, errors.invalid("output_format", str(error)))
+                self._send_error(router, request_id, error)
                 return
             del router.compiling[request_id]
             # Some choices may have been cancelled while the grammar compiled.
@@ -238,6 +244,7 @@ class ModelService:
             self._traces.observe(report, seconds)
         report, _ = reports[-1]  # The earlier ones have only tokens.
         self.load, self.totals = report.load, report.totals
+        self._worker.adapters.observe(model.name, report)
         self._cached_hashes.difference_update(report.evicted_hashes)
         self._cached_hashes.update(report.stored_hashes)
         steps = {

@@ -15,6 +15,7 @@ from trunkline_protos.kserve import kserve_pb2
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_protos.wire import MODEL_INDEX_KEY
 from trunkline_worker.config import ServiceConfig
+from trunkline_worker.service.adapters.service import AdapterService
 from trunkline_worker.service.demand.models import OnDemandModels
 from trunkline_worker.service.infer_stream import serve_infer_stream
 from trunkline_worker.service.model_service import ModelService, WorkerIdentity
@@ -32,7 +33,8 @@ class WorkerService(ModelService, worker_pb2_grpc.WorkerServiceServicer):
 
     def __init__(self, load_models: Callable[[], Models], config: ServiceConfig, tracer: Tracer | None) -> None:
         self.one_shots = ModelSet(tracer)
-        worker = WorkerIdentity(config=config, tracer=tracer, boot_id=uuid.uuid4().hex)
+        self.adapters = AdapterService()
+        worker = WorkerIdentity(config=config, tracer=tracer, boot_id=uuid.uuid4().hex, adapters=self.adapters)
         super().__init__(partial(self._load_models, load_models), worker, self.one_shots)
         self.registry = CollectorRegistry()
         self.on_demand: OnDemandModels | None = None
@@ -109,6 +111,7 @@ class WorkerService(ModelService, worker_pb2_grpc.WorkerServiceServicer):
         for service in self.on_demand.services if self.on_demand else ():
             service.close()
         self.one_shots.stop()
+        self.adapters.close()
 
     async def _chosen_service(self, context: _Context) -> ModelService:
         await asyncio.shield(self.ready)

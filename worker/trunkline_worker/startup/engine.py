@@ -14,6 +14,7 @@ from trunkline_worker.models.weights.hub import log_commit
 from trunkline_worker.models.weights.overrides import unread_overrides
 from trunkline_worker.parallel.runner import GroupRunner, follow
 from trunkline_worker.resources import available_memory
+from trunkline_worker.startup.adapters import add_adapters, find_sources, tokenizer_files_of, with_base_model
 from trunkline_worker.startup.cache_plan import make_cache
 from trunkline_worker.startup.defaults import read_defaults, served_revision
 from trunkline_worker.startup.draft import load_draft, make_speculator
@@ -34,9 +35,10 @@ _MIN_SNAPSHOTS = 8
 def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect | None = None) -> LoadedModel:
     """Start-up in a worker's only process, or in its rank 0."""
     # Read the small files first, so that a model that cannot be served is refused before its weights are downloaded.
-    plan = plan_model(config, driver)
+    config = with_base_model(config)
+    plan, adapter_sources = plan_model(config, driver), find_sources(config)
     log_commit(config.model, plan.source.folder, config.hub)
-    tokenizer_files, defaults = plan.source.tokenizer_files(config.chat_template), read_defaults(config, plan.source)
+    tokenizer_files, defaults = tokenizer_files_of(config, plan.source), read_defaults(config, plan.source)
     eos_token_ids = sorted({*plan.source.eos_token_ids(), *defaults.eos_token_ids})
     if unread := unread_overrides(plan.source.config, config.hf_overrides or {}):
         logger.warning("--hf-overrides: this model does not read %s", ", ".join(unread))
@@ -56,6 +58,8 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
     engine = with_tiers(engine, rank.kv_pool, rank.tiers, rank.group)
     scheduler = engine.scheduler
     loaded = _describe(config, plan, rank, engine, tokenizer_files, eos_token_ids, defaults)
+    if rank.adapters is not None:
+        loaded = add_adapters(loaded, config, adapter_sources, rank.adapters.read)
     if config.itl_p95:
         scheduler.prefill_limiter = PrefillLimiter(config.itl_p95)
     if config.speculative:
@@ -66,6 +70,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
 
 def serve_rank(config: EngineConfig, connect: Connect, driver: Driver = DRIVER) -> None:
     """Start-up in any other rank, which then runs the steps that rank 0 sends."""
+    config = with_base_model(config)
     rank = load_rank(config, plan_model(config, driver), driver, connect)
     assert rank.group is not None
     follow(rank.runner, rank.group, rank.tiers.copier if rank.tiers else None)

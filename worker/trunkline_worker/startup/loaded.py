@@ -39,6 +39,7 @@ class AdapterSources:
     modules: Mapping[str, Path] = field(default_factory=dict)
     own_modules: frozenset[str] = frozenset()  # Those whose flag gives this model as their base.
     model_names: frozenset[str] = frozenset()  # What an adapter's config may call this model.
+    other_models: frozenset[str] = frozenset()  # An adapter that names one of these is not for this model.
 
 
 @dataclass(frozen=True, kw_only=True)

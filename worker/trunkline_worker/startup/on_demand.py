@@ -17,6 +17,7 @@ from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.model_flags import HubOptions
 from trunkline_worker.models.weights.source import ModelSource
 from trunkline_worker.runtime.devices import find_gpu
+from trunkline_worker.startup.adapters import with_base_model
 from trunkline_worker.startup.draft import NGRAM
 from trunkline_worker.startup.engine import load_model
 from trunkline_worker.startup.loaded import LoadedModel
@@ -58,7 +59,8 @@ class ReloadableModel:
 
     def __init__(self, config: EngineConfig, share: _MemoryShare, driver: Driver) -> None:
         self._share, self._driver = share, driver
-        model = load_model(share.limit(config), driver)
+        model = load_model(share.limit(config := with_base_model(config)), driver)
+        self._adapter_sources = model.adapter_sources
         self.name = model.name
         self._speculative = model.speculative
         self._fingerprint = take_fingerprint(model)
@@ -69,7 +71,7 @@ class ReloadableModel:
         model = load_model(self._share.limit(self._config), self._driver)
         self._parts = _watch(model)
         check_fingerprint(model, self._fingerprint)
-        return replace(model, speculative=self._speculative)
+        return replace(model, speculative=self._speculative, adapter_sources=self._adapter_sources)
 
     def release(self) -> None:
         self._share.release()
@@ -107,6 +109,8 @@ def _pinned(config: EngineConfig, model: LoadedModel) -> EngineConfig:
         served_model_name=(model.name, *model.aliases),
         revision=(),
         speculative=draft,
+        lora_modules=(),  # They were found at start-up. A missing adapter must not keep its base model from waking.
+        lora_dir=None,
         max_num_seqs=config.max_num_seqs if model.device == "cpu" else model.max_num_seqs,
         gpu_cache_bytes=model.kv_pool.num_pages * model.kv_pool.layout.page_bytes,
     )

@@ -31,6 +31,7 @@ from trunkline_worker.parallel.sharded_kernels import ShardedKernels
 from trunkline_worker.runtime.cpu.runner import CpuRunner
 from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.kv_pool import PADDING_PAGE, KVPool
+from trunkline_worker.startup.adapters import adapted_revision, memory_beside_host_copies
 from trunkline_worker.startup.cache_plan import fit_cache, plan_cache
 from trunkline_worker.startup.kernel_choices import describe_choices, settle_choices
 from trunkline_worker.startup.kv_size import make_gpu_runner, measure_spare_gpu_bytes
@@ -93,6 +94,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         precision = replace(precision, may_rotate=bool(dots.int8), in_int16=bool(dots.int16))
     lora = lora_limits(config)
     spare_bytes = memory_beside_store(lora, plan, placement, _memory_beside_weights(plan, placement, precision))
+    spare_bytes = memory_beside_host_copies(config, plan, placement, spare_bytes)
     logger.info("Preparing the kernels; a first start compiles them")
     peaks = find_peaks(config, placement, precision)  # Before the weights, so that its buffer never adds to them.
     if group is not None:
@@ -118,7 +120,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             if config.gpu_cache_bytes and not config.is_draft:
                 spare_bytes = config.gpu_cache_bytes
             size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
-        revision = checkpoint.revision(plan.model.outline(), gather)
+        revision = adapted_revision(checkpoint.revision(plan.model.outline(), gather), config)
         if placement.is_invariant:
             revision = _invariant_revision(revision, plan, placement, gather)
 

@@ -167,6 +167,7 @@ class OnDemandService(ModelService):
         await asyncio.to_thread(self.engine.join)  # By then its last reports have been handled.
         load = partial(self._load_model, self._wake_source)
         self.engine = EngineThread(load, self._on_reports, self.engine.meter)
+        self._worker.adapters.detach(self.place.name)
         await asyncio.to_thread(self._source.release)
 
     def _hello(self) -> worker_pb2.Hello:
