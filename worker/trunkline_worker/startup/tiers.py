@@ -51,9 +51,9 @@ class RankTiers:
 
 def reserve_host_memory(config: EngineConfig) -> EngineConfig:
     """Take a rank's part of the host tier out of the memory for the weights and the KV cache."""
-    if not config.host_tier_bytes or config.is_draft:
+    if not (host_bytes := _host_bytes(config)):
         return config
-    needed, available = config.host_tier_bytes // config.num_ranks, config.slot.memory_bytes or available_memory()
+    needed, available = host_bytes // config.num_ranks, config.slot.memory_bytes or available_memory()
     if needed > available * _MAX_HOST_SHARE:
         raise StartupError(
             f"--kv-offloading-size needs {gibibytes(needed)} of host memory in this process, but its share of what is "
@@ -66,7 +66,7 @@ def open_tiers(
     config: EngineConfig, plan: ModelPlan, placement: Placement, kv_pool: KVPool, driver: Driver, gather: Gather
 ) -> RankTiers | None:
     """Every rank calls this together."""
-    wanted = (0, 0) if config.is_draft else (config.host_tier_bytes, config.disk_tier_bytes)
+    wanted = _host_bytes(config), config.disk_tier_bytes
     if len(set(gather(wanted))) > 1:
         raise StartupError("the ranks of this worker differ in their --kv-offloading flags")
     host_bytes, disk_bytes = wanted
@@ -76,7 +76,8 @@ def open_tiers(
     entry_pages = max(1, shape.state_pages, shape.window_pages)
     form = SegmentFormat(identity=_identity(plan, placement, kv_pool), page_bytes=kv_pool.page_bytes)
     least_bytes = _MIN_ENTRIES * sum(gather(form.file_bytes(entry_pages)))
-    _check_size("--kv-offloading-size", host_bytes, least_bytes, page_bytes)
+    share = ", divided by --max-loaded-models," if (config.max_loaded_models or 1) > 1 else ""
+    _check_size(f"--kv-offloading-size{share}", host_bytes, least_bytes, page_bytes)
     disk = None
     if (folder := config.kv_offloading_dir) is not None:
         if config.kv_offloading_disk_size is None:
@@ -128,6 +129,12 @@ def with_tiers(engine: Engine, kv_pool: KVPool, tiers: RankTiers | None, group: 
             gibibytes(kv_pool.num_pages * sizes.page_bytes),
         )
     return Engine(scheduler, runner)
+
+
+def _host_bytes(config: EngineConfig) -> int:
+    """A draft model has no tiers, and the models that are awake together divide the size that the flag gives."""
+    num_sharing = config.max_loaded_models if config.kv_offloading_size else 1
+    return 0 if config.is_draft else config.host_tier_bytes // (num_sharing or 1)
 
 
 def _check_size(name: str, num_bytes: int, least_bytes: int, page_bytes: int) -> None:

@@ -100,7 +100,6 @@ class TieredCache(KVCache):
         store.exchange(may_load=may_load, only_if_queued=True)
 
     def shut_down(self) -> None:
-        self.copy_pages()
         while self.store.is_saving:
             self.copy_pages(is_idle=True)
         self.store.copier.close()
