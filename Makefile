@@ -74,6 +74,7 @@ loadtest: .venv/.installed
 chaos: .venv/.installed
 	$(BIN)/trunkline bench chaos --model $(MODEL) $(ARGS)
 	$(BIN)/trunkline bench chaos --model $(MODEL) --variant on-demand $(ARGS)
+	$(BIN)/trunkline bench chaos --model $(MODEL) --variant offloading $(ARGS)
 	exec $(BIN)/trunkline bench chaos --model $(MODEL) --random-hybrid $(ARGS)
 
 generate = PATH="$(CURDIR)/$(PROTOC_ENV)/bin:$$PATH" python -m grpc_tools.protoc -Iprotos \

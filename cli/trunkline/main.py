@@ -27,6 +27,7 @@ COMMANDS = {
     "bench gpu-step": ("bench.gpu_step", "Measure the host's share of a GPU's step, with a driver that does nothing."),
     "bench scheduler": ("bench.scheduler", "Measure the overhead of the scheduler and radix cache, with a fake model."),
     "bench isolation": ("bench.isolation", "Measure what costly requests cost, and how they delay another tenant."),
+    "bench offloading": ("bench.offloading", "Measure what KV offloading to host memory and disk gains and costs."),
     "bench chaos": ("bench.chaos", "Check that no answer fails or changes as local workers are killed and frozen."),
     "doctor": ("doctor.command", "Find a deployment's bottleneck, or estimate the GPUs that a model needs."),
     "tune": ("tune.command", "Find the settings with the highest throughput within a latency target."),

@@ -89,5 +89,4 @@ def calibrate(engine: Engine, max_model_len: int, clock: Callable[[], float]) ->
             break
     meter = SpeedMeter()
     meter.start(fastest)
-    engine.scheduler.cache.speeds = meter.speeds
     return meter

@@ -81,10 +81,13 @@ class EngineThread:
             if model is not None:
                 if not any(self.meter.speeds):
                     self.meter = calibrate(model.engine, model.max_model_len, time.perf_counter)
+                model.engine.scheduler.cache.speeds = self.meter.speeds
                 self._held = HeldReports(model.max_stream_delay)
             self._call_on_loop(self.loaded.set_result, model)
             while model is not None and not self._stopping:
                 self._step(model.engine)
+            if model is not None:
+                model.engine.scheduler.cache.shut_down()
         except BaseException as error:
             self._call_on_loop(self.ended.set_exception, error)
 

@@ -62,13 +62,18 @@ class ReloadableModel:
         self.name = model.name
         self._speculative = model.speculative
         self._fingerprint = take_fingerprint(model)
+        model.engine.scheduler.cache.shut_down()
         self._config = _pinned(config, model)
         self._parts = _watch(model)
 
     def wake(self) -> LoadedModel:
         model = load_model(self._share.limit(self._config), self._driver)
         self._parts = _watch(model)
-        check_fingerprint(model, self._fingerprint)
+        try:
+            check_fingerprint(model, self._fingerprint)
+        except BaseException:
+            model.engine.scheduler.cache.shut_down()  # The tiers' threads would keep its KV cache in memory.
+            raise
         return replace(model, speculative=self._speculative)
 
     def release(self) -> None:

@@ -1,7 +1,8 @@
 """Chaos runs with a feature turned on. Each is a file here and a line of VARIANTS. They import torch only when run."""
 
-from trunkline_loadtest.chaos.variants import on_demand
+from trunkline_loadtest.chaos.variants import offloading, on_demand
 
 VARIANTS = {
+    "offloading": offloading.VARIANT,
     "on-demand": on_demand.VARIANT,
 }

@@ -147,7 +147,7 @@ class OnDemandService(ModelService):
     def _wake_source(self) -> LoadedModel:
         """Runs on the engine thread."""
         model = self._source.wake()
-        model.engine.scheduler.totals = copy(self.totals)
+        model.engine.scheduler.totals = replace(self.totals, tiers=model.engine.scheduler.totals.tiers)
         # With the same bytes object, the grammar compiler finds its index of the vocabulary at once.
         return replace(model, tokenizer_files=self._tokenizer_files or model.tokenizer_files)
 
