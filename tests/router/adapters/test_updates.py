@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.cluster import until
 from tests.support.fake_adapters import add_lora_worker, expected_tokens, write_adapter
-from trunkline_protos import adapters
+from trunkline_protos import adapter_directives
 from trunkline_protos.v1.adapters_pb2 import AdapterDirective
 from trunkline_router.api.auth import parse_keys
 
@@ -111,10 +111,10 @@ async def test_it_needs_the_flag_and_an_admins_key(cluster, folder):
 
 
 def test_every_process_forgets_the_same_old_unloads(monkeypatch):
-    monkeypatch.setattr(adapters, "MAX_UNLOADS", 2)
+    monkeypatch.setattr(adapter_directives, "MAX_UNLOADS", 2)
     directives = [{str(stamp): AdapterDirective(stamp=stamp, path="" if stamp else "kept")} for stamp in range(5)]
     for order in (directives, directives[::-1]):
         known = {}
         for each in order:
-            known = adapters.merged(known, each)
+            known = adapter_directives.merged(known, each)
         assert sorted(known) == ["0", "3", "4"]

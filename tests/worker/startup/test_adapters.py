@@ -10,6 +10,7 @@ from tests.support.adapters import make_adapter, peft_logprobs
 from tests.support.checkpoints import edit_config, make_checkpoint, reference_logprobs
 from tests.support.cluster import ANY_PORTS, joined, read_metrics, until
 from tests.support.engines import load, random_tokens, run, sequence
+from tests.worker.models.test_hub import publish  # noqa: F401 (a fixture)
 from trunkline_worker.config import EngineConfig, ProcessSlot, ServiceConfig, StartupError, WorkerConfig
 from trunkline_worker.oneshot.loading.kinds import find_kind
 from trunkline_worker.server import Worker
@@ -59,6 +60,19 @@ def test_base_weights_beside_an_adapter_give_what_transformers_gives(base, adapt
     folder = shutil.copytree(adapters[0], shutil.copytree(base, tmp_path / "both"), dirs_exist_ok=True)
     edit_config(folder, file=CONFIG, base_model_name_or_path="/gone")
     check_model(load(folder), lambda tokens: reference_logprobs(folder, tokens))
+
+
+def test_an_adapter_and_its_base_are_fetched_from_the_hub(publish, base, adapters, tmp_path):  # noqa: F811
+    folder = shutil.copytree(adapters[0], tmp_path / "adapter")
+    edit_config(folder, file=CONFIG, base_model_name_or_path="org/base", revision="old")
+    publish("org/base", "old", base)
+    publish("org/adapter", "v1", folder)
+    publish("org/module", "main", adapters[1])
+    flags = {"revision": ["v1"], "enable_lora": True, "max_lora_rank": 24, "lora_modules": ["m=org/module"]}
+    engine = EngineConfig("", CACHE_DIR, device="cpu", threads=2, kv_cache_tokens=512, **flags)
+    model = load_models(WorkerConfig(models=("org/adapter",), engine=engine)).language
+    assert (model.name, list(model.adapter_sources.modules)) == ("org/adapter", ["m"])
+    check_model(model, lambda tokens: peft_logprobs(base, adapters[0], tokens))
 
 
 def test_what_cannot_be_served_stops_the_start_with_its_cause(base, adapters, tmp_path):

@@ -10,7 +10,8 @@ from typing import Any
 
 import grpc
 
-from trunkline_protos.adapters import LORA, Directives, merged, newer
+from trunkline_protos.adapter_directives import Directives, merged, newer
+from trunkline_protos.adapters import LORA
 from trunkline_protos.v1 import adapters_pb2
 from trunkline_protos.v1.adapters_pb2_grpc import AdapterServiceStub
 from trunkline_router.scheduling.adapters import HeldAdapters

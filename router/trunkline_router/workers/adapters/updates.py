@@ -6,7 +6,8 @@ import time
 
 import grpc
 
-from trunkline_protos.adapters import MAX_LOADS, MAX_NAME_BYTES, MAX_PATH_BYTES, is_valid_name
+from trunkline_protos.adapter_directives import MAX_LOADS
+from trunkline_protos.adapters import MAX_NAME_BYTES, MAX_PATH_BYTES, is_valid_name
 from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.v1.adapters_pb2 import AdapterDirective, FindAdapterResponse
 from trunkline_router.workers.adapters.directory import AdapterDirectory, Answer, ask, choose_base

@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from trunkline_protos import errors
-from trunkline_protos.adapters import Directives, merged, newer
+from trunkline_protos.adapter_directives import Directives, merged, newer
 from trunkline_protos.telemetry.metrics import metric_families
 from trunkline_protos.v1 import adapters_pb2, adapters_pb2_grpc, worker_pb2
 from trunkline_worker.core.engine import StepReport
