@@ -32,7 +32,7 @@ class Node:
         deadline = time.monotonic() + 500
         while True:
             with contextlib.suppress(TrunklineError), Client(self.grpc) as client:
-                if {len(model.workers) for model in client.list_models()} == {count}:
+                if {len(model.workers) for model in client.list_models() if not model.parent} == {count}:
                     return self
             assert self.server.process.poll() is None, self.server.log
             assert time.monotonic() < deadline, self.server.log

@@ -11,6 +11,8 @@ from tests.compat.builds import TREE, Build
 from tests.compat.checkpoints import VARIANTS
 from tests.compat.endpoints import DECODER, ENCODER, router_of, worker_of
 from trunkline import Client, TrunklineError
+from trunkline_loadtest.bench.adapters import write_random_adapter
+from trunkline_loadtest.bench.throughput import read_shape
 
 PROMPT = "A prompt that is longer than one page of the KV cache."
 FIXED_LENGTH = {"model": DECODER, "max_tokens": 24, "ignore_eos": True}
@@ -90,10 +92,15 @@ def release_models(release, checkpoints):
 
 
 @pytest.fixture(scope="module")
-def clients(release, checkpoints, tree_worker):
+def old_worker(release, checkpoints):
+    with worker_of(release, checkpoints) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def clients(release, old_worker, tree_worker):
     """By the router's version and its workers' versions."""
     with contextlib.ExitStack() as stack:
-        old_worker = stack.enter_context(worker_of(release, checkpoints))
         routers = {"old": release, "new": TREE}
         fleets = {"old": [old_worker], "new": [tree_worker], "both": [old_worker, tree_worker]}
         found = {}
@@ -153,3 +160,15 @@ def test_a_parameter_that_the_release_lacks_goes_only_to_a_worker_that_obeys_it(
         clients["new", "old"].generate(PROMPT, **options)
     with pytest.raises(TrunklineError, match="unknown to this release"):
         clients["old", "new"].generate(PROMPT, **options)
+
+
+def test_an_adapter_goes_only_to_a_worker_that_applies_it(release, checkpoints, old_worker, clients, tmp_path):
+    write_random_adapter(read_shape(str(checkpoints / DECODER)), tmp_path / "sql", rank=4, seed=0)
+    options = FIXED_LENGTH | {"model": "sql"}
+    with worker_of(TREE, checkpoints, "--enable-lora", "--lora-dir", tmp_path) as worker:
+        with router_of(TREE, old_worker, worker) as router, Client(router.grpc) as client:
+            assert {client.generate(PROMPT, **options).routing.worker for _ in range(4)} == {worker.grpc}
+        with router_of(release, worker) as router, Client(router.grpc) as client:
+            assert logprobs(client) == logprobs(clients["old", "old"])
+            with pytest.raises(TrunklineError, match="NOT_FOUND"):
+                client.generate(PROMPT, **options)

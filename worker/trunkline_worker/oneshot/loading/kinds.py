@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def find_kind(model: str, hub: HubOptions | None = None) -> ModelKind:
     if task in (None, "CAUSAL_LM") and not (folder / "modules.json").exists():
         base, revision = base_of_adapter(model, folder)
         try:
-            folder = fetch(base, ["config.json", "modules.json"], HubOptions(revision, hub and hub.download_dir))
+            folder = fetch(base, ["config.json", "modules.json"], replace(hub or HubOptions(), revision=revision))
         except StartupError as error:
             raise StartupError(f"the base model of the adapter {model}: {error}") from error
         if _kind_of(base, folder) is ModelKind.LANGUAGE:
