@@ -58,9 +58,12 @@ class EngineThread:
         if not self.loaded.done():
             self.ended.result()
 
-    def join(self) -> None:
-        """Block until the thread has ended."""
-        self._thread.join()
+    async def finish(self) -> None:
+        """End the thread, and let go of the model. By then its last reports have been handled."""
+        self.stop()
+        await asyncio.to_thread(self._thread.join)
+        # Other threads may still refer to this object. An exception's traceback holds the model too.
+        self.loaded, self.ended = self._loop.create_future(), self._loop.create_future()
 
     def send(self, commands: list[Command]) -> None:
         """Queue commands, which take effect together before the next step."""

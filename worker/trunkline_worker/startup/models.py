@@ -45,7 +45,7 @@ def load_models(config: WorkerConfig, connect: Connect | None = None, driver: Dr
     if engine.max_loaded_models is None:
         return Models(load_model(configs[0], driver, connect), one_shots, repository)
     max_loaded = min(engine.max_loaded_models, len(languages))
-    on_demand = open_on_demand(configs, max_loaded, driver)
+    on_demand = open_on_demand([replace(each, max_loaded_models=max_loaded) for each in configs], max_loaded, driver)
     return Models(None, one_shots, repository, on_demand=on_demand, max_loaded=max_loaded)
 
 

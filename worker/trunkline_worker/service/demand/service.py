@@ -163,8 +163,7 @@ class OnDemandService(ModelService):
         return ""
 
     async def _release(self) -> None:
-        self.engine.stop()
-        await asyncio.to_thread(self.engine.join)  # By then its last reports have been handled.
+        await self.engine.finish()
         load = partial(self._load_model, self._wake_source)
         self.engine = EngineThread(load, self._on_reports, self.engine.meter)
         await asyncio.to_thread(self._source.release)
