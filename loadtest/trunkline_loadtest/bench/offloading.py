@@ -24,6 +24,7 @@ from trunkline_loadtest.bench.processes import (
 from trunkline_loadtest.bench.workloads import WORKLOADS, Workload
 from trunkline_loadtest.client.targets import GrpcTarget
 from trunkline_loadtest.errors import BenchError
+from trunkline_loadtest.reporting.figures import Figure
 from trunkline_loadtest.reporting.tables import align
 from trunkline_protos.transport.channels import Credentials
 
@@ -51,15 +52,17 @@ class OffloadingConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Medians over the rounds, in seconds. A ratio is of one round's time with the tier to its time without."""
+    """The seconds of each round, with one tier and with none."""
 
     check: str
     tier: str
     measure: str
-    without_tier: float
-    with_tier: float
-    ratio: float
-    ratios: list[float]
+    without_tier: list[float]
+    with_tier: list[float]
+
+    @property
+    def ratios(self) -> list[float]:
+        return [own / max(1e-9, other) for own, other in zip(self.with_tier, self.without_tier, strict=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,10 +181,18 @@ def to_text(comparisons: Sequence[Comparison]) -> str:
 
     rows = [("check", "tier", "measure", "without (s)", "with (s)", "median effect", "best and worst round")]
     for each in comparisons:
-        middle, best, worst = (effect(each.check, ratio) for ratio in (each.ratio, min(each.ratios), max(each.ratios)))
-        seconds = f"{each.without_tier:.3f}", f"{each.with_tier:.3f}"
+        middle, best, worst = (effect(each.check, pick(each.ratios)) for pick in (statistics.median, min, max))
+        seconds = (f"{statistics.median(values):.3f}" for values in (each.without_tier, each.with_tier))
         rows.append((each.check, each.tier, each.measure, *seconds, middle, f"{best}, {worst}"))
     return "\n".join(align(rows))
+
+
+def to_figures(comparisons: Sequence[Comparison]) -> list[Figure]:
+    return [
+        Figure.measured(f"{each.check}, {each.tier}", f"{each.measure} {side} the tier (s)", values)
+        for each in comparisons
+        for side, values in (("without", each.without_tier), ("with", each.with_tier))
+    ]
 
 
 async def _connect(
@@ -196,22 +207,12 @@ async def _connect(
 
 
 def _compare(check: str, measure: str, times: dict[str, list[tuple[float, float]]], column: int) -> list[Comparison]:
-    seconds, comparisons = {tier: [each[column] for each in rounds] for tier, rounds in times.items()}, []
+    seconds = {tier: [each[column] for each in rounds] for tier, rounds in times.items()}
     baseline = seconds.pop("none")
-    for tier, own in seconds.items():
-        ratios = [ours / max(1e-9, theirs) for ours, theirs in zip(own, baseline, strict=True)]
-        comparisons.append(
-            Comparison(
-                check=check,
-                tier=tier,
-                measure=measure,
-                without_tier=statistics.median(baseline),
-                with_tier=statistics.median(own),
-                ratio=statistics.median(ratios),
-                ratios=ratios,
-            )
-        )
-    return comparisons
+    return [
+        Comparison(check=check, tier=tier, measure=measure, without_tier=baseline, with_tier=own)
+        for tier, own in seconds.items()
+    ]
 
 
 def _drop_from_page_cache(folder: Path) -> None:

@@ -1,9 +1,7 @@
 """`trunkline bench offloading`: what keeping the KV cache in host memory or on disk gains, and what it costs."""
 
 import argparse
-import json
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 import uvloop
@@ -44,7 +42,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     set_up_tool()
-    from trunkline_loadtest.bench.offloading import OffloadingConfig, measure, to_text
+    from trunkline_loadtest.bench.offloading import OffloadingConfig, measure, to_figures, to_text
+    from trunkline_loadtest.reporting.figures import to_json
 
     try:
         temporary = tempfile.TemporaryDirectory(prefix="trunkline-", dir=args.kv_offloading_dir)
@@ -62,4 +61,4 @@ def run(args: argparse.Namespace) -> None:
             threads=args.threads,
         )
         comparisons = uvloop.run(measure(config, attached_program(), progress))
-    print(json.dumps({"comparisons": list(map(asdict, comparisons))}, indent=2) if args.json else to_text(comparisons))
+    print(to_json(to_figures(comparisons)) if args.json else to_text(comparisons))

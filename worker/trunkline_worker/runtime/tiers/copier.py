@@ -1,4 +1,4 @@
-"""Runs one rank's copies. The disk has one thread for reads and one for the rest, so that loads never queue for writes."""
+"""Runs one rank's copies. Reads from the disk have their own thread, so that they never queue behind writes."""
 
 import concurrent.futures
 import time

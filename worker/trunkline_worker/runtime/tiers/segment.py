@@ -1,6 +1,6 @@
 """The disk tier's file format. A segment is a header, a table of records and then pages. All numbers are little-endian.
 
-Only the worker that created a segment writes to it: an entry's pages first, and then its record. Both have checksums, so
+Only a segment's creator writes to it: an entry's pages first, and then its record. Both have checksums, so
 a reader needs no lock, and a crash or a power cut needs no recovery.
 """
 
