@@ -1,6 +1,7 @@
 """When a prefix is loaded from host memory or disk. Workers decide by this rule, and routers predict them by it."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,21 +29,25 @@ class Prefix(NamedTuple):
     matched: int  # The KV cache has this many of them.
     shape: CacheShape
     is_cached: Callable[[bytes], bool]  # For any key but a bare hash.
+    stride: int = 1  # Above 1, only a sample of the pages is looked up, so the results are estimates.
 
     def missing(self, depth: int) -> Iterator[tuple[bytes, int]]:
         """Yield each key that the KV cache lacks for a hit of `depth` pages, and the pages that it takes."""
-        shape, hashes = self.shape, self.hashes
-        yield from ((key, 1) for key in hashes[self.matched : depth])
+        shape, hashes, stride = self.shape, self.hashes, self.stride
+        yield from ((hashes[index], min(stride, depth - index)) for index in range(self.matched, depth, stride))
         others = [(key + WINDOW, shape.window_pages) for key in hashes[max(0, depth - shape.window_span) : depth]]
         others += [(hashes[depth - 1] + STATE, shape.state_pages)] if shape.state_pages else []
         yield from ((key, count) for key, count in others if not self.is_cached(key))
 
     def reach(self, tiers: Sequence[bytes]) -> int:
         """How many leading pages are in the KV cache or in one of `tiers`."""
-        depth = self.matched
-        while depth < len(self.hashes) and self._is_in(tiers, self.hashes[depth]):
-            depth += 1
-        return depth
+        hashes, found, end = self.hashes, self.matched, len(self.hashes)
+        for index in range(self.matched, end, self.stride):
+            if not self._is_in(tiers, hashes[index]):
+                end = index
+                break
+            found = index + 1
+        return bisect_left(hashes, True, found, end, key=lambda key: not self._is_in(tiers, key))
 
     def best_hit(self, speeds: Speeds, page_size: int, host_seconds: float, disk_seconds: float) -> TierHit | None:
         """Return the load that saves the most time, even if that is negative. The seconds are for one page."""

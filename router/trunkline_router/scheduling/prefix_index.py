@@ -8,6 +8,7 @@ from trunkline_protos.cache_tiers import Prefix
 
 _REPORTED = 1
 _PENDING = 2
+_TIER_SAMPLES = 32  # A tier may have gaps, so no binary search works. This bounds the cost of a long prompt instead.
 
 
 class PrefixIndex:
@@ -63,7 +64,7 @@ class PrefixIndex:
     def prefix(self, hashes: Sequence[bytes]) -> Prefix:
         """Describe what the worker has of a prompt, in its KV cache and in its tiers."""
         matched = bisect_left(hashes, True, key=lambda key: key not in self._pages)
-        return Prefix(hashes, matched, self._shape, self._pages.__contains__)
+        return Prefix(hashes, matched, self._shape, self._pages.__contains__, 1 + (len(hashes) - matched) // _TIER_SAMPLES)
 
     def _decrement(self, key: bytes, amount: int) -> None:
         if marks := self._pages[key] - amount:

@@ -35,7 +35,7 @@ def test_a_request_goes_where_its_prefix_is_quickest_to_get():
         worker("half cached, half on the host", HASHES[:32] + [key + HOST for key in HASHES[32:]], host=0.001),
         worker("disk", on_disk),
         worker("half cached", HASHES[:32], host=0, disk=0),
-        worker("a hole on the disk", on_disk[:16] + on_disk[17:]),
+        worker("a hole on the disk", on_disk[:16] + on_disk[20:]),
         worker("a page cached, and a slow disk", HASHES[:4] + on_disk, disk=0.02),
         worker("a hung disk", on_disk, disk=math.inf),
     ]

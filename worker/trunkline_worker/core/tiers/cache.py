@@ -55,6 +55,8 @@ class TieredCache(KVCache):
         if self.is_loading(sequence):
             return None
         prefix, hit = self._prefix(sequence, limit), None
+        if -(-num_tokens // self.page_size) - prefix.matched > self.num_available:
+            return None  # A full cache asks at every step, so this must not cost a look-up for each page.
         if self._attempts.get(sequence.id, 0) < _MAX_ATTEMPTS:
             hit = prefix.best_hit(self.speeds, self.page_size, *self.store.page_seconds())
         is_slower = hit is not None and hit.saved_seconds < 0 < hit.compute_seconds  # 0 until a step has been timed.
@@ -140,7 +142,7 @@ class TieredCache(KVCache):
         table = KVCache._lock_prefix(self, sequence, hit.depth)
         self._lock_extras(prefix, hit.depth)
         if sum(missing.values()) + -(-num_tokens // self.page_size) - hit.depth > self.num_available:
-            self._release(table, hit.depth, dict.fromkeys(missing, []), set())  # noqa: RUF024 (they stay empty)
+            self._release(table, hit.depth, {key: [] for key in missing}, set())
             return False
         pages = iter(self._allocate(sum(missing.values())))
         targets = {key: [next(pages) for _ in range(count)] for key, count in missing.items()}
