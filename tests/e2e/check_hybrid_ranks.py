@@ -37,7 +37,7 @@ ADAPTED = {
     "LoRA on latent attention, with the GPU's runner": ("deepseek-v3", {"device": "cuda:0", "kernels": "torch"}),
     "LoRA on act-order": ("llama 2", {"kernels": "torch", "dtype": "float32"}),
 }
-TARGETS = r".*(attn|mlp|shared_experts)\.\w*proj\w*", r".*(embed_tokens|lm_head|o_proj)", r".*mlp\.down_proj"
+TARGETS = r".*attn\.\w*proj\w*", r".*(embed_tokens|lm_head|o_proj)", ["mlp.up_proj", "mlp.down_proj"]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trunkline_kernels.operations import Matrix
+from trunkline_kernels.quantized import Quantized
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.decoder import load_decoder
@@ -32,9 +34,14 @@ class _BlankWeights:
         return torch.zeros((), dtype=_DTYPE).expand(shape)
 
 
+class _ShapesOnly(TorchKernels):
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+        return Matrix(data=torch.empty(0), bias=None, num_outputs=weight.shape[0], num_inputs=weight.shape[1])
+
+
 def linear_modules(model: ModelConfig) -> dict[str, tuple[int, int]]:
     """The outputs and inputs of each linear layer that takes LoRA, without the head."""
-    kernels, targets = TorchKernels(torch.device("meta"), _DTYPE), Targets()
+    kernels, targets = _ShapesOnly(torch.device("cpu"), _DTYPE), Targets()
     precision = Precision(_DTYPE)
     load_decoder(
         model,

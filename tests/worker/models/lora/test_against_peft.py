@@ -15,8 +15,9 @@ from trunkline_worker.models.lora.layout import LoraLimits, store_bytes
 
 PROMPT = engines.random_tokens(40)
 TABLES = ["embed_tokens", "lm_head"]
-# peft moves a list that names gate_proj to the experts' parameters, so the dense layers of such models need a pattern.
-NOT_EXPERTS = r".*\.(self_attn|linear_attn)\.\w*proj\w*|.*\.(mlp|shared_experts)\.\w+_proj"
+ATTENTION = r".*\.(self_attn|linear_attn)\.\w*proj\w*"
+# With a bare "down_proj", peft would adapt the routed experts too.
+SHARED_EXPERTS = [f"shared_experts.{name}" for name in ("gate_proj", "up_proj", "down_proj")]
 FAMILIES = {
     "llama with biases": {},
     "llama 3": {"target_modules": ["k_proj", "down_proj", *TABLES]},
@@ -29,13 +30,13 @@ FAMILIES = {
     "olmo2": {},
     "muse glimmer": {},
     "gemma4 e2b": {},
-    "gemma4 12b": {},
-    "gpt-oss": {"target_modules": NOT_EXPERTS},
-    "glm4-moe": {"target_modules": NOT_EXPERTS},
-    "deepseek-v3": {"target_modules": NOT_EXPERTS},
+    "gemma4 moe with vision": {"target_modules": r".*language_model.*(_proj|router\.proj)"},
+    "gpt-oss": {"target_modules": ATTENTION},
+    "glm4-moe": {"target_modules": ["k_proj", *SHARED_EXPERTS]},
+    "deepseek-v3": {"target_modules": ATTENTION},
     "qwen3.5": {},
-    "qwen3-next": {"target_modules": NOT_EXPERTS},
-    "nemotron-h with biases and step limits": {"target_modules": ["in_proj", "q_proj", "o_proj", "up_proj"]},
+    "qwen3-next": {"target_modules": ATTENTION},
+    "nemotron 3 super": {"target_modules": r".*(in|q|o|latent|shared_experts\.up)_proj"},
     "granite 4 with groups and biases": {"target_modules": r".*(in_proj|shared_mlp\.\w+_linear|v_proj)"},
 }
 OPTIONS = {

@@ -186,5 +186,5 @@ def test_peft_on_experts_is_refused(tmp_path):
 
 
 def test_a_store_that_does_not_fit_is_refused_before_it_is_allocated(base):
-    with pytest.raises(StartupError, match="--max-loras 256 with --max-lora-rank 512 needs"):
-        engines.load(base, enable_lora=True, max_loras=256, max_lora_rank=512, slot=ProcessSlot(memory_bytes=1 << 27))
+    with pytest.raises(StartupError, match="--max-loras 255 with --max-lora-rank 512 needs"):
+        engines.load(base, enable_lora=True, max_loras=255, max_lora_rank=512, slot=ProcessSlot(memory_bytes=1 << 27))
