@@ -147,7 +147,7 @@ class OnDemandService(ModelService):
     def _wake_source(self) -> LoadedModel:
         """Runs on the engine thread."""
         model = self._source.wake()
-        model.engine.scheduler.totals = copy(self.totals)
+        model.engine.scheduler.totals = replace(self.totals, tiers=model.engine.scheduler.totals.tiers)
         # With the same bytes object, the grammar compiler finds its index of the vocabulary at once.
         return replace(model, tokenizer_files=self._tokenizer_files or model.tokenizer_files)
 
@@ -167,6 +167,7 @@ class OnDemandService(ModelService):
         await asyncio.to_thread(self.engine.join)  # By then its last reports have been handled.
         load = partial(self._load_model, self._wake_source)
         self.engine = EngineThread(load, self._on_reports, self.engine.meter)
+        self._worker.adapters.detach(self.place.name)
         await asyncio.to_thread(self._source.release)
 
     def _hello(self) -> worker_pb2.Hello:
