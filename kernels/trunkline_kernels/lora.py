@@ -51,13 +51,14 @@ class SlotGroups:
     num_slots: int  # Of adapters. They are numbered from 1.
     slots: Tensor  # [max tokens]: each token's slot, or 0 for the base model
     order: Tensor  # [max tokens]: the tokens, by slot
+    places: Tensor  # [max tokens]: each token's place in `order`, for kernels that need it
     tiles: Tensor  # [max tiles, TILE_INTS]
 
     @classmethod
     def allocate(cls, num_slots: int, max_tokens: int, device: torch.device) -> "SlotGroups":
-        slots, order = (torch.zeros(max_tokens, dtype=torch.int32, device=device) for _ in range(2))
+        slots, order, places = (torch.zeros(max_tokens, dtype=torch.int32, device=device) for _ in range(3))
         tiles = torch.zeros(max_tokens // LORA_TILE + num_slots + 2, TILE_INTS, dtype=torch.int32, device=device)
-        return cls(num_slots=num_slots, slots=slots, order=order, tiles=tiles)
+        return cls(num_slots=num_slots, slots=slots, order=order, places=places, tiles=tiles)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -94,7 +95,8 @@ def slot_size(shapes: Sequence[tuple[int, int]], max_rank: int, dtype: torch.dty
 def slot_image(entries: Sequence[Factors | None], dtype: torch.dtype) -> bytes:
     """The start of a slot that holds these factors, with None for a part that is not adapted."""
     end = _header_size(len(entries), dtype)
-    header, pieces = np.zeros(end * dtype.itemsize // 4, np.int32), []
+    header = np.zeros(end * dtype.itemsize // 4, np.int32)
+    pieces: list[memoryview | bytes] = [header.data]
     for entry, factors in zip(header.reshape(-1, ENTRY_INTS), entries, strict=False):
         if factors is not None:
             entry[:2] = factors.rank, np.float32(factors.scale).view(np.int32)
@@ -102,7 +104,7 @@ def slot_image(entries: Sequence[Factors | None], dtype: torch.dtype) -> bytes:
                 entry[index], size = end // ALIGNMENT, padded(len(factor), ALIGNMENT)
                 pieces += [factor.view(torch.uint8).numpy().data, bytes((size - len(factor)) * dtype.itemsize)]
                 end += size
-    return b"".join([header.data, *pieces])
+    return b"".join(pieces)
 
 
 def _header_size(num_entries: int, dtype: torch.dtype) -> int:

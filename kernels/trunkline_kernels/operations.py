@@ -236,6 +236,9 @@ class Kernels(Protocol):
     def head_matrix(self, weight: Tensor) -> Matrix:
         """Pack a [heads, outputs, inputs] weight for `head_linear`."""
 
+    def lora_store(self, num_slots: int, slot_size: int, dtype: torch.dtype) -> Tensor:
+        """Allocate adapter slots [slots, slot size]. They are zeros, which adapt nothing."""
+
     def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Lay out LoRA's A [rank, inputs] and B [outputs, rank] as two vectors on the host. Any thread may call it."""
 
@@ -297,6 +300,11 @@ class Kernels(Protocol):
 
         For an embedding, x is int32 ids, which stand for one-hot rows.
         """
+
+    def activated_lora_linear(
+        self, x: Tensor, matrix: Matrix, lora: Lora, activation: Activation, product: Tensor, out: Tensor
+    ) -> None:
+        """`activated_linear`, with `add_lora` on the product before it is activated."""
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         """Apply the norms and RoPE to qkv [tokens, q + k + v]. Queries change in place; keys and values go to pages."""

@@ -84,6 +84,9 @@ class TorchKernels:
         data = weight.to(self.device, self.activation_dtype, copy=True).contiguous()
         return Matrix(data=data, bias=None, num_outputs=weight.shape[1], num_inputs=weight.shape[2])
 
+    def lora_store(self, num_slots: int, slot_size: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(num_slots, slot_size, dtype=dtype, device=self.device)
+
     def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return reference_lora.pack_lora(a, b)
 
@@ -177,6 +180,13 @@ class TorchKernels:
 
     def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
         reference_lora.add_lora(x, lora, out)
+
+    def activated_lora_linear(
+        self, x: Tensor, matrix: Matrix, lora: Lora, activation: Activation, product: Tensor, out: Tensor
+    ) -> None:
+        self.linear(x, matrix, product)
+        self.add_lora(x, lora, product)
+        self.activate(product, activation, out)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         reference_attention.store_kv(qkv, spec, batch, cache)

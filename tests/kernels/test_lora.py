@@ -9,6 +9,7 @@ from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cases.lora import LORA_CASES, LoraCase
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.lora import LoraPart
+from trunkline_kernels.operations import Activation
 from trunkline_kernels.reference import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
@@ -53,6 +54,19 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_the_base_models_are_not_tou
     assert torch.equal(together, torch.cat(alone))
     assert base
     assert torch.equal(together[base], product[base])
+
+
+def test_expanding_inside_a_gated_product_gives_the_same_bits(kernel_cache):
+    """The inputs are so wide that the tokens take several blocks."""
+    case = LoraCase(tokens=150, run_length=90, parts=(LoraPart(0, 1500, 0, 96), LoraPart(0, 1500, 96, 96)))
+    setup = Setup(kernels := CpuKernels(3, kernel_cache), torch.bfloat16)
+    x, product, slots, updates = case.operands(setup)
+    lora, matrix = case.store(setup, updates), kernels.matrix(setup.normal(192, 1500) / 40)
+    kernels.linear(x, matrix, product)
+    kernels.activate(added(kernels, lora, x, product, slots), Activation.SILU, expected := torch.empty(150, 96))
+    kernels.activated_lora_linear(x, matrix, lora, Activation.SILU, product.fill_(7), found := torch.empty(150, 96))
+    assert torch.equal(found, expected)
+    assert (product == 7).all()
 
 
 def test_tensors_that_are_too_small_are_refused(kernel_cache):

@@ -17,8 +17,7 @@ from trunkline_kernels.cpu.jit.compiler import Compiler
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET, LANES
 from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, Program, ThreadPool
-from trunkline_kernels.cpu.products import linear
-from trunkline_kernels.cpu.products import lora as cpu_lora
+from trunkline_kernels.cpu.products import linear, lora_calls
 from trunkline_kernels.cpu.products.expert_calls import ExpertCalls
 from trunkline_kernels.cpu.products.matrices import Matrices
 from trunkline_kernels.cpu.recurrent_calls import RecurrentCalls
@@ -37,6 +36,9 @@ from trunkline_kernels.operations import (
 )
 from trunkline_kernels.quantized import Quantized
 from trunkline_kernels.recurrent import Recurrence, StateLayer
+
+# A smaller product stays in cache anyway, and a call of its own reads each adapter's B as one stream.
+_MIN_FUSED_LORA_ROWS = 65
 
 
 class UnsupportedCpuError(Exception):
@@ -64,6 +66,7 @@ class CpuKernels:
         self._matrices = Matrices(self._compiler, self._arena, self.dots, self._run)
         self._attention = AttentionCalls(self._compiler, self._arena, self.dots, num_threads)
         self._experts = ExpertCalls(self._compiler, self._matrices)
+        self._lora = lora_calls.LoraCalls(self._compiler)
         self._recurrent = RecurrentCalls(self._compiler, num_threads)
         self._recording: list[KernelCall | Callable[[], object]] | None = None
 
@@ -81,8 +84,11 @@ class CpuKernels:
     def head_matrix(self, weight: Tensor) -> Matrix:
         return self._matrices.pack_heads(weight)
 
+    def lora_store(self, num_slots: int, slot_size: int, dtype: torch.dtype) -> Tensor:
+        return self._arena.zeros((num_slots, slot_size), dtype)
+
     def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        return cpu_lora.pack(a, b)
+        return lora_calls.pack(a, b)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype, latent_rank: int = 0) -> int:
         return page_bytes(num_kv_heads, head_dim, dtype, is_latent=latent_rank > 0)
@@ -166,10 +172,23 @@ class CpuKernels:
         self._run(*self._experts.plan(x, logits, experts, buffers, out))
 
     def group_by_slot(self, table: Tensor, keys: Tensor, groups: SlotGroups) -> None:
-        self._run(cpu_lora.plan_grouping(self._compiler, table, keys, groups))
+        self._run(self._lora.group(table, keys, groups))
 
     def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
-        self._run(*cpu_lora.plan_products(self._compiler, x, lora, out))
+        lora.check(x, out)
+        self._run(self._lora.shrink(x, lora), self._lora.expand(lora, out, len(x)))
+
+    def activated_lora_linear(
+        self, x: Tensor, matrix: Matrix, lora: Lora, activation: Activation, product: Tensor, out: Tensor
+    ) -> None:
+        if len(x) >= _MIN_FUSED_LORA_ROWS and lora_calls.can_expand_in_product(lora, out.shape[1]):
+            lora.check(x, product)
+            wrap = partial(self._lora.expand_in_product, lora, len(x))
+            self._run(self._lora.shrink(x, lora), *self._matrices.gated_linear(x, matrix, activation, out, wrap))
+        else:
+            self.linear(x, matrix, product)
+            self.add_lora(x, lora, product)
+            self.activate(product, activation, out)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         self._run(self._attention.store_kv(qkv, spec, batch, cache))

@@ -88,6 +88,9 @@ class CudaKernels:
     def head_matrix(self, weight: Tensor) -> Matrix:
         return self._torch.head_matrix(weight)
 
+    def lora_store(self, num_slots: int, slot_size: int, dtype: torch.dtype) -> Tensor:
+        return self._torch.lora_store(num_slots, slot_size, dtype)
+
     def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return self._torch.pack_lora(a, b)
 
@@ -183,6 +186,13 @@ class CudaKernels:
             self._fallback.run(reason, self._torch.add_lora, x, lora, out)
         else:
             add_lora(self._launcher, x, lora, out)
+
+    def activated_lora_linear(
+        self, x: Tensor, matrix: Matrix, lora: Lora, activation: Activation, product: Tensor, out: Tensor
+    ) -> None:
+        self.linear(x, matrix, product)
+        self.add_lora(x, lora, product)
+        self.activate(product, activation, out)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
         if reason := support.store_kv_refusal(self.activation_dtype, cache.keys.dtype, spec.head_dim, spec.rotary_dim):

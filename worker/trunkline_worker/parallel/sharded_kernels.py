@@ -152,6 +152,11 @@ class ShardedKernels:
     def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
         self._kernels.add_lora(x, lora, out)
 
+    def activated_lora_linear(
+        self, x: Tensor, matrix: Matrix, lora: Lora, activation: Activation, product: Tensor, out: Tensor
+    ) -> None:
+        self._kernels.activated_lora_linear(x, matrix, lora, activation, product, out)
+
     # Allocation and recording are local.
 
     @property
@@ -167,6 +172,9 @@ class ShardedKernels:
 
     def head_matrix(self, weight: Tensor) -> Matrix:
         return self._kernels.head_matrix(weight)
+
+    def lora_store(self, num_slots: int, slot_size: int, dtype: torch.dtype) -> Tensor:
+        return self._kernels.lora_store(num_slots, slot_size, dtype)
 
     def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return self._kernels.pack_lora(a, b)

@@ -4,15 +4,11 @@ A is stored as blocks [rank / LANES, inputs, LANES], and B as linear.py's panels
 sum has one fixed order, so a token's bits do not depend on its tile, its slot or its neighbors.
 """
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
-from trunkline_kernels.cpu.arguments import checked, ints, pointer_type
-from trunkline_kernels.cpu.jit.compiler import Compiler, helper
+from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import (
     add_outer,
+    call_kernel,
     float_from_bits,
     is_null,
     load,
@@ -24,60 +20,13 @@ from trunkline_kernels.cpu.jit.primitives import (
     store_tile,
     tile_height,
 )
-from trunkline_kernels.cpu.jit.thread_pool import KernelCall
-from trunkline_kernels.cpu.jit.types import Floats, Ints, Stored, Tile
+from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import load_up_to, over_rows, store_up_to
-from trunkline_kernels.cpu.products.linear import PANEL, TILE_ROWS, fill_panels
-from trunkline_kernels.lora import ALIGNMENT, ENTRY_INTS, LORA_TILE, PART_INTS, TILE_INTS, Lora, SlotGroups
+from trunkline_kernels.cpu.products.linear import PANEL, TILE_ROWS
+from trunkline_kernels.lora import ALIGNMENT, ENTRY_INTS, LORA_TILE, PART_INTS, TILE_INTS
 
-_TASK_COLUMNS = 768
+TASK_COLUMNS = 768
 _PREFETCH_DISTANCE = 1024
-
-
-def pack(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    blocks = functional.pad(a, (0, 0, 0, -len(a) % LANES)).reshape(-1, LANES, a.shape[1]).mT
-    fill_panels(panels := b.new_empty(-(-len(b) // PANEL), b.shape[1], PANEL), b)
-    return blocks.flatten(), panels.flatten()
-
-
-def plan_grouping(compiler: Compiler, table: Tensor, keys: Tensor, groups: SlotGroups) -> KernelCall:
-    count = len(keys)
-    inputs = ints(table, len(table)), ints(keys, count), count, groups.num_slots
-    outputs = ints(groups.slots[:count], count), groups.order, groups.tiles, _count_tiles(count, groups)
-    return KernelCall(address=compiler.address(group), num_tasks=1, arguments=(*inputs, *outputs))
-
-
-def plan_products(compiler: Compiler, x: Tensor, lora: Lora, out: Tensor) -> tuple[KernelCall, KernelCall]:
-    lora.check(x, out)
-    store, groups, count = lora.store, lora.groups, len(x)
-    num_tasks, stored = _count_tiles(count, groups) * len(lora.parts), pointer_type(store)
-    headers = store.view(torch.int32)
-    shared = (
-        *(groups.tiles, groups.order, lora.part_table, len(lora.parts)),
-        *(headers[:, lora.first_entry * ENTRY_INTS :], headers.shape[1], store, store.shape[1]),
-        *(lora.shrunk, lora.max_rank),
-    )
-    inputs = (None, 0, ints(x, count)) if x.ndim == 1 else (checked(x, *x.shape), x.shape[1], None)
-    num_blocks = -(-max(part.num_outputs for part in lora.parts) // _TASK_COLUMNS)
-    return (
-        KernelCall(
-            address=compiler.address(shrink, stored),
-            num_tasks=num_tasks,
-            arguments=(*shared, *inputs),
-            scratch_floats=2 * TILE_ROWS * LANES + LORA_TILE * (inputs[1] or 0),
-        ),
-        KernelCall(
-            address=compiler.address(expand, stored),
-            num_tasks=num_tasks * num_blocks,
-            arguments=(*shared, checked(out, count, out.shape[1]), out.shape[1], num_blocks),
-            scratch_floats=LORA_TILE * _TASK_COLUMNS,
-        ),
-    )
-
-
-def _count_tiles(num_tokens: int, groups: SlotGroups) -> int:
-    """The most that any assignment of slots needs."""
-    return min(num_tokens, (num_tokens + groups.num_slots * (LORA_TILE - 1)) // LORA_TILE)
 
 
 def group(
@@ -89,6 +38,7 @@ def group(
     num_slots: int,
     slots: Ints,
     order: Ints,
+    places: Ints,
     tiles: Ints,
     num_tiles: int,
 ) -> None:
@@ -100,7 +50,7 @@ def group(
         start = end
         for token in range(count):
             if slots[token] == slot:
-                order[end] = token
+                order[end], places[token] = token, end
                 end += 1
         for first in range(start, end, LORA_TILE):
             own = tiles + tile * TILE_INTS
@@ -220,9 +170,9 @@ def expand(
 ) -> None:
     """out += shrunk @ B.T. A task is one block of columns of one part of one tile. scratch: [LORA_TILE, a block]."""
     tile, index = tiles + task // (num_blocks * num_parts) * TILE_INTS, task // num_blocks % num_parts
-    row, first, count, column = tile[0] - 1, tile[1], tile[2], task % num_blocks * _TASK_COLUMNS
+    row, first, count, column = tile[0] - 1, tile[1], tile[2], task % num_blocks * TASK_COLUMNS
     entry, part = headers + (row * header_stride + index * ENTRY_INTS), parts + index * PART_INTS
-    width = min(_TASK_COLUMNS, part[3] - column)
+    width = min(TASK_COLUMNS, part[3] - column)
     if count == 0 or width <= 0 or entry[0] == 0:
         return
     panels, tokens = factors + (row * slot_size + entry[3] * ALIGNMENT + column * entry[0]), order + first
@@ -231,9 +181,44 @@ def expand(
     columns, inputs = out + (part[2] + column), shrunk + (first * num_parts + index) * max_rank
     # Scattered tokens and a partial last panel go through scratch.
     is_direct = tokens[count - 1] - tokens[0] < count and width % PANEL == 0
-    target, stride = (columns + tokens[0] * out_width, out_width) if is_direct else (scratch, _TASK_COLUMNS)
+    target, stride = (columns + tokens[0] * out_width, out_width) if is_direct else (scratch, TASK_COLUMNS)
     for i in range(0 if is_direct else count):
         _copy(columns + tokens[i] * out_width, scratch + i * stride, width)
     _expand_rows(0, count, (inputs, num_parts * max_rank, panels, entry[0], target, stride, width))
     for i in range(0 if is_direct else count):
         _copy(scratch + i * stride, columns + tokens[i] * out_width, width)
+
+
+def multiply_and_expand(
+    task: int,
+    scratch: Floats,
+    product: Longs,
+    num_rows: int,
+    block_rows: int,
+    num_panels: int,
+    slots: Ints,
+    places: Ints,
+    headers: Ints,
+    header_stride: int,
+    factors: Stored,
+    slot_size: int,
+    shrunk: Floats,
+    max_rank: int,
+) -> None:
+    """Run a task of a [gate, up] product that leaves its panel in scratch, and `expand` there while it is in cache.
+
+    Each half is one part, of `num_panels` whole panels. Adjacent tokens of one slot are taken together.
+    """
+    call_kernel(product, task, scratch)
+    first, index, panel = task // (2 * num_panels) * block_rows, task // num_panels % 2, task % num_panels
+    start, last = first, min(first + block_rows, num_rows)
+    while start < last:
+        row, end = slots[start] - 1, start + 1
+        while end < last and slots[end] == slots[start]:
+            end += 1
+        entry = headers + (row * header_stride + index * ENTRY_INTS)
+        if row >= 0 and entry[0] > 0:
+            own = factors + (row * slot_size + entry[3] * ALIGNMENT + panel * PANEL * entry[0])
+            inputs, target = shrunk + (2 * places[start] + index) * max_rank, scratch + (start - first) * PANEL
+            _expand_rows(0, end - start, (inputs, 2 * max_rank, own, entry[0], target, PANEL, PANEL))
+        start = end

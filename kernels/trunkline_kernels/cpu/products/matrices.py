@@ -98,9 +98,20 @@ class Matrices:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> list[KernelCall]:
         return self._product(x, matrix, checked(out, len(x), matrix.num_outputs))
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor) -> list[KernelCall]:
-        """out = f(gate) * up, where the matrix gives [gate, up]. Each half must be a whole number of panels."""
+    def gated_linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        activation: Activation,
+        out: Tensor,
+        wrap: Callable[[KernelCall], KernelCall] | None = None,
+    ) -> list[KernelCall]:
+        """out = f(gate) * up, where the matrix gives [gate, up]. Each half must be a whole number of panels.
+
+        `wrap` replaces the product's call with one that also changes each panel before it is gated.
+        """
         *conversion, product = self._product(x, matrix, None)
+        product = wrap(product) if wrap else product
         width, block_rows = matrix.num_outputs // 2, product.scratch_floats // PANEL
         words = torch.tensor(encode_call(product.address, product.arguments))
         fused = replace(

@@ -14,7 +14,7 @@ from trunkline_kernels.operations import Kernels
 EVERYTHING = "*"  # Takes the blame when no single operation or candidate does.
 # These launch none of our kernels themselves.
 _BLAMELESS = {"activated_linear", "head_matrix", "in_order", "kv_layer", "kv_page_bytes", "matrix", "record"}
-_BLAMELESS |= {"pack_lora"}
+_BLAMELESS |= {"activated_lora_linear", "lora_store", "pack_lora"}
 
 
 class _Watched:

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.lora import RANK_UNIT, Lora, SlotGroups, padded, slot_size
 from trunkline_kernels.operations import Activation, Kernels, Matrix
 from trunkline_worker.core.step import StepPlan
@@ -40,12 +39,9 @@ class AdapterStore:
         """`rank` is this process's, among the worker's."""
         device, max_rank = kernels.device, padded(limits.max_rank, RANK_UNIT)
         shapes = [(part.num_inputs, part.num_outputs) for target in targets.found for part in target.parts]
-        shape = limits.max_loras, slot_size(shapes, max_rank, dtype)
         self.pieces = [piece for target in targets.found for piece in target.pieces]  # In the header's order.
         self._kernels, self._rank = kernels, rank
-        self._slots = (
-            Arena().zeros(shape, dtype) if device.type == "cpu" else torch.zeros(shape, dtype=dtype, device=device)
-        )
+        self._slots = kernels.lora_store(limits.max_loras, slot_size(shapes, max_rank, dtype), dtype)
         self._row_slots = torch.zeros(1 + num_rows, dtype=torch.int32, device=device)
         self._known_slots = np.zeros(1 + num_rows, np.int32)
         self._tokens, self._logits = (SlotGroups.allocate(limits.max_loras, max_tokens, device) for _ in range(2))
@@ -116,8 +112,7 @@ class AdaptedKernels:
         self._add(x, matrix, out)
 
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation, product: Tensor, out: Tensor) -> None:
-        self.linear(x, matrix, product)
-        self._kernels.activate(product, activation, out)
+        self._kernels.activated_lora_linear(x, matrix, self._loras[id(matrix), False], activation, product, out)
 
     def _add(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if lora := self._loras.get((id(matrix), x.ndim == 1)):
