@@ -7,6 +7,7 @@ from tests.support.checkpoints import make_checkpoint, reference_model
 from tests.support.engines import load, run
 from tests.support.stand_in.gpu import StandInGpu
 from tests.support.stand_in.serving import logprobs_of, requests
+from tests.support.uninitialized import poison_new_tensors
 from trunkline_kernels.driver import Driver
 from trunkline_worker.startup import self_check
 
@@ -27,6 +28,7 @@ def test_graphs_on_four_ranks_give_the_tokens_of_one_process(tmp_path):
 
 if __name__ == "__main__":
     self_check.find_fault = lambda *_: None  # Four of them would take minutes.
+    poison_new_tensors()
     gpu = StandInGpu()
     driver = Driver(lambda: 4, lambda index: gpu)
     rank.main(lambda model: (run(model.engine, *requests()), gpu.counts.pop("replays")), lambda _: driver)

@@ -76,11 +76,11 @@ def test_a_graph_is_captured_on_the_device():
     assert (gpu.counts["captures"], gpu.counts["replays"], gpu.counts["scan"]) == (1, 3, 4)
 
 
-def test_empty_sequences_and_padding_tokens_change_nothing():
+def test_empty_sequences_change_nothing_and_padding_tokens_get_zeros():
     case, outputs = RecurrentCase(DELTA_NET), []
-    for num_padding in (0, 3):
+    for num_padding in (0, 11):
         setup = make_setup()
-        spec, (memory, cache), x = case.layer(setup), case.memory(setup), setup.activations(setup.normal(13, 118))
+        spec, (memory, cache), x = case.layer(setup), case.memory(setup), setup.activations(setup.normal(21, 118))
         batch = make_recurrent_batch(setup, case.passes[0])
         positions, rows = (functional.pad(each, (0, num_padding)) for each in (batch.positions, batch.rows))
         spans = Spans((), (), functional.pad(batch.spans.starts, (0, num_padding), value=10))
@@ -88,6 +88,7 @@ def test_empty_sequences_and_padding_tokens_change_nothing():
         setup.kernels.recur(
             x[: len(rows)], spec, replace(batch, positions=positions, rows=rows, spans=spans), cache, out
         )
+        assert not out[10:].any()
         outputs.append((out[:10], memory, cache.pending))
     torch.testing.assert_close(*outputs, rtol=0, atol=0, equal_nan=True)
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.ptx.machine import Kernel, Order
 from tests.support.stand_in.device import makes_the_host_wait, on_device
+from tests.support.uninitialized import poison_new_tensors
 from trunkline_kernels.driver import Card, Driver, Memory
 
 SMALL_CARD = Card(name="Stand-in", architecture=90, num_multiprocessors=2, shared_bytes=228 * 1024)
@@ -45,7 +46,10 @@ def _argument(value):
 
 
 class _Capture(TorchFunctionMode):
-    """Keeps what writes or exchanges, without running it. A new tensor is made at once, and filled by each replay."""
+    """Keeps what writes or exchanges, without running it.
+
+    A new tensor is made at once, and filled by each replay. So is an empty one, since graphs share their memory.
+    """
 
     def __init__(self):
         super().__init__()
@@ -62,7 +66,7 @@ class _Capture(TorchFunctionMode):
             return kwargs.get("out", args[0])
         result = call()
         sources = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-        if isinstance(result, Tensor) and "empty" not in name and result.untyped_storage().data_ptr() not in sources:
+        if isinstance(result, Tensor) and result.untyped_storage().data_ptr() not in sources:
             self.nodes.append(lambda: result.copy_(call()))
         return result
 
@@ -80,6 +84,11 @@ class StandInGpu:
         self._capture = None
         self._copies = deque()  # What finishes each copy in flight.
         self._num_copies_done = 0
+
+    def __setstate__(self, state):
+        """A child process has no fixtures."""
+        poison_new_tensors()
+        vars(self).update(state)
 
     def driver_version(self):
         return 13000

@@ -155,6 +155,7 @@ def test_the_context_and_the_graphs_count_against_the_kv_cache(tiny, monkeypatch
         return Memory(**{name: count * PAGE_BYTES for name, count in pages.items()})
 
     monkeypatch.setattr(TorchKernels, "can_capture", True)
+    monkeypatch.setattr("trunkline_worker.startup.rank._warm_up", lambda *_: None)  # The reference ignores padding.
     # A graph adds 2 pages outside the allocator and 30 to its pool. There are seven, and the one that is measured.
     gpu = StandInGpu(memories=[*[reading(10, 400)] * 3, reading(12, 430)])
     model = load_on(gpu, tiny, kernels="torch", max_num_seqs=100)

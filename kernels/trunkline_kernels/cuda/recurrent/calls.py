@@ -59,8 +59,8 @@ def every_recurrent_variant() -> list[Variant]:
 class RecurrentCalls:
     """The first call loads the kernels. That is in the warm-up, before any capture.
 
-    Launches depend only on the tensors' sizes, so one graph serves any sequences that fit. A sequence may be empty, and
-    the outputs of padding tokens after the last one are left unwritten.
+    Launches depend only on the tensors' sizes, so one graph serves any sequences that fit. A sequence may be empty.
+    Padding tokens after the last one get zeros, because later layers route them to experts and store their keys.
     """
 
     def __init__(self, launcher: Launcher) -> None:
@@ -104,8 +104,9 @@ class RecurrentCalls:
         num_threads = shape.value_size // 2 * recurrent.lanes_per_pair(shape.key_dim)
         threads = math.gcd(num_threads // shape.num_key_heads, scan.threads)  # A block has one key head.
         target = launcher.vectors(out, num_tokens, shape.value_size)
-        arguments = prepared, row_size, *places, state, stride, capacity, skip, *heads, shape.value_dim, *rule, target
-        launcher.launch(scan, (num_threads // threads, num_sequences, 1), arguments, threads)
+        arguments = prepared, row_size, *places, state, stride, capacity, skip, *heads, shape.value_dim, *rule
+        grid = num_threads // threads, num_sequences + 1, 1
+        launcher.launch(scan, grid, (*arguments, num_sequences, target), threads)
 
         launcher.launch(save, (num_sequences, ceil_div(shape.input_size // 2, save.threads), 1), inputs)
 

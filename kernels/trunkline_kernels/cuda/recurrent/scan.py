@@ -96,6 +96,7 @@ def scan(
     value_dim: int,
     delta_rule: int,
     num_tokens: int,
+    num_sequences: int,
     out: Halves,
     key_dim: Constant,
     lanes: Constant,
@@ -103,17 +104,24 @@ def scan(
 ) -> None:
     """out: [tokens, heads, value_dim]. It leaves the matrices at `commit`. inputs.py explains `prepared`.
 
-    The grid is (blocks of columns, sequences), and a block's columns have one key head. A lane has `count` dimensions.
+    The grid is (blocks of columns, sequences + 1), and a block's columns have one key head. A lane has `count`
+    dimensions. The blocks after the last sequence's give the padding tokens zeros.
     """
     sequence, thread = ptx.block_y(), ptx.block_x() * ptx.num_threads() + ptx.thread_index()
     token, column = starts[sequence], 2 * ptx.divide(thread, lanes)
+    key_size, value_size = num_key_heads * key_dim, num_heads * value_dim
+    if sequence == num_sequences:
+        padding = token + (thread & lanes - 1)
+        while padding < num_tokens:
+            ptx.store_pair(out, padding * value_size + column, f32(0), f32(0))
+            padding += lanes
+        return
     if token == starts[sequence + 1]:  # A graph's batch is padded with empty sequences.
         return
     row, head = rows[token], ptx.divide(column, value_dim)
     stored, commit = state_positions[2 * row], state_positions[2 * row + 1]
     num_replayed = positions[token] - stored
     total = num_replayed + starts[sequence + 1] - token
-    key_size, value_size = num_key_heads * key_dim, num_heads * value_dim
     query = ptx.divide(head * num_key_heads, num_heads) * key_dim
     offsets = query, key_size + query, 2 * key_size + column, 2 * key_size + value_size + 2 * head
     skip_weight = skip[head] if ptx.is_given(skip) else f32(0)

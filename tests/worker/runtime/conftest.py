@@ -1,0 +1,1 @@
+from tests.support.uninitialized import poisoned_memory  # noqa: F401
