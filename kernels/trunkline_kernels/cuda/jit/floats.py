@@ -4,7 +4,7 @@ from typing import Any
 
 from numba.cuda import types
 
-from trunkline_kernels.cuda.jit.primitives import _F32, _global, _primitive, _ptx, _slots
+from trunkline_kernels.cuda.jit.emit import _F32, _global, _primitive, _ptx, _slots
 
 
 @_primitive

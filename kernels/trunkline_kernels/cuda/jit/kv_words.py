@@ -5,17 +5,7 @@ from typing import Any
 from numba.cuda import cgutils, types
 from numba.cuda.core.errors import RequireLiteralValue
 
-from trunkline_kernels.cuda.jit.primitives import (
-    _F32,
-    _FRAGMENT,
-    _I32,
-    _global,
-    _pack,
-    _primitive,
-    _ptx,
-    _slots,
-    _unpack,
-)
+from trunkline_kernels.cuda.jit.emit import _F32, _FRAGMENT, _I32, _global, _pack, _primitive, _ptx, _slots, _unpack
 
 _SIGN_EXTENSIONS = 0x9180, 0xB3A2  # `prmt` selectors that extend a word's low two bytes, or its high two, to 16 bits.
 _NEGATIVE_ZERO = 0x8000  # Adding it changes nothing, and sm_80 can multiply bfloat16 pairs only in an fma.

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.core.errors import RequireLiteralValue
 
-from trunkline_kernels.cuda.jit.primitives import _F32, _I32, _I64, _global, _pack, _primitive, _ptx, _slots
+from trunkline_kernels.cuda.jit.emit import _F32, _I32, _I64, _global, _pack, _primitive, _ptx, _slots
 
 _WORD = types.int32
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from numba.cuda import types
 
-from trunkline_kernels.cuda.jit.primitives import _I32, _I64, _primitive, _ptx, _slots
+from trunkline_kernels.cuda.jit.emit import _I32, _I64, _primitive, _ptx, _slots
 
 MAX_STAGES = 8
 
