@@ -6,6 +6,7 @@ import torch
 
 from trunkline_kernels.cuda import rowwise, sampling
 from trunkline_kernels.cuda.attention.variants import attention_variants
+from trunkline_kernels.cuda.attention.varlen import GATHER_PAGES
 from trunkline_kernels.cuda.jit import reductions
 from trunkline_kernels.cuda.jit.compiler import HALVES, Variant
 from trunkline_kernels.cuda.products.variants import every_product_variant
@@ -46,5 +47,5 @@ def every_variant() -> list[Variant]:
     invariant = ((64, False, 0), (128, False, 0), (128, True, 0), (256, False, 0), (576, False, 512))
     sets += [attention_variants(torch.bfloat16, *kind, is_invariant=True).all() for kind in invariant]
     sets.append([soft_cap_variant(dtype) for dtype in HALVES])
-    sets += [every_product_variant(), every_recurrent_variant(), list(STEP_VARIANTS)]
+    sets += [every_product_variant(), every_recurrent_variant(), [*STEP_VARIANTS, GATHER_PAGES]]
     return list(dict.fromkeys(variant for each in sets for variant in each))

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.ptx.machine import Kernel, Order
+from tests.support.stand_in import flash  # noqa: F401
 from tests.support.stand_in.device import makes_the_host_wait, on_device
 from tests.support.uninitialized import poison_new_tensors
 from trunkline_kernels.driver import Card, Driver, Memory
@@ -66,7 +67,9 @@ class _Capture(TorchFunctionMode):
             return kwargs.get("out", args[0])
         result = call()
         sources = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-        if isinstance(result, Tensor) and result.untyped_storage().data_ptr() not in sources:
+        if name == "_flash_attention_forward":
+            self.nodes.append(lambda: result[0].copy_(call()[0]))
+        elif isinstance(result, Tensor) and result.untyped_storage().data_ptr() not in sources:
             self.nodes.append(lambda: result.copy_(call()))
         return result
 

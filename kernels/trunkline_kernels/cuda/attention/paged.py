@@ -8,6 +8,7 @@ from torch import Tensor
 from trunkline_kernels.cuda.attention.planner import UNLIMITED, Planner, window_of
 from trunkline_kernels.cuda.attention.results import MERGED_COLUMNS
 from trunkline_kernels.cuda.attention.variants import attention_variants
+from trunkline_kernels.cuda.attention.varlen import Kinds
 from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.driver import Argument
@@ -68,16 +69,23 @@ class PagedAttention:
         self.attend_up_to(UNLIMITED, qkv, spec, batch, cache, out)
 
     def attend_up_to(
-        self, max_size: int, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor
+        self,
+        max_size: int,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        batch: ForwardBatch,
+        cache: KVLayer,
+        out: Tensor,
+        on_torch: Kinds = Kinds.NONE,
     ) -> None:
-        """The outputs of a sequence with more than `max_size` tokens are left alone."""
+        """The outputs of a sequence with more than `max_size` tokens are left alone. varlen.py explains `on_torch`."""
         launcher, variants, count = self._launcher, self._variants, len(qkv)
         if batch.spans is None or spec.scale <= 0:
             raise ValueError("attention on a GPU needs spans, and a positive scale")
         queries, qkv_heads, _, _, *pages = self._leading_arguments(qkv, spec, batch, cache)
         sinks = None if spec.sinks is None else launcher.checked(spec.sinks, torch.float32, spec.num_heads)
         out = launcher.vectors(out, count, spec.output_size)
-        plan = self.planner.plan(spec, batch, max_size)
+        plan = self.planner.plan(spec, batch, max_size, on_torch)
         inputs = queries, qkv_heads, *pages, spec.scale * math.log2(math.e), window_of(spec)
         results = plan.slots, plan.partials, plan.statistics, sinks, out
 
@@ -89,6 +97,8 @@ class PagedAttention:
         chunks = min(ceil_div(spec.output_size, columns), ceil_div(most_blocks, count))
         arguments = *results, spec.num_heads, spec.value_dim, chunks * columns
         launcher.launch(variants.merge, (count, chunks, 1), arguments, threads=spec.output_size // MERGED_COLUMNS)
+        if plan.gathering:
+            plan.gathering.attend(launcher, qkv, spec, cache, out)
 
     def _leading_arguments(
         self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer

@@ -87,14 +87,19 @@ def _find_sharers(starts: Ints, common: Ints, sequence: int, sharing: Ints) -> N
 
 
 @helper
-def _job(batch: _Batch, sequence: int, is_own: int, sharing: Ints, window: int, max_size: int) -> _Job:
+def _is_skipped(skipped: Ints, sequence: int) -> bool:
+    return ptx.is_given(skipped) and skipped[sequence] != 0  # type: ignore[no-any-return]
+
+
+@helper
+def _job(batch: _Batch, sequence: int, is_own: int, sharing: Ints, window: int, max_size: int, skipped: Ints) -> _Job:
     """Return a sequence's own job, or the one that it shares. Either may have no tokens."""
     positions, _, starts = batch
     shared_keys = sharing[3 * sequence + 2]
     if not is_own:  # Its tokens all come after its keys, so one position serves for them all.
         return sharing[3 * sequence], sharing[3 * sequence + 1], shared_keys, i32(0), shared_keys
     token, size = starts[sequence], i32(starts[sequence + 1] - starts[sequence])
-    size = size if size <= max_size else i32(0)
+    size = size if size <= max_size and not _is_skipped(skipped, sequence) else i32(0)
     position = positions[token] if size else i32(0)
     return token, size, position, max(shared_keys, _first_key(position, window)), i32(position + size)
 
@@ -166,6 +171,7 @@ def plan_attention(
     num_tokens: int,
     num_sequences: int,
     max_size: int,
+    skipped: Ints,
     page_table: Ints,
     table_width: int,
     group: int,
@@ -187,9 +193,10 @@ def plan_attention(
 ) -> None:
     """Fill both lists of tasks, and slots [tokens, 2]: each token's first slot of partial results, and its splits.
 
-    A padding token has no splits. A sequence of more than `max_size` tokens gets no tasks, and `merge` leaves it alone.
-    Nothing is shared if `page_table` is null. common [sequences + 1] and sharing [sequences, 3] are scratch memory.
-    The grid is one block, and each thread takes a run of adjacent sequences.
+    A padding token has no splits. A sequence gets no tasks, and `merge` leaves it alone, if it has more than `max_size`
+    tokens or a nonzero entry in `skipped`, which may be null. Nothing is shared if `page_table` is null.
+    common [sequences + 1] and sharing [sequences, 3] are scratch memory. The grid is one block, and each thread takes a
+    run of adjacent sequences.
     """
     batch, shape = (positions, rows, starts), (group, window, decode_tokens, prefill_rows)
     each = _ceil_div(num_sequences, ptx.num_threads())
@@ -198,6 +205,7 @@ def plan_attention(
 
     for sequence in range(first, end):
         may_share = ptx.is_given(page_table) and sequence > 0
+        may_share = may_share and not (_is_skipped(skipped, sequence) or _is_skipped(skipped, sequence - 1))
         common[sequence] = _common_keys(batch, sequence, page_table, table_width, decode_tokens) if may_share else 0
     if first == 0:
         common[num_sequences] = 0
@@ -207,7 +215,7 @@ def plan_attention(
     for sequence in range(first, end):
         _find_sharers(starts, common, sequence, advance(sharing, 3 * sequence))
         for is_own in range(2):
-            job = _job(batch, sequence, is_own, sharing, window, max_size)
+            job = _job(batch, sequence, is_own, sharing, window, max_size, skipped)
             is_prefill, tiles, keys = _measure(job, shape)
             work = f32(tiles) * f32(keys) if job[0] == starts[sequence] else f32(0)  # A shared job counts once.
             decode_work += f32(0) if is_prefill else work
@@ -223,7 +231,7 @@ def plan_attention(
         for sequence in range(first, end):
             token_splits = i32(0)
             for is_own in range(2):
-                job = _job(batch, sequence, is_own, sharing, window, max_size)
+                job = _job(batch, sequence, is_own, sharing, window, max_size, skipped)
                 num_splits = _count_splits(job, shape, rates, max_splits, is_invariant)
                 if num_splits and job[0] == starts[sequence]:
                     is_prefill, tiles, _ = _measure(job, shape)

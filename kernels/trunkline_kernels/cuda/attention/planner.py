@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trunkline_kernels.cuda.attention.plan import DECODE_ROWS, INVARIANT_BUDGETS, MAX_SHARING_TOKENS, TASK_SIZE
 from trunkline_kernels.cuda.attention.variants import PLAN_ATTENTION, AttentionVariants
+from trunkline_kernels.cuda.attention.varlen import Gathering, Kinds
 from trunkline_kernels.cuda.jit.compiler import Variant
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.operations import AttentionSpec, ForwardBatch, Spans
@@ -27,6 +28,7 @@ class Plan:
     slots: Tensor
     partials: Tensor
     statistics: Tensor
+    gathering: Gathering | None  # The sequences that it leaves to torch's kernel.
     users: set[AttentionSpec] = field(default_factory=set)  # The layers that have run on it.
 
 
@@ -40,13 +42,13 @@ class Planner:
     def __init__(self, launcher: Launcher, variants: AttentionVariants) -> None:
         self._launcher, self._variants = launcher, variants
         self._spans: Spans | None = None
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._plans: dict[tuple[object, ...], Plan] = {}
 
     def forget(self) -> None:
         self._spans = None
         self._plans.clear()
 
-    def plan(self, spec: AttentionSpec, batch: ForwardBatch, max_size: int) -> Plan:
+    def plan(self, spec: AttentionSpec, batch: ForwardBatch, max_size: int, on_torch: Kinds = Kinds.NONE) -> Plan:
         """Return the plan for the sequences of up to `max_size` tokens. The others' outputs are left alone.
 
         A pass runs each layer once, so a layer that comes again begins a new pass, whose tensors may have changed.
@@ -55,14 +57,14 @@ class Planner:
             self._plans.clear()
             self._spans = batch.spans
         table = 0 if spec.window else batch.page_table.data_ptr()
-        key = spec.num_heads, spec.num_kv_heads, window_of(spec), table, max_size
+        key = spec.num_heads, spec.num_kv_heads, window_of(spec), table, max_size, on_torch
         if key not in self._plans or spec in self._plans[key].users:
             self._plans.pop(key, None)  # Its memory can serve the next.
-            self._plans[key] = self._make(spec, batch, max_size)
+            self._plans[key] = self._make(spec, batch, max_size, on_torch)
         self._plans[key].users.add(spec)
         return self._plans[key]
 
-    def _make(self, spec: AttentionSpec, batch: ForwardBatch, max_size: int) -> Plan:
+    def _make(self, spec: AttentionSpec, batch: ForwardBatch, max_size: int, on_torch: Kinds) -> Plan:
         assert batch.spans is not None
         launcher, variants, is_invariant = self._launcher, self._variants, self._launcher.batch_invariant
         tokens, sequences, width = len(batch.positions), len(batch.spans.starts) - 1, batch.page_table.shape[1]
@@ -98,9 +100,11 @@ class Planner:
             slots=new(tokens, 2),
             partials=new(num_slots, spec.output_size, dtype=torch.float32),
             statistics=new(num_slots, spec.num_heads, 2, dtype=torch.float32),
+            gathering=Gathering(on_torch, spec, batch) if on_torch else None,
         )
         places = batch.positions, batch.rows, launcher.checked(batch.spans.starts, torch.int32, sequences + 1)
-        sizes = tokens, sequences, max_size, batch.page_table if may_share else None, width
+        skipped = plan.gathering.num_pages if plan.gathering else None
+        sizes = tokens, sequences, max_size, skipped, batch.page_table if may_share else None, width
         shape = group, window, decode_tokens, variants.prefill_rows, variants.prefill_keys
         scratch = new(sequences + 1), new(sequences, 3)
         outputs = plan.decode_tasks, num_decode, plan.prefill_tasks if num_prefill else None, num_prefill, plan.slots
