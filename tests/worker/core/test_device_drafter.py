@@ -43,7 +43,7 @@ class Drafting(LookingUp):
         return moved._replace(tail_token_ids=tuple(tokens[len(tokens) - chunk.num_drafts :]))
 
 
-def engine_with(is_right, times, *, num_pages=256, draft_pages=256, budget=64):
+def engine_with(is_right, times, *, num_pages=256, draft_pages=256, budget=64, draft_length=1024):
     engine = fake_engine(Drafting(is_right), num_pages=num_pages, max_num_seqs=4, budget=budget)
     drafter = DeviceDrafter(
         runner=None,
@@ -51,7 +51,7 @@ def engine_with(is_right, times, *, num_pages=256, draft_pages=256, budget=64):
         step_times=StepTimes((1, 8), (0.05, 0.06)),
         max_num_seqs=3,
         max_num_batched_tokens=budget,
-        max_model_len=draft_pages * PAGE,
+        max_model_len=min(draft_length, draft_pages * PAGE),
         vocab_size=320,
     )
     engine.scheduler.speculator = Speculator(drafter, times, context_weight=0, runner_looks_up=True)
@@ -75,6 +75,37 @@ def test_the_draft_model_always_reads_the_true_context_when_pages_rows_and_budge
         num_accepted += engine.scheduler.totals.accepted_draft_tokens
         num_preemptions += engine.scheduler.totals.preemptions
     assert (num_accepted > 1000, num_preemptions > 10) == (True, True)
+
+
+def test_pauses_cancellations_and_the_end_of_the_draft_models_context_with_drafts_in_flight():
+    num_interrupted = 0
+    for seed in range(100):
+        rng = random.Random(seed)
+        sizes = {"draft_pages": 16, "budget": rng.randint(4, 24), "draft_length": rng.randint(8, 40)}
+        engine, cache = engine_with(lambda rng=rng: rng.random() < 0.8, StepTimes((1, 2), (1, 1.01)), **sizes)
+        requests = [sequence(random_tokens(rng.randint(1, 20)), rng.randint(1, 30)) for _ in range(6)]
+        expected, interrupted = [solo_tokens(each) for each in requests], []
+
+        def interrupt(_step, scheduler=engine.scheduler, rng=rng, interrupted=interrupted):
+            for id in [id for id, each in scheduler.running.items() if each.num_unverified and rng.random() < 0.2]:
+                rng.choice([scheduler.pause, scheduler.pause, scheduler.cancel])(id)
+                scheduler.resume(id)
+                interrupted.append(id)
+
+        for request, found, tokens in zip(
+            requests, run(engine, *requests, before_step=interrupt), expected, strict=True
+        ):
+            is_cancelled = found.finish is None and request.id in interrupted
+            assert found.token_ids == (tokens[: len(found.token_ids)] if is_cancelled else tokens)
+        assert cache.num_available == cache.num_pages
+        ends = [
+            own.end + max(0, plan.chunks[at].num_drafts - 1)
+            for plan in engine.runner.plans
+            for at, own in plan.draft_chunks
+        ]
+        assert max(ends, default=0) <= sizes["draft_length"]
+        num_interrupted += len(interrupted)
+    assert num_interrupted > 100
 
 
 @pytest.mark.parametrize(("is_right", "max_seconds_per_token"), [(True, 0.3), (False, 1.05)])
