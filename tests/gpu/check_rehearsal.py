@@ -17,6 +17,7 @@ from trunkline_kernels.cases.common import QUANTIZED_CASES
 from trunkline_kernels.cuda.checks import expert_cases
 from trunkline_loadtest.gpu import primitives, report, serving
 from trunkline_loadtest.gpu.plan import Plan, Sizes, attempt, verdict
+from trunkline_loadtest.gpu.variants import needed_variants
 
 pytestmark = pytest.mark.xdist_group("rehearsal")  # Groups start first, and this one is long.
 
@@ -82,6 +83,7 @@ def test_every_section_runs(tmp_path):
     assert found["model"] == ["passed", *["target"] * 3, "passed", "measured", "measured"]
     assert found["attention"] == ["measured", "target", "target", *["measured"] * 4]
     assert found["steps"] == ["measured", "measured", "target", "target", "passed", "target"]
+    assert found["draft model"] == ["passed", "measured"]
     assert found["serving"] == ["skipped"] * 2
 
 
@@ -126,6 +128,26 @@ def test_a_crash_or_a_cuda_error_costs_only_its_own_check(tmp_path):
     assert not report.run(Plan(None, TINY, tmp_path), tmp_path / "report.json", chosen)
     expected = {"troubled": ["passed", *["FAILED"] * 3, "passed"], "no set-up": ["FAILED"]}
     assert statuses(tmp_path / "report.json") == expected
+
+
+def meets_the_other(pipe, end):
+    """Opening a pipe blocks until its other end is opened too, so these end only if they run together."""
+    os.close(os.open(pipe, end))
+    return [("met", passes)]
+
+
+def test_untimed_sections_run_together(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    chosen = [(f"kernels, {end}", 300, partial(meets_the_other, pipe, end)) for end in (os.O_RDONLY, os.O_WRONLY)]
+    assert report.run(Plan(None, TINY, tmp_path), tmp_path / "report.json", chosen, num_cores=2)
+    assert list(statuses(tmp_path / "report.json").values()) == [["passed"]] * 2
+
+
+def test_a_cores_share_is_compiled_to_machine_code_for_the_card(tmp_path):
+    needed = needed_variants(Sizes())
+    index = [each.name for each in needed].index("copy_snapshots")
+    report._compile(Plan(driver_of(StandInGpu()), Sizes(), tmp_path), index, len(needed))
+    assert [path.name for path in tmp_path.glob("*/*.cubin")] == ["copy_snapshots.sm_90.cubin"]
 
 
 def test_nothing_starts_that_could_pass_the_deadline(tmp_path):

@@ -20,5 +20,6 @@ with tempfile.TemporaryDirectory() as cache_dir:
     plan = Plan(DRIVER, Sizes(), Path(cache_dir) / "kernels", dict(os.environ))
     if not (chosen := [each for each in sections(plan) if any(text in each[0] for text in args.only or [""])]):
         parser.error(f"--only matches none of: {'; '.join(name for name, _, _ in sections(plan))}")
-    compile_ahead(plan, len(os.sched_getaffinity(0)))
-    sys.exit(0 if run(plan, args.output, chosen, lambda: deadline - time.monotonic()) else 1)
+    num_cores = min(len(os.sched_getaffinity(0)), 16)  # Each process imports torch and opens the GPU.
+    compile_ahead(plan, num_cores)
+    sys.exit(0 if run(plan, args.output, chosen, lambda: deadline - time.monotonic(), num_cores) else 1)

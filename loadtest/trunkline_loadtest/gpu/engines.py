@@ -10,14 +10,17 @@ import torch
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.choosing.timing import Timer
 from trunkline_kernels.driver import Gpu
+from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_loadtest.bench.random_models import DTYPE, Server
 from trunkline_loadtest.gpu.plan import Finding, Plan, Sizes, measure_bandwidth, measured
 from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.speculation import StepTimes, time_steps
 from trunkline_worker.core.step import Sampling
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.weights.precision import Precision
 
 GREEDY = Sampling()
+REPETITIVE = Sampling(logit_bias=((5, 100.0),))  # Every draft is right, which shows the most that drafts can gain.
 
 
 class Chooser:
@@ -57,6 +60,12 @@ def decode_speed(server: Server, sizes: Sizes, count: int, sampling: Sampling = 
     num_tokens, began = sum(each.max_length - len(each.token_ids) for each in sequences), time.perf_counter()
     server.finish()
     return num_tokens / (time.perf_counter() - began)
+
+
+def step_times(server: Server) -> StepTimes:
+    """What a speculator chooses draft lengths by."""
+    largest = min(32, server.engine.scheduler.config.max_num_batched_tokens)
+    return time_steps(server.engine.runner, largest, PAGE_SIZE, server.model.config.vocab_size, time.perf_counter)
 
 
 def prefill_speed(server: Server, sizes: Sizes) -> float:

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import math
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from importlib import import_module
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -20,6 +23,7 @@ TOTAL_SECONDS = 570  # Ten minutes, less the time that Python takes to start and
 _COMPILE_SECONDS = 50
 _FORMAT_VERSION = 1
 _SETTING_UP = "the whole section"
+_UNTIMED = "kernels, ", "latent attention"  # Sections whose names start so may share the GPU.
 
 # Its name, the time limit in seconds of each check and of the set-up before it, and what gives its checks.
 Section = tuple[str, float, Callable[[], Iterable[Check]]]
@@ -51,6 +55,7 @@ def sections(plan: Plan) -> list[Section]:
         section("serving", 150, "serving"),
         section("experts", 90, "experts"),
         section("hybrid", 90, "hybrid"),
+        section("draft model", 60, "drafts"),
         section("latent attention", 60, "kernels.latent_checks"),
         *others,
     ]
@@ -61,20 +66,21 @@ def compile_ahead(plan: Plan, num_cores: int) -> None:
 
     def compile_share(index: int) -> None:
         with contextlib.suppress(IsolatedError):
-            call_isolated(partial(_compile, plan.cache_dir, index, num_cores), _COMPILE_SECONDS)
+            call_isolated(partial(_compile, plan, index, num_cores), _COMPILE_SECONDS)
 
-    num_cores = min(num_cores, 16)  # Each process imports torch.
     print(f"Compiling the kernels on {num_cores} cores", flush=True)
     with ThreadPoolExecutor(num_cores) as pool:
         list(pool.map(compile_share, range(num_cores)))
 
 
-def _compile(cache_dir: Path, first: int, step: int) -> None:
+def _compile(plan: Plan, first: int, step: int) -> None:
     from trunkline_kernels.cuda.jit.compiler import Compiler
-    from trunkline_kernels.cuda.variants import every_variant
+    from trunkline_loadtest.gpu.variants import needed_variants
 
-    for variant in sorted(every_variant(), key=lambda each: each.half == "f16")[first::step]:
-        Compiler(cache_dir).ptx(variant)
+    compiler, architecture = Compiler(plan.cache_dir), plan.driver.open(0).card.architecture
+    assert architecture is not None
+    for variant in needed_variants(plan.sizes)[first::step]:
+        compiler.binary(variant, architecture)
 
 
 def _run_checks(checks: Callable[[], Iterable[Check]], done: Collection[str]) -> Iterator[Finding | str]:
@@ -85,44 +91,68 @@ def _run_checks(checks: Callable[[], Iterable[Check]], done: Collection[str]) ->
             yield attempt(name, check)
 
 
+class _Report:
+    """Prints and saves each finding as it comes. Sections that run together call it from several threads."""
+
+    def __init__(self, plan: Plan, output: Path) -> None:
+        self.findings: dict[str, list[Finding]] = {}
+        self.seconds: dict[str, float] = {}
+        self._header = {"version": _FORMAT_VERSION, "torch": torch.__version__, "sizes": asdict(plan.sizes)}
+        self._output, self._lock, self._last_section = output, threading.Lock(), ""
+        output.parent.mkdir(parents=True, exist_ok=True)
+
+    def add(self, section: str, began: float, finding: Finding) -> None:
+        with self._lock:
+            self.findings[section].append(finding)
+            self.seconds[section] = round(time.monotonic() - began, 1)
+            if section != self._last_section:
+                self._last_section = section
+                print(section)
+            print(f"  {finding.status:9}{finding.name}: {finding.summary}", flush=True)
+            body = {name: [asdict(each) for each in findings] for name, findings in self.findings.items()}
+            content = {**self._header, "sections": body, "section_seconds": self.seconds}
+            self._output.write_text(json.dumps(content, indent=1, default=str))
+
+
+def _run_section(report: _Report, seconds_left: Callable[[], float], section: Section) -> bool:
+    """Return whether its process was lost in a check, so that its other checks need a new one."""
+    name, seconds, checks = section
+    add = partial(report.add, name, time.monotonic() - report.seconds.get(name, 0))
+    done, running = {each.name for each in report.findings[name]}, _SETTING_UP
+    messages = iter(iterate_isolated(partial(_run_checks, checks, done), seconds))  # Dropping it ends the child.
+    try:
+        while seconds_left() > seconds:
+            if (message := next(messages, None)) is None:
+                return False
+            if isinstance(message, Finding):
+                add(message)
+            running = message if isinstance(message, str) else _SETTING_UP
+    except IsolatedError as error:
+        add(verdict(running, False, str(error)))
+        return running != _SETTING_UP
+    summary = f"the ten minutes are nearly up; run it with --only {name!r}"
+    add(Finding(name="the rest of the section", status="skipped", summary=summary))
+    return False
+
+
 def run(
     plan: Plan,
     output: Path,
     chosen: list[Section] | None = None,
     seconds_left: Callable[[], float] = lambda: math.inf,
+    num_cores: int = 1,
 ) -> bool:
-    """Return whether every check passed; a missed speed target is not a failure. The report is saved as it grows."""
-    header = {"version": _FORMAT_VERSION, "torch": torch.__version__, "sizes": asdict(plan.sizes)}
-    results: dict[str, list[Finding]] = {}
-    output.parent.mkdir(parents=True, exist_ok=True)
-
-    def report(section: str, finding: Finding) -> None:
-        results[section].append(finding)
-        print(f"  {finding.status:9}{finding.name}: {finding.summary}", flush=True)
-        body = {name: [asdict(each) for each in findings] for name, findings in results.items()}
-        output.write_text(json.dumps({**header, "sections": body}, indent=1, default=str))
-
-    queue = deque(chosen or sections(plan))
+    """Return whether every check passed; a missed speed target is not a failure."""
+    report, queue = _Report(plan, output), deque(chosen or sections(plan))
     while queue:
-        name, seconds, checks = section = queue.popleft()
-        print(name, flush=True)
-        done, running = {each.name for each in results.setdefault(name, [])}, _SETTING_UP
-        messages = iter(iterate_isolated(partial(_run_checks, checks, done), seconds))
-        try:
-            while seconds_left() > seconds:
-                if (message := next(messages, None)) is None:
-                    break
-                if isinstance(message, Finding):
-                    report(name, message)
-                running = message if isinstance(message, str) else _SETTING_UP
-            else:
-                summary = f"the ten minutes are nearly up; run it with --only {name!r}"
-                report(name, Finding(name="the rest of the section", status="skipped", summary=summary))
-        except IsolatedError as error:
-            report(name, verdict(running, False, str(error)))
-            if running != _SETTING_UP:  # Its other checks get a new process, after the sections that have not had one.
-                queue.append(section)
-        del messages  # This ends the child.
-    statuses = [each.status for findings in results.values() for each in findings]
+        group = [queue.popleft()]
+        while queue and group[0][0].startswith(_UNTIMED) and queue[0][0].startswith(_UNTIMED):
+            group.append(queue.popleft())
+        for name, _, _ in group:
+            report.findings.setdefault(name, [])
+        with ThreadPoolExecutor(num_cores) as pool:
+            # Those that need a new process get it after the sections that have not had one.
+            queue += compress(group, pool.map(partial(_run_section, report, seconds_left), group))
+    statuses = [each.status for findings in report.findings.values() for each in findings]
     print(f"{statuses.count('FAILED')} failed, and {statuses.count('skipped')} skipped. The report is {output}.")
     return "FAILED" not in statuses

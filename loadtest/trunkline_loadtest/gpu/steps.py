@@ -1,6 +1,5 @@
 """Times what can slow a whole step of a random Llama: penalties, speculation, int4 weights and --batch-invariant."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -9,21 +8,18 @@ from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_loadtest.bench.overhead.gpu_step import COSTLY_SAMPLING
 from trunkline_loadtest.bench.random_models import DTYPE, Server, load_random
-from trunkline_loadtest.gpu.engines import decode_speed, speeds, start
+from trunkline_loadtest.gpu.engines import REPETITIVE, decode_speed, speeds, start, step_times
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, Sizes, against_target, measured, verdict
 from trunkline_worker.core.drafters import NgramDrafter
-from trunkline_worker.core.speculation import Speculator, time_steps
+from trunkline_worker.core.speculation import Speculator
 from trunkline_worker.core.step import Logprob, Sampling
 
 _INVARIANT_TARGET = 0.85
-_REPETITIVE = Sampling(logit_bias=((5, 100.0),))  # Every draft is right, which shows the most that drafts can gain.
 
 
 def _speculate(server: Server) -> None:
-    scheduler, vocab_size = server.engine.scheduler, server.model.config.vocab_size
-    largest = min(32, scheduler.config.max_num_batched_tokens)
-    times = time_steps(server.engine.runner, largest, PAGE_SIZE, vocab_size, time.perf_counter)
-    scheduler.speculator = Speculator(NgramDrafter(), times, context_weight=0, runner_looks_up=True)
+    speculator = Speculator(NgramDrafter(), step_times(server), context_weight=0, runner_looks_up=True)
+    server.engine.scheduler.speculator = speculator
 
 
 def _same_bits(server: Server, sizes: Sizes, name: str) -> Finding:
@@ -67,9 +63,9 @@ def checks(plan: Plan) -> Iterator[Check]:
         return measured(name, summary, tokens_per_second=edited, without=without)
 
     def speculation(name: str) -> Finding:
-        without = decode_speed(plain(), sizes, 1, _REPETITIVE)
+        without = decode_speed(plain(), sizes, 1, REPETITIVE)
         _speculate(plain())
-        rate = decode_speed(plain(), sizes, 1, _REPETITIVE)
+        rate = decode_speed(plain(), sizes, 1, REPETITIVE)
         plain().engine.scheduler.speculator = None
         summary = f"{rate:.0f} tokens a second when every draft is right; without drafts, {without:.0f}"
         return measured(name, summary, tokens_per_second=rate, without=without)
