@@ -150,6 +150,41 @@ tests:
             exp_annotations:
               summary: "bad: the last load of m failed"
 
+  - name: a new failure to wake, but not old ones
+    interval: 1m
+    input_series:
+      - series: 'trunkline_model_wake_failures_total{instance="bad", model_name="m"}'
+        values: 0 0 1x5
+      - series: 'trunkline_model_wake_failures_total{instance="good", model_name="m"}'
+        values: 3x7
+    alert_rule_test:
+      - alertname: TrunklineModelWakeFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, model_name: m}
+            exp_annotations:
+              summary: "bad: m failed to wake"
+
+  - name: a disk that keeps failing or stays stalled, but not one failed write
+    interval: 1m
+    input_series:
+      - series: 'trunkline_kv_offload_disk_write_errors_total{instance="failing"}'
+        values: 0+1x15
+      - series: 'trunkline_kv_offload_disk_write_errors_total{instance="good"}'
+        values: 0 1x14
+      - series: 'trunkline_kv_offload_disk_stalled{instance="stalled"}'
+        values: 1x15
+    alert_rule_test:
+      - alertname: TrunklineKvDiskFailing
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: failing}
+            exp_annotations:
+              summary: "failing: the KV cache's disk is failing or stalled"
+          - exp_labels: {severity: warning, instance: stalled}
+            exp_annotations:
+              summary: "stalled: the KV cache's disk is failing or stalled"
+
   - name: kernel fallback
     interval: 1m
     input_series:

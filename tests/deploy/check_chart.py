@@ -2,6 +2,7 @@
 
 import json
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import yaml
@@ -34,6 +35,7 @@ def test_every_option_in_the_schema_reaches_its_flag():
     router = {"routingPolicy": "least-load", "schedulingPolicy": "fcfs", "maxQueuedTokens": 30_000_000}
     router |= {"maxQueueSeconds": 0.25, "maxConnectionAgeSeconds": 60}
     router |= {"maxConnections": 1000, "maxInflightMib": 256, "maxMessageMib": 64}
+    router |= {"allowRuntimeLoraUpdating": True, "loraAdmin": ["ops", "ci"]}
     worker = {"dtype": "float16", "kvCacheDtype": "bfloat16", "kernels": "numba", "gpuMemoryUtilization": 0.85}
     worker |= {"kvCacheTokens": 2_000_000, "maxModelLen": 99, "maxNumSeqs": 7, "maxNumBatchedTokens": 64, "threads": 3}
     worker |= {"maxBatchSize": 8, "maxQueueDelayMicroseconds": 100, "instanceCount": 2}
@@ -41,13 +43,18 @@ def test_every_option_in_the_schema_reaches_its_flag():
     worker |= {"tensorParallelSize": 2, "pipelineParallelSize": 3}
     worker |= {"modelControlMode": "explicit", "loadModel": ["*", "a: b"], "repositoryPollSecs": 0.5}
     worker |= {"exitOnError": False, "allowPythonBackend": True, "pythonBackendTimeoutSeconds": 9}
+    worker |= {"enableLora": True, "loraModules": ["a=/models/a"], "loraDir": "/models/adapters", "maxLoras": 4}
+    worker |= {"maxLoraRank": 64, "maxCpuLoras": 9, "kvOffloadingSize": 0.5, "kvOffloadingDiskSize": 100}
+    on_demand = {"maxLoadedModels": 2}  # It cannot have several ranks.
     assert set(router) == set(schema["properties"]["router"]["properties"]["options"]["properties"])
-    assert set(worker) == set(schema["definitions"]["worker"]["properties"]["options"]["properties"])
+    assert set(worker | on_demand) == set(schema["definitions"]["worker"]["properties"]["options"]["properties"])
 
-    objects = render({"router": {"options": router}, "worker": {"options": worker}})
-    for name, options in (("router", router), ("worker-default", worker)):
+    groups = {"all": {"options": worker, "kvOffloadingVolume": {"emptyDir": {}}}, "demand": {"options": on_demand}}
+    objects = render({"router": {"options": router}, "workerGroups": groups, "security": {"apiKeysSecret": "keys"}})
+    converted = {"itlP95": 0.08, "loraModules": [("a", "/models/a", "")], "loraDir": Path("/models/adapters")}
+    for name, options in (("router", router), ("worker-all", worker | converted), ("worker-demand", on_demand)):
         args = {key.replace("_", ""): value for key, value in vars(parsed(objects, name)).items()}
-        assert {key: args[key.lower()] for key in options} == options | ({"itlP95": 0.08} if name != "router" else {})
+        assert {key: args[key.lower()] for key in options} == options
 
 
 @pytest.mark.parametrize("values", [{}, {"monitoring": {"vllmMetrics": True}}])
@@ -167,6 +174,11 @@ WINDOW = {"start": "0 8 * * *", "end": "0 20 * * *", "timezone": "UTC", "replica
         ({"worker": {"servedModelName": "a"}, "workerGroups": {"a": {}, "b": {"model": "b"}}}, "another model as a"),
         ({"router": {"autoscaling": {"enabled": True, "minReplicas": 99}}}, "router.autoscaling.minReplicas"),
         (scaling(minReplicas=0) | {"workerGroups": {"a": {"pool": "batch"}}}, "needs a schedule"),
+        ({"worker": {"options": {"loraDir": "/models/a"}}}, "need enableLora"),
+        ({"router": {"options": {"allowRuntimeLoraUpdating": True}}}, "needs security.apiKeysSecret"),
+        ({"router": {"options": {"loraAdmin": ["a"]}}}, "needs allowRuntimeLoraUpdating"),
+        ({"worker": {"options": {"kvOffloadingDiskSize": 1}}}, "needs kvOffloadingVolume"),
+        ({"worker": {"options": {"maxLoadedModels": 1, "tensorParallelSize": 2}}}, "does not work with tensor"),
         (scaling(minReplicas=5), "above maxReplicas"),
         (scaling(schedule=[WINDOW | {"replicas": 5}]), "above maxReplicas"),
         (scaling(schedule=[WINDOW], enabled=False), "needs autoscaling.enabled"),
@@ -187,6 +199,20 @@ def test_resources_that_are_left_out_are_filled_in():
         "limits": {"amd.com/gpu": 1, "memory": "8Gi"},
         "requests": {"cpu": "4", "memory": "8Gi"},
     }
+
+
+def test_the_default_memory_has_room_for_the_host_tier():
+    options = {"kvOffloadingSize": 20.5}
+    objects = render({"worker": {"options": options}, "workerGroups": {"gpu": {}, "cpu": {"device": "cpu"}}})
+    assert container_of(objects, "worker-gpu")["resources"]["requests"]["memory"] == "37Gi"
+    assert container_of(objects, "worker-cpu")["resources"]["limits"]["memory"] == "25Gi"
+
+
+def test_a_group_with_models_on_demand_scales_on_all_of_their_queues():
+    values = scaling()
+    values["worker"] |= {"model": "org/a", "extraModels": ["org/b-1.5"], "options": {"maxLoadedModels": 1}}
+    trigger = render(values)["ScaledObject", "trunkline-worker-default"]["spec"]["triggers"][0]
+    assert r'model_name=~"org/a|org/b-1\\.5"' in trigger["metadata"]["query"]
 
 
 def test_one_shot_models_reach_the_command():

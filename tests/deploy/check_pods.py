@@ -23,6 +23,15 @@ def test_the_pods_serve_with_the_variables_that_kubernetes_injects(release):
     assert refused.value.code == grpc.StatusCode.UNAUTHENTICATED
 
 
+def test_an_adapter_on_the_model_volume_is_served_and_its_pages_reach_the_shared_disk(release):
+    prompt, options = "A prompt of several pages. " * 20, {"max_tokens": 1, "temperature": 0, "logprobs": 0}
+    with release.client() as client:
+        base, tuned = (client.generate(prompt, model=name, **options) for name in ("tiny", "tuned"))
+    assert (tuned.model, tuned.usage.cached_tokens) == ("tuned", 0)
+    assert tuned.choices[0].logprobs != base.choices[0].logprobs
+    wait_for(lambda: any(path.is_file() and path.stat().st_size for path in release.claims["pages"].rglob("*")))
+
+
 def test_a_router_without_workers_is_alive_but_not_ready(release):
     assert release.router_alone == {"liveness": True, "readiness": False}
     for pod in release.router, *release.workers.values():

@@ -7,6 +7,7 @@ import secrets
 
 from tests.deploy.node import Node
 from tests.deploy.tools import certificate, render, wait_for
+from tests.support.adapters import make_adapter
 from tests.support.checkpoints import make_checkpoint
 from tests.support.processes import free_ports
 from trunkline import Client
@@ -18,10 +19,12 @@ class Release:
     def __init__(self, folder):
         self.key, self.limited_key, self.authority = secrets.token_hex(), secrets.token_hex(), folder / "front.crt"
         self.environment = {**os.environ, "TRUNKLINE_API_KEY": self.key, "TRUNKLINE_CA_FILE": str(self.authority)}
-        self.claims = {"models": folder / "models", "kernels": folder / "kernels"}
+        self.claims = {"models": folder / "models", "kernels": folder / "kernels", "pages": folder / "pages"}
         (folder / "models/tiny").mkdir(parents=True)
         (folder / "kernels").mkdir()
+        (folder / "pages").mkdir()
         make_checkpoint(folder / "models/tiny", max_position_embeddings=8192)
+        make_adapter(folder / "models/tiny", folder / "models/adapters/tuned")
         router, worker = certificate(folder, "router"), certificate(folder, "trunkline-worker")
         stored = {
             "keys": {"api-keys": f"{self.key} main\n{self.limited_key} limited\n"},
@@ -41,7 +44,15 @@ class Release:
                 "servedModelName": "tiny",
                 "device": "cpu",
                 "drainSeconds": 0,  # So that a rollout has to move its streams.
-                "options": {"threads": 1},
+                "options": {
+                    "threads": 1,
+                    "enableLora": True,
+                    "loraDir": "/models/adapters",
+                    "maxLoadedModels": 1,
+                    "kvOffloadingSize": 0.05,
+                    "kvOffloadingDiskSize": 0.1,
+                },
+                "kvOffloadingVolume": {"persistentVolumeClaim": {"claimName": "pages"}},
                 "hubTokenSecret": "hub",
                 "modelVolume": {"persistentVolumeClaim": {"claimName": "models"}},
                 "cacheVolume": {"persistentVolumeClaim": {"claimName": "kernels"}},

@@ -107,7 +107,8 @@ router:
   # How long requests in flight get to finish when a pod shuts down.
   drainSeconds: 25
   # Flags of `trunkline router`: routingPolicy, schedulingPolicy, maxQueuedTokens, maxQueueSeconds,
-  # maxConnectionAgeSeconds, maxConnections, maxInflightMib and maxMessageMib.
+  # maxConnectionAgeSeconds, maxConnections, maxInflightMib, maxMessageMib, allowRuntimeLoraUpdating and loraAdmin (a
+  # list).
   options: {}
   # Maps a tenant's name, or "*" for all other tenants, to {weight, tokensPerMinute}.
   tenants: {}
@@ -149,7 +150,8 @@ worker:
   # The branch, tag or commit of `model` on Hugging Face. With a commit, pods that start later get the same files.
   # Default: main.
   revision: ""
-  # More one-shot (non-generative) models for the same worker, such as embedding and reranking models.
+  # More one-shot (non-generative) models for the same worker, such as embedding and reranking models. With
+  # options.maxLoadedModels, they may be language models too.
   extraModels: []
   # A Triton model repository under /models.
   modelRepository: ""
@@ -174,7 +176,9 @@ worker:
   # kvCacheTokens, maxModelLen, maxNumSeqs, maxNumBatchedTokens, itlP95, tensorParallelSize, pipelineParallelSize and
   # threads; and for one-shot models maxBatchSize, maxQueueDelayMicroseconds and instanceCount. For modelRepository:
   # modelControlMode, loadModel (a list), repositoryPollSecs, exitOnError, allowPythonBackend and
-  # pythonBackendTimeoutSeconds.
+  # pythonBackendTimeoutSeconds. For LoRA: enableLora, loraModules (a list of NAME=PATH), loraDir (a folder under
+  # /models), maxLoras, maxLoraRank and maxCpuLoras. For models on demand: maxLoadedModels. For KV offloading, in GiB:
+  # kvOffloadingSize, and kvOffloadingDiskSize with kvOffloadingVolume.
   options: {}
   extraArgs: []
   env: []
@@ -188,12 +192,16 @@ worker:
   # Anything left out gets a default, which is multiplied by the number of ranks in the pod.
   # cuda: requests of 4 CPUs and 16Gi, and one nvidia.com/gpu unless the limits name a GPU resource.
   # cpu: limits equal to the requests, or 2 CPUs and 4Gi if there are no requests.
+  # options.kvOffloadingSize is added to the default memory, but not to a size that you give.
   resources: {}
   # A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models. Downloads go there too.
   # Default: an emptyDir.
   modelVolume: {}
   # A volume source for compiled kernels, mounted at /cache. Default: an emptyDir.
   cacheVolume: {}
+  # A volume source for the KV cache's disk tier, mounted at /kv-cache. Pods that share it reuse each other's prefixes.
+  # Default: no disk tier.
+  kvOffloadingVolume: {}
   # The name of a Secret whose key `token` holds a Hugging Face token.
   hubTokenSecret: ""
   # These defaults need no spare GPU, but a group with one replica is down during a rollout. To avoid that, set

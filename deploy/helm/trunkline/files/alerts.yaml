@@ -66,6 +66,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }}: the last load of {{ $labels.model_name }} failed"
+      - alert: TrunklineModelWakeFailed
+        expr: increase(trunkline_model_wake_failures_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: {{ $labels.model_name }} failed to wake"
+      - alert: TrunklineKvDiskFailing
+        expr: increase(trunkline_kv_offload_disk_write_errors_total[5m]) > 0 or trunkline_kv_offload_disk_stalled == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: the KV cache's disk is failing or stalled"
       - alert: TrunklineKernelFallback
         expr: trunkline_kernel_fallback == 1
         labels: {severity: warning}

@@ -89,6 +89,8 @@ livenessProbe:
 {{- range $value }}
 - {{ printf "--%s=%s" (kebabcase $key) . | quote }}
 {{- end }}
+{{- else if kindIs "bool" $value }}
+- --{{ $value | ternary "" "no-" }}{{ kebabcase $key }}
 {{- else }}
 - --{{ kebabcase $key }}={{ toJson $value | trimAll "\"" }}
 {{- end }}

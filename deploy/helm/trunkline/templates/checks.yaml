@@ -38,6 +38,13 @@
 {{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}{{ fail "router.autoscaling.minReplicas is above maxReplicas" }}{{ end }}
 {{- end }}
 
+{{- with .Values.router.options }}
+{{- if and .allowRuntimeLoraUpdating (not $.Values.security.apiKeysSecret) }}
+{{- fail "router.options.allowRuntimeLoraUpdating needs security.apiKeysSecret" }}
+{{- end }}
+{{- if and .loraAdmin (not .allowRuntimeLoraUpdating) }}{{ fail "router.options.loraAdmin needs allowRuntimeLoraUpdating" }}{{ end }}
+{{- end }}
+
 {{- $groups := include "trunkline.workerGroups" . | fromJson }}
 {{- $models := dict }}
 {{- $awake := dict }}
@@ -53,6 +60,17 @@
 {{- end }}
 {{- $ranks := include "trunkline.numRanks" $worker | int }}
 {{- if mod $ranks $worker.nodes }}{{ fail (printf "worker group %s: nodes must divide its %d ranks" $group $ranks) }}{{ end }}
+{{- with $worker.options }}
+  {{- if and (or .loraModules .loraDir) (not .enableLora) }}
+  {{- fail (printf "worker group %s: options.loraModules and loraDir need enableLora" $group) }}
+  {{- end }}
+  {{- if and .kvOffloadingDiskSize (not $worker.kvOffloadingVolume) }}
+  {{- fail (printf "worker group %s: options.kvOffloadingDiskSize needs kvOffloadingVolume" $group) }}
+  {{- end }}
+  {{- if and .maxLoadedModels (gt $ranks 1) }}
+  {{- fail (printf "worker group %s: options.maxLoadedModels does not work with tensor or pipeline parallelism" $group) }}
+  {{- end }}
+{{- end }}
 {{- if gt (int $worker.nodes) 1 }}
   {{- if or $worker.autoscaling.enabled (gt (int $worker.replicas) 1) }}
   {{- fail (printf "worker group %s: a group with several nodes runs a single worker, so it cannot have more replicas or autoscale; add more groups instead" $group) }}

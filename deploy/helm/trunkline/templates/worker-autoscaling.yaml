@@ -3,9 +3,16 @@
 {{- $scaling := $worker.autoscaling }}
 {{- if $scaling.enabled }}
 {{- $suffix := printf "-worker-%s" $group }}
-{{- $queued := printf "sum(trunkline_router_queued_tokens{namespace=%q,service=%q,model_name=%q,pool=%q})"
-  $.Release.Namespace $name ($worker.servedModelName | default $worker.model) $worker.pool }}
-{{- $running := printf "sum({__name__=~\"trunkline_(num_requests_running|batcher_waiting)\",namespace=%q,service=\"%s-workers\",trunkline_group=%q})"
+{{- $served := $worker.servedModelName | default $worker.model }}
+{{- $models := printf "=%q" $served }}
+{{- if $worker.options.maxLoadedModels }}
+  {{- $patterns := list }}
+  {{- range prepend $worker.extraModels $served | compact }}{{ $patterns = append $patterns (regexQuoteMeta .) }}{{ end }}
+  {{- $models = join "|" $patterns | printf "=~%q" }}
+{{- end }}
+{{- $queued := printf "sum(trunkline_router_queued_tokens{namespace=%q,service=%q,model_name%s,pool=%q})"
+  $.Release.Namespace $name $models $worker.pool }}
+{{- $running := printf "sum({__name__=~\"trunkline_(num_requests_running|batcher_waiting|model_requests_held)\",namespace=%q,service=\"%s-workers\",trunkline_group=%q})"
   $.Release.Namespace $name $group }}
 ---
 apiVersion: keda.sh/v1alpha1

@@ -23,17 +23,21 @@
 {{- $resources := deepCopy $worker.resources }}
 {{- $limits := $resources.limits | default dict }}
 {{- $requests := $resources.requests | default dict }}
+{{- $hostTier := $worker.options.kvOffloadingSize | default 0 | float64 | ceil | int }}
 {{- if eq $worker.device "cuda" }}
-{{- $_ := set $resources "requests" (merge $requests (pick $limits "cpu" "memory") (dict "cpu" (mul 4 $ranks | toString) "memory" (printf "%dGi" (mul 16 $ranks)))) }}
+{{- $_ := set $resources "requests" (merge $requests (pick $limits "cpu" "memory") (dict "cpu" (mul 4 $ranks | toString) "memory" (printf "%dGi" (mul 16 $ranks | add $hostTier)))) }}
 {{- if not (keys $limits | join " " | regexMatch "nvidia.com/|/gpu") }}{{ $_ := set $limits "nvidia.com/gpu" $ranks }}{{ end }}
 {{- else }}
-{{- $_ := merge $limits (pick $requests "cpu" "memory") (dict "cpu" (mul 2 $ranks | toString) "memory" (printf "%dGi" (mul 4 $ranks))) }}
+{{- $_ := merge $limits (pick $requests "cpu" "memory") (dict "cpu" (mul 2 $ranks | toString) "memory" (printf "%dGi" (mul 4 $ranks | add $hostTier))) }}
 {{- end }}
 {{- $_ := set $resources "limits" $limits }}
 
 {{- $volumes := list
   (dict "name" "models" "mountPath" "/models" "source" ($worker.modelVolume | default (dict "emptyDir" dict)))
   (dict "name" "cache" "mountPath" "/cache" "source" ($worker.cacheVolume | default (dict "emptyDir" dict))) }}
+{{- with $worker.kvOffloadingVolume }}
+{{- $volumes = append $volumes (dict "name" "kv-cache" "mountPath" "/kv-cache" "source" .) }}
+{{- end }}
 {{- if or $spans (gt $ranks 1) }}
 {{- $memory := dict "emptyDir" (dict "medium" "Memory" "sizeLimit" $worker.sharedMemory) }}
 {{- $volumes = append $volumes (dict "name" "shm" "mountPath" "/dev/shm" "source" $memory) }}
@@ -80,6 +84,10 @@ spec:
             {{- end }}
             {{- with $worker.modelRepository }}
             - {{ printf "--model-repository=%s" . | quote }}
+            {{- end }}
+            {{- if $worker.kvOffloadingVolume }}
+            {{- /* The worker must own its folder, and a volume's top belongs to root. */}}
+            - --kv-offloading-dir=/kv-cache/pages
             {{- end }}
             {{- if $spans }}
             - --nnodes={{ int $worker.nodes }}
