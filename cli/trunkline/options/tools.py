@@ -1,8 +1,14 @@
 """Flags and checks that several of bench, doctor, tune and batch share."""
 
 import argparse
+import asyncio
+import contextlib
+import os
+import re
+import sys
 from pathlib import Path
 
+from trunkline.options.security import client_credentials
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.flags.values import utf8
 
@@ -31,6 +37,22 @@ def refuse_flags(args: argparse.Namespace, reason: str, *names: str) -> None:
     """Fails with "--flag `reason`" if any of the named flags was given."""
     if given := [name for name in names if getattr(args, name)]:
         raise BenchError(f"--{given[0].replace('_', '-')} {reason}")
+
+
+def model_behind(model: str, args: argparse.Namespace) -> str:
+    """Returns `model`, or if that is a router's address, the name of the one model that the router serves."""
+    if not re.search(r"://|:[0-9]+(/|$)", model) or os.path.exists(model):
+        return model
+    from trunkline_loadtest.client.targets import connect_target  # It imports aiohttp, which would slow down --help.
+
+    async def served() -> list[str]:
+        async with contextlib.aclosing(await connect_target(model, client_credentials(args))) as target:
+            return sorted({each.root or each.name for each in await target.models()})
+
+    if len(names := asyncio.run(served())) != 1:
+        raise BenchError(f"{model} serves {', '.join(names) or 'no model'}; give one model in place of the address")
+    print(f"{model} serves {names[0]}, so that model is loaded on this machine", file=sys.stderr)
+    return names[0]
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:

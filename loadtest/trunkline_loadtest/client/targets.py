@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import aiohttp
 import grpc
 
+from trunkline_loadtest.client.addresses import resolve
 from trunkline_loadtest.client.http import CONNECT_SECONDS, FAILURES, REQUEST_SECONDS, HttpServer, ServedModel, is_url
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.transport.channels import Credentials
@@ -70,7 +71,14 @@ class Target(Protocol):
     async def aclose(self) -> None: ...
 
 
+async def connect_target(address: str, credentials: Credentials) -> Target:
+    """Open the address that a user gave, in the protocol that its port speaks."""
+    server = await resolve(address, credentials)
+    return open_target(server.address, server.credentials)
+
+
 def open_target(address: str, credentials: Credentials) -> Target:
+    """Open an address whose protocol is known: a URL, or else a gRPC target."""
     return (OpenAITarget if is_url(address) else GrpcTarget)(address, credentials)
 
 

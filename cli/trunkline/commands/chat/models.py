@@ -8,7 +8,8 @@ from typing import Protocol
 
 from trunkline.client import Client
 from trunkline.requests import Message, Sampling
-from trunkline_loadtest.client.http import CONNECT_SECONDS, FAILURES, HttpServer, choose_model, is_url
+from trunkline_loadtest.client.addresses import resolve
+from trunkline_loadtest.client.http import CONNECT_SECONDS, FAILURES, HttpServer, choose_model
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.transport.channels import Credentials
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH
@@ -27,7 +28,9 @@ class ChatModel(Protocol):
 @contextlib.contextmanager
 def connect(address: str, credentials: Credentials, model: str) -> Iterator[ChatModel]:
     """Fails at once if the router or the model is missing."""
-    if not is_url(address):
+    resolved = asyncio.run(resolve(address, credentials))
+    address, credentials = resolved.address, resolved.credentials
+    if resolved.is_grpc:
         tls = credentials.tls is not None and (credentials.tls.ca or True)
         with Client(address, api_key=credentials.secret, tls=tls) as client:
             yield _GrpcModel(client, model)
