@@ -16,7 +16,7 @@ const config = JSON.parse(open(__ENV.CONFIG));
 const data = new SharedArray("data", () => JSON.parse(open(config["data-file"])).map((item) => JSON.stringify(item)));
 const method = config.call.replace(/\.(\w+)$/, "/$1");
 const params = { metadata: config.metadata ?? {}, timeout: config.timeout };
-const transport = config.insecure ? { plaintext: true } : { tls: { cacerts: [open(config.cacert)] } };
+const transport = config.cacert ? { tls: { cacerts: [open(config.cacert)] } } : { plaintext: Boolean(config.insecure) };
 const client = new grpc.Client();
 client.load([config.proto.replace(/[^/]+$/, "")], config.proto.split("/").pop());
 

@@ -16,8 +16,8 @@ from typing import Any
 import grpc
 import uvloop
 
-from trunkline_loadtest.client.addresses import grpc_address, http_address
-from trunkline_loadtest.client.http import FAILURES, HttpServer, is_url
+from trunkline_loadtest.client.addresses import resolve
+from trunkline_loadtest.client.http import FAILURES, HttpServer
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.figures import Figure
 from trunkline_protos.transport.channels import Credentials
@@ -80,10 +80,10 @@ class _Server:
 
 
 async def _open(target: str, model: str, credentials: Credentials, progress: Callable[[str], None]) -> _Server:
-    address = await grpc_address(target, credentials)
+    server = await resolve(target, credentials)
+    address, credentials = server.grpc_address(), server.credentials
     with contextlib.suppress(BenchError):
-        if (url := await http_address(target, credentials)) != address or is_url(url):
-            return _Server(address, HttpServer(url, credentials, keep_alive=True), model, credentials)
+        return _Server(address, HttpServer(server.url(), credentials, keep_alive=True), model, credentials)
     progress(f"The HTTP port of {address} is unknown, so it is measured over gRPC")
     return _Server(address, None, model, credentials)
 

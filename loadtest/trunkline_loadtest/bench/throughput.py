@@ -18,7 +18,7 @@ from trunkline_loadtest.bench.report import Report, Result
 from trunkline_loadtest.bench.roofline import ModelSize, Roofline
 from trunkline_loadtest.bench.workloads import Workload
 from trunkline_loadtest.client.http import choose_model
-from trunkline_loadtest.client.targets import GENERATE, Target, open_target
+from trunkline_loadtest.client.targets import GENERATE, Target, connect_target
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.transport.channels import Credentials
 from trunkline_protos.wire import is_loopback
@@ -55,7 +55,8 @@ async def measure(config: BenchConfig, progress: Callable[[str], None]) -> Repor
         models: dict[Target, str] = {}
         quantizations: dict[Target, str] = {}
         for address in dict.fromkeys(config.targets):
-            target = await stack.enter_async_context(contextlib.aclosing(open_target(address, config.credentials)))
+            target = await connect_target(address, config.credentials)
+            stack.push_async_callback(target.aclose)
             served = [each for each in await target.models() if each.task in ("", GENERATE)]
             models[target], _, quantizations[target], _ = choose_model(target.name, served, config.model)
         checkpoint = config.checkpoint or next(iter(models.values()))

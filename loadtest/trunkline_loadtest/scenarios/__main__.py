@@ -1,15 +1,20 @@
 """The command behind `make loadtest`."""
 
 import argparse
+import asyncio
 import itertools
 import os
 import sys
 from pathlib import Path
 
+from trunkline_loadtest.client.addresses import resolve
+from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.scenarios.configs import SCENARIOS, RunConfig, write_config
 from trunkline_loadtest.scenarios.data import CALLS
 from trunkline_loadtest.scenarios.tools import ToolError, run_ghz, run_k6
 from trunkline_loadtest.scenarios.verdict import find_problems
+from trunkline_protos.transport.channels import Credentials
+from trunkline_protos.transport.tls import Tls, TlsError
 
 
 def positive(text: str) -> int:
@@ -28,7 +33,7 @@ def _parse() -> argparse.Namespace:
     description = "Load-test a running server. If it needs an API key, set TRUNKLINE_API_KEY."
     parser = argparse.ArgumentParser(prog="make loadtest", description=description, allow_abbrev=False)
     add = parser.add_argument
-    add("--address", default="127.0.0.1:50051", help="the router's gRPC address (default: %(default)s)")
+    add("--address", default="127.0.0.1:50051", help="the router's URL or gRPC address (default: %(default)s)")
     add("--model", default="", help="the model to call; required if the server has several")
     add("--cacert", type=Path, metavar="FILE", help="use TLS, and trust this CA certificate")
     add(
@@ -75,17 +80,21 @@ def _parse() -> argparse.Namespace:
 
 
 def _run_all(args: argparse.Namespace) -> bool:
+    key = os.environ.get("TRUNKLINE_API_KEY", "").strip()
+    address, credentials = args.address, Credentials(key or None, Tls(ca=args.cacert) if args.cacert else None)
+    if args.tool != "none" or "/" in address:  # Configs for a host:port can be written before its server runs.
+        server = asyncio.run(resolve(address, credentials))
+        address, credentials = server.grpc_address(), server.credentials
     run = RunConfig(
         sources=args.sources,
         output=args.output,
-        address=args.address,
+        address=address,
         model=args.model,
-        cacert=args.cacert,
+        tls=credentials.tls,
         scale=args.scale,
         seconds=args.seconds,
     )
-    key = os.environ.get("TRUNKLINE_API_KEY", "").strip()
-    metadata = {"authorization": f"Bearer {key}"} if key else {}
+    metadata = dict(credentials.metadata)
     passed = True
     for scenario, call in itertools.product(args.scenario, args.call):
         config = write_config(run, scenario, call)
@@ -103,7 +112,7 @@ def _run_all(args: argparse.Namespace) -> bool:
 if __name__ == "__main__":
     try:
         sys.exit(0 if _run_all(_parse()) else 1)
-    except (ToolError, OSError) as error:
+    except (ToolError, BenchError, TlsError, OSError) as error:
         sys.exit(f"loadtest: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

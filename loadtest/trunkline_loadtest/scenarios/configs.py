@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline_loadtest.scenarios.data import CALLS, make_data
+from trunkline_protos.transport.tls import Tls
 from trunkline_protos.v1 import inference_pb2
 
 SCENARIOS = ("steady", "ramp", "shared-prefix", "overload")
@@ -19,7 +20,7 @@ class RunConfig:
     output: Path
     address: str
     model: str = ""
-    cacert: Path | None = None
+    tls: Tls | None = None
     scale: int = 1
     seconds: int | None = None
 
@@ -45,7 +46,10 @@ def write_config(run: RunConfig, scenario: str, call: str) -> Path:
         "data-file": str(data_path),
         "format": "json",
     }
-    config |= {"cacert": str(run.cacert.resolve())} if run.cacert else {"insecure": True}
+    if run.tls is None:
+        config["insecure"] = True
+    elif run.tls.ca:
+        config["cacert"] = str(run.tls.ca.resolve())
     path.write_text(json.dumps(config, indent=2))
     return path
 

@@ -13,7 +13,7 @@ import uvloop
 from trunkline_loadtest.bench.ceilings import measure_ceilings
 from trunkline_loadtest.bench.roofline import ModelSize, Roofline
 from trunkline_loadtest.bench.throughput import read_shape
-from trunkline_loadtest.client.addresses import grpc_address
+from trunkline_loadtest.client.addresses import resolve
 from trunkline_loadtest.client.targets import GrpcTarget, RequestResult, RequestSpec
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.figures import Figure
@@ -32,14 +32,18 @@ _NUM_CLIENTS, _NUM_REQUESTS = 12, 150
 _CPU_DEFAULTS = SchedulerConfig(max_num_seqs=64, max_num_batched_tokens=512)
 
 
-def compare_with_real_fleet(address: str, cache_dir: Path, progress: Callable[[str], None]) -> list[Figure]:
-    return uvloop.run(_compare(address, cache_dir, progress))
+def compare_with_real_fleet(
+    address: str, credentials: Credentials, cache_dir: Path, progress: Callable[[str], None]
+) -> list[Figure]:
+    return uvloop.run(_compare(address, credentials, cache_dir, progress))
 
 
-async def _compare(address: str, cache_dir: Path, progress: Callable[[str], None]) -> list[Figure]:
+async def _compare(
+    address: str, credentials: Credentials, cache_dir: Path, progress: Callable[[str], None]
+) -> list[Figure]:
     figures = []
-    address = await grpc_address(address, Credentials())
-    async with contextlib.aclosing(GrpcTarget(address, Credentials())) as target:
+    server = await resolve(address, credentials)
+    async with contextlib.aclosing(GrpcTarget(server.grpc_address(), server.credentials)) as target:
         models = await target.describe_models()
         if len(models) != 1 or not is_loopback(target.host) or any(w.device != "cpu" for w in models[0].workers):
             raise BenchError(f"{address} must serve one model on this machine's CPU")

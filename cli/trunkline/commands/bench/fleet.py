@@ -3,6 +3,7 @@
 import argparse
 
 from trunkline.options.environment import cache_dir
+from trunkline.options.security import add_client_flags, client_credentials
 from trunkline.options.tools import add_json_flag
 from trunkline.processes.tool import print_figures, progress, set_up_tool
 from trunkline_loadtest.errors import BenchError
@@ -21,6 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     against_help = "instead of the scenarios, compare the simulator with a real fleet that runs on this machine's CPU"
     add("--against", metavar="ADDRESS", help=against_help)
     add_json_flag(parser)
+    add_client_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -35,5 +37,5 @@ def run(args: argparse.Namespace) -> None:
     else:
         from trunkline_loadtest.simulator.validation import compare_with_real_fleet
 
-        figures = compare_with_real_fleet(args.against, cache_dir(), progress)
+        figures = compare_with_real_fleet(args.against, client_credentials(args), cache_dir(), progress)
     print_figures(figures, as_json=args.json)

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from trunkline.options.tools import MODEL_HELP, add_json_flag
+from trunkline.options.security import add_client_flags
+from trunkline.options.tools import MODEL_HELP, add_json_flag, model_behind
 from trunkline.options.traffic import add_traffic_flags
 from trunkline.processes.tool import set_up_tool
 from trunkline_protos.flags.values import number, utf8
@@ -11,7 +12,7 @@ from trunkline_protos.flags.values import number, utf8
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=utf8, metavar="MODEL", help=MODEL_HELP)
+    add("model", type=utf8, metavar="MODEL", help=f"{MODEL_HELP}, or a router's address to tune the model it serves")
     add(
         "--output",
         type=Path,
@@ -38,10 +39,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_json_flag(parser)
     add_traffic_flags(parser, default_seconds=6)
+    add_client_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     set_up_tool()
     from trunkline.commands.tune.tuner import tune
 
+    args.model = model_behind(args.model, args)
     tune(args)

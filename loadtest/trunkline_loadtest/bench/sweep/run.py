@@ -11,7 +11,7 @@ from trunkline_loadtest.bench.sweep import power
 from trunkline_loadtest.bench.sweep.load import LatencyGoal, LoadLevel, SweepPoint, run_level
 from trunkline_loadtest.bench.sweep.traffic import Traffic, TrafficConfig
 from trunkline_loadtest.client.http import choose_model
-from trunkline_loadtest.client.targets import GENERATE, InvalidRequestError, OverloadedError, Target, open_target
+from trunkline_loadtest.client.targets import GENERATE, InvalidRequestError, OverloadedError, Target, connect_target
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.transport.channels import Credentials
 
@@ -64,7 +64,8 @@ async def sweep(config: SweepConfig, result: SweepResult, progress: Callable[[st
     async with contextlib.AsyncExitStack() as stack:
         models = {}
         for address in dict.fromkeys(config.targets):
-            target = await stack.enter_async_context(contextlib.aclosing(open_target(address, config.credentials)))
+            target = await connect_target(address, config.credentials)
+            stack.push_async_callback(target.aclose)
             models[target] = choose_model(target.name, await target.models(), config.model)
         result.model = next(iter(models.values())).name
         result.task = config.task or next((model.task for model in models.values() if model.task), GENERATE)
