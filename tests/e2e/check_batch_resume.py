@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import sys
+
+import pytest
 
 from tests.support.cluster import until
+from tests.support.commands import run_batch
 from tests.support.processes import ENVIRONMENT, PROGRAM
 
 MAX_TOKENS = 3
@@ -41,3 +45,22 @@ async def test_after_kills_no_row_is_lost_or_doubled(cluster, tmp_path):
     await (await start(tmp_path / "whole")).communicate()
     assert len(answers(output)) == 300
     assert answers(output) == answers(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("name", "moment"), [("out.csv", "csv_file._cell"), ("out.parquet", "parquet_file._arrays")])
+async def test_a_kill_while_the_table_is_written_leaves_no_half_table(cluster, tmp_path, name, moment):
+    await cluster.start()
+    source, output = tmp_path / "in.txt", tmp_path / name
+    source.write_text("b\na\n")
+    flags = "--raw", f"--max-tokens={MAX_TOKENS}", "--seed=1"
+    code = (
+        f"import os, trunkline.main; from trunkline.commands.batch.tables import {moment.partition('.')[0]}; "
+        f"{moment} = lambda *_: os.kill(os.getpid(), 9); trunkline.main.main()"
+    )
+    command = sys.executable, "-c", code, "batch", source, output, *flags, "--url", cluster.router.endpoint.grpc_address
+    process = await asyncio.create_subprocess_exec(*command, env=ENVIRONMENT)
+    assert (await process.wait(), output.exists()) == (-9, False)
+    await run_batch(cluster, source, output, *flags)
+    assert cluster.router.dispatcher.totals["fake"].codes["OK"] == 2
+    await run_batch(cluster, source, whole := tmp_path / f"whole{output.suffix}", *flags)
+    assert output.read_bytes() == whole.read_bytes()

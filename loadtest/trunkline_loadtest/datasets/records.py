@@ -1,21 +1,22 @@
 """Reads a dataset's records one at a time, in any supported format. A bad record is yielded as a `BadRecord`."""
 
-import csv
+import contextlib
+import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain, islice
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from trunkline_loadtest.datasets.text import UNDECODED, open_text, strip_byte_order_mark, strip_invisible
+from trunkline_loadtest.datasets.sheets import BLANK, Sheet
+from trunkline_loadtest.datasets.text import UNDECODED, normalize_name, open_text, strip_byte_order_mark
 from trunkline_loadtest.errors import BenchError
 
 MAX_RECORD_CHARACTERS = 32 << 20
+MAX_JSON_COLUMNS = 16_384  # For a table that is made from JSON records. Spreadsheets take no more.
 _SUFFIXES = ".jsonl, .ndjson, .json, .csv, .tsv, .parquet or .txt"
 _BLOCK = 1 << 16
-_HEADER_LINES = 50
-_SPACE = re.compile(r"[\s\x1a]*")
 
 
 class BadRecord(NamedTuple):
@@ -25,48 +26,72 @@ class BadRecord(NamedTuple):
 Record = Any  # Any JSON value, or a BadRecord.
 
 
-def normalize_name(column: object) -> str:
-    """Normalize a column name, so that "Max Tokens" and "max-tokens" both become "max_tokens"."""
-    return re.sub(r"[\s-]+", "_", strip_invisible(str(column)).lower())
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The normalized names that a table is read for."""
+
+    prompts: Collection[str]  # A CSV or TSV file's header is the first line that has one of these.
+    required: Collection[str] = ()
+    unique: Collection[str] = ()  # It would be a guess which of two columns with such a name is meant.
+    one_line_header: bool = False
 
 
-def read_records(
-    path: Path, columns: Collection[str], encoding: str | None, notify: Callable[[str], None]
-) -> Iterator[Record]:
-    """Yield the file's records. In a CSV or TSV file, the header is the first line that names one of `columns`."""
-    kind = path.suffix.lower()
-    if kind == ".parquet":
-        yield from _parquet_records(path)
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def read_records(path: Path, columns: Columns, encoding: str | None, notify: Callable[[str], None]) -> Iterator[Record]:
+    """Yield the file's records. An empty cell of a table is None."""
+    if is_parquet(path):
+        yield from _parquet_records(path, columns, notify)
         return
-    if kind not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"):
+    with open_records(path, columns, encoding, notify) as records:
+        yield from _sheet_records(path, records, columns) if isinstance(records, Sheet) else records
+
+
+@contextlib.contextmanager
+def open_records(
+    path: Path, columns: Columns, encoding: str | None, notify: Callable[[str], None]
+) -> Iterator[Sheet | Iterator[Record]]:
+    """Open a file of any format but Parquet."""
+    if (kind := path.suffix.lower()) not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"):
         hint = "; save the sheet as CSV" if kind in (".xlsx", ".xls", ".ods") else ""
         raise BenchError(f"{path}: expected a file name that ends in {_SUFFIXES}{hint}")
     try:
         with open_text(path, encoding, notify) as file:
-            yield from _text_records(path, file, columns, notify)
+            yield _text_records(path, file, columns, notify)
     except UnicodeError as error:
         raise BenchError(f"{path} cannot be read as {encoding}: {error}") from None
 
 
 def _text_records(
-    path: Path, file: TextIO, columns: Collection[str], notify: Callable[[str], None]
-) -> Iterator[Record]:
+    path: Path, file: io.TextIOWrapper, columns: Columns, notify: Callable[[str], None]
+) -> Sheet | Iterator[Record]:
     kind, head = path.suffix.lower(), file.read(_BLOCK)
     file.seek(0)
     if head.count("\0") > 1 + len(head) // 100:
         raise BenchError(f"{path} is not a text file")
     first_line, _, rest = head.lstrip().partition("\n")
-    is_tab_separated = kind == ".txt" and any(normalize_name(cell) in columns for cell in first_line.split("\t"))
+    is_tab_separated = kind == ".txt" and any(
+        normalize_name(cell) in columns.prompts for cell in first_line.split("\t")
+    )
     # If the first line is a complete JSON value and more lines follow, the file is JSON Lines.
     is_json_lines = rest.strip() and not isinstance(_parse(first_line), BadRecord)
     if kind in (".csv", ".tsv") or is_tab_separated:
-        yield from _csv_records(path, file, columns, notify)
-    elif kind == ".txt":
-        yield from (line if isinstance(line, BadRecord) else line.strip() for line in _lines(file))
-    elif first_line.strip() == "{" or (first_line.startswith("[") and not is_json_lines):
-        yield from _json_values(path, file)
-    else:
-        yield from (line if isinstance(line, BadRecord) else _parse(line) for line in _lines(file))
+        file.reconfigure(newline="")
+        return Sheet(
+            path,
+            file,
+            columns.prompts,
+            notify,
+            max_characters=MAX_RECORD_CHARACTERS,
+            one_line_header=columns.one_line_header,
+        )
+    if kind == ".txt":
+        return (line if isinstance(line, BadRecord) else line.strip() for line in _lines(file))
+    if first_line.strip() == "{" or (first_line.startswith("[") and not is_json_lines):
+        return _json_values(path, file)
+    return (line if isinstance(line, BadRecord) else _parse(line) for line in _lines(file))
 
 
 def _lines(file: TextIO) -> Iterator[str | BadRecord]:
@@ -75,7 +100,7 @@ def _lines(file: TextIO) -> Iterator[str | BadRecord]:
             while (rest := file.readline(_BLOCK)) and not rest.endswith("\n"):
                 pass
             yield BadRecord(f"it is longer than {MAX_RECORD_CHARACTERS:,} characters")
-        elif not _SPACE.fullmatch(line):
+        elif not BLANK.fullmatch(line):
             yield strip_byte_order_mark(line)
 
 
@@ -114,82 +139,41 @@ def _json_values(path: Path, file: TextIO) -> Iterator[Record]:
         yield value
 
 
-def _find_header(path: Path, head: list[str], columns: Collection[str]) -> tuple[int, str, list[str]]:
-    """Return the header's line index, its delimiter and its column names.
-
-    Title lines may come before the header. They are told from data by having fewer cells than it does.
-    """
-
-    def cells(line: str, delimiter: str) -> list[str]:
-        return list(map(normalize_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-
-    for index, line in enumerate(head):
-        if candidates := [
-            delimiter for delimiter in ",\t;|" if any(name in columns for name in cells(line, delimiter))
-        ]:
-            delimiter = max(
-                candidates,
-                key=lambda delimiter: (
-                    len(cells(line, delimiter)),
-                    delimiter == "\t" and path.suffix.lower() != ".csv",
-                ),
-            )
-            *before, width = (
-                sum(map(bool, cells(each, delimiter))) for each in head[: index + 1] if each[:4].lower() != "sep="
-            )
-            if max(before, default=0) < width:
-                return index, delimiter, cells(line, delimiter)
-    raise BenchError(
-        f"{path} has no column named {' or '.join(sorted(columns))}; choose the prompt column with --column"
-    )
+def _check_required(path: Path, header: list[str], columns: Columns) -> None:
+    names = set(map(normalize_name, header))
+    if missing := [name for name in columns.required if name not in names]:
+        hint = ". In a template, write a literal brace as {{ or }}" if '"' in missing[0] else ""
+        listed = ", ".join(map(repr, header))[:500]
+        raise BenchError(f"{path} has no column named {missing[0]!r}; its columns are {listed}{hint}")
 
 
-def _csv_records(path: Path, file: TextIO, columns: Collection[str], notify: Callable[[str], None]) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    head = list(islice(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), _HEADER_LINES))
-    index, delimiter, names = _find_header(path, head, columns)
-    if any(line.strip(",;| \t\n") and line[:4].lower() != "sep=" for line in head[:index]):
-        notify(f"{path}: line {index + 1} is the header, so the lines above it are ignored")
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise BenchError(f"{path} has two columns named {repeated[0]!r}")
-    reader = csv.reader(chain(head[index + 1 :], file), delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        line_number = index + 2 + reader.line_num
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if reader.line_num + index + 1 > line_number:  # An unclosed quote has consumed later rows.
-                raise BenchError(f"{path}, line {line_number}: a quotation is not closed ({error})") from None
-            yield BadRecord(f"line {line_number} is not CSV: {error}")
-            continue
-        if any(cell.strip() for cell in cells[len(names) :]):
-            advice = f"put quotes around cells that contain {delimiter!r}"
-            yield BadRecord(f"line {line_number} has {len(cells)} cells, not {len(names)}; {advice}")
-        elif not _SPACE.fullmatch("".join(cells)) and (len(names) == 1 or list(map(normalize_name, cells)) != names):
-            yield {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name and cell.strip()}
+def _sheet_records(path: Path, sheet: Sheet, columns: Columns) -> Iterator[Record]:
+    _check_required(path, sheet.header, columns)
+    if repeated := [name for name in columns.unique if sheet.names.count(name) > 1]:
+        raise BenchError(f"{path} has two columns named {repeated[0]!r}; rename the one that is not meant")
+    places: dict[str, int] = {}
+    for place, name in enumerate(sheet.names):
+        places.setdefault(name, place)
+    places.pop("", None)
+    for cells, error in sheet:
+        yield BadRecord(error) if error else {name: _cell_value(cells[place]) for name, place in places.items()}
 
 
-def _parquet_records(path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(256, use_threads=False):
-                for values in zip(*map(_python_values, batch.columns), strict=True):
-                    yield dict(zip(batch.schema.names, values, strict=True))
-    except (OSError, ValueError, KeyError, pyarrow.ArrowException) as error:
-        raise BenchError(f"{path} cannot be read as Parquet: {error}") from None
+def _cell_value(cell: str) -> str | None:
+    return cell.strip().replace("\r\n", "\n").replace("\r", "\n") or None
 
 
-def _python_values(column: Any) -> list[Any]:
-    """Convert a Parquet column. One that Python cannot represent, such as far-off dates, is never the prompt."""
-    try:
-        return list(column.to_pylist(maps_as_pydicts="lossy"))
-    except (ValueError, OverflowError):
-        return [str(column.type)] * len(column)
+def _parquet_records(path: Path, columns: Columns, notify: Callable[[str], None]) -> Iterator[Record]:
+    from trunkline_loadtest.datasets import parquet
+
+    header = parquet.read_schema(path).names
+    _check_required(path, header, columns)
+    names = list(map(normalize_name, header))
+    for name in columns.unique:
+        if names.count(name) > 1:
+            notify(f"{path} has two columns named {name!r}, and the last is used")
+    for values in parquet.read_values(path):
+        yield dict(zip(header, values, strict=True))
 
 
 def is_undecoded(record: Record) -> bool:

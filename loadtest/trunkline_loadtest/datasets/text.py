@@ -1,10 +1,10 @@
 """Opens text files in the encodings that editors, spreadsheets and Windows use, and handles byte-order marks."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TextIO
 
 from trunkline_loadtest.errors import BenchError
 
@@ -25,7 +25,7 @@ def _mark_undecoded(error: UnicodeError) -> tuple[str, int]:
     return "\udcff", error.end
 
 
-def open_text(path: Path, encoding: str | None, notify: Callable[[str], None]) -> TextIO:
+def open_text(path: Path, encoding: str | None, notify: Callable[[str], None]) -> io.TextIOWrapper:
     """Open a text file with universal newlines, detecting the encoding if it is None."""
     codecs.register_error("trunkline.mark", _mark_undecoded)
     try:
@@ -43,6 +43,10 @@ def open_text(path: Path, encoding: str | None, notify: Callable[[str], None]) -
         raise BenchError(f"{path} cannot be read: {error.strerror}") from None
 
 
+def replace_undecoded(text: str) -> str:
+    return text if text.isascii() else UNDECODED.sub("\ufffd", text)
+
+
 def strip_byte_order_mark(line: str) -> str:
     """Concatenating files leaves each file's byte-order mark at the start of its first line."""
     return line.removeprefix("\ufeff")
@@ -51,6 +55,11 @@ def strip_byte_order_mark(line: str) -> str:
 def strip_invisible(text: str) -> str:
     """Strip spaces, tabs, byte-order marks and the invisible spaces that spreadsheets leave around a cell."""
     return text.strip("\ufeff\u200b \xa0\t")
+
+
+def normalize_name(column: object) -> str:
+    """Normalize a column name, so that "Max Tokens" and "max-tokens" both become "max_tokens"."""
+    return re.sub(r"[\s-]+", "_", strip_invisible(str(column)).lower())
 
 
 def _detect_encoding(path: Path) -> str:

@@ -1,32 +1,46 @@
-"""The output file, which also records progress: a row is done once its whole line has been written."""
+"""The file of answers, which also records progress: a row is done once its whole line has been written."""
 
+import contextlib
 import fcntl
 import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trunkline_loadtest.errors import BenchError
 
-FORMAT_VERSION = 1
+# A release refuses a later version, and ignores settings that it does not know. So a run is saved as version 2 only if
+# it has one of these settings, or a journal apart from its output.
+_VERSION_2_SETTINGS = (
+    "--prompt-template",
+    "--system",
+    "--id-column",
+    "--json-schema",
+    "--query",
+    "--truncate",
+    "wrapped header",
+)
 _SYNC_SECONDS = 5.0
+_LAST_ROW = 1 << 32
 
 
 class Journal:
-    def __init__(self, path: Path, job: dict[str, Any]) -> None:
-        """`job` has the settings that affect the answers. A resumed run must have the same ones."""
+    def __init__(self, output: Path, job: dict[str, Any], path: Path | None = None) -> None:
+        """`job` has the settings that affect the answers. A resumed run must have the same ones.
+
+        The answers go to `path`, or to `output` itself if none is given.
+        """
         self.num_done = self.num_failed = 0
-        self._path, self._job_path = path, path.with_name(f"{path.name}.progress")
-        self._complete_until = 0  # Every row up to this number is done.
-        self._beyond: set[int] = set()  # Later rows that are done. Rows finish nearly in order, so these are few.
+        self._output, self._path = output, path or output
+        self._job_path = _job_path(output)
+        self._done = bytearray()  # One bit for each row.
         self._synced = time.monotonic()
-        try:
-            if path.exists() and not path.is_file():
-                raise BenchError(f"{path} must be a regular file, so that a run can resume")
-            self._file = path.open("a+b")
-        except OSError as error:
-            raise BenchError(f"{path} cannot be written: {error.strerror}") from None
+        if any(each.exists() and not each.is_file() for each in (output, self._path)):
+            raise BenchError(f"{output} must be a regular file, so that a run can resume")
+        with _writing(output):
+            self._file = self._path.open("a+b")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._job = self._read_job()
@@ -36,58 +50,63 @@ class Journal:
             self._file.close()
             if isinstance(error, OSError):
                 reason = "another run is writing it" if isinstance(error, BlockingIOError) else error.strerror
-                raise BenchError(f"{path}: {reason}") from None
+                raise BenchError(f"{output}: {reason}") from None
             raise
 
     def __contains__(self, number: int) -> bool:
-        return number <= self._complete_until or number in self._beyond
+        return number // 8 < len(self._done) and bool(self._done[number // 8] & 1 << number % 8)
 
     def add(self, entry: dict[str, Any]) -> None:
-        try:
+        with _writing(self._path):
             # Text that is not valid Unicode is written as a JSON escape.
             self._file.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
             self._file.flush()
             if time.monotonic() - self._synced > _SYNC_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
-        except OSError as error:
-            raise BenchError(f"{self._path} cannot be written: {error.strerror}") from None
         self._count(entry)
 
+    def clear(self) -> None:
+        self._file.truncate(0)
+        self.num_done = self.num_failed = 0
+        self._done.clear()
+
+    def move(self, path: Path) -> None:
+        """Renames the file of answers, which stays open and locked."""
+        with _writing(path):
+            self._path = self._path.replace(path)
+        self.require({})
+
     def close(self) -> None:
-        try:
-            with self._file:
-                os.fsync(self._file.fileno())
-        except OSError as error:
-            raise BenchError(f"{self._path} cannot be written: {error.strerror}") from None
+        with _writing(self._path), self._file:
+            os.fsync(self._file.fileno())
 
     def _count(self, entry: dict[str, Any]) -> None:
-        self._beyond.add(int(entry["row"]))
-        self.num_done, self.num_failed = self.num_done + 1, self.num_failed + (entry["error"] is not None)
-        while self._complete_until + 1 in self._beyond:
-            self._complete_until += 1
-            self._beyond.remove(self._complete_until)
+        number, failed = entry["row"], entry["error"] is not None
+        if not 0 < number <= _LAST_ROW or number in self:
+            raise ValueError(number)
+        self._done += bytes(max(0, number // 8 + 1 - len(self._done)))
+        self._done[number // 8] |= 1 << number % 8
+        self.num_done, self.num_failed = self.num_done + 1, self.num_failed + failed
 
     def require(self, job: dict[str, Any]) -> None:
         """Checks these settings against the saved ones, and saves them for later runs to match."""
-        if changed := [key for key, value in job.items() if self._job.get(key, value) != value]:
+        if changed := [key for key, value in job.items() if self._job.get(key) != value]:
             if self.num_done > self.num_failed:
+                files = "it" if self._path == self._output else f"it and {self._path.name}"
                 raise BenchError(
-                    f"{self._path} was begun with another {changed[0]}; choose another OUTPUT, or delete it"
+                    f"{self._output} was begun with another {changed[0]}; choose another OUTPUT, or delete {files}"
                 )
-            self._file.truncate(0)  # It holds only errors, which the new settings may fix.
-            self.num_done = self.num_failed = self._complete_until = 0
-            self._beyond.clear()
+            self.clear()  # It holds only errors, which the new settings may fix.
         self._job |= job
+        version = 2 if self._path != self._output or any(map(self._job.get, _VERSION_2_SETTINGS)) else 1
         temporary = self._job_path.with_suffix(".progress-new")
-        try:
+        with _writing(self._job_path):
             with temporary.open("w") as file:
-                json.dump({"format": "trunkline.batch", "version": FORMAT_VERSION, "job": self._job}, file, indent=2)
+                json.dump({"format": "trunkline.batch", "version": version, "job": self._job}, file, indent=2)
                 file.flush()
                 os.fsync(file.fileno())
             temporary.replace(self._job_path)
-        except OSError as error:
-            raise BenchError(f"{self._job_path} cannot be written: {error.strerror}") from None
 
     def _read_job(self) -> dict[str, Any]:
         if self._file.seek(0, os.SEEK_END) == 0:
@@ -98,7 +117,7 @@ class Journal:
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             problem = f"cannot be resumed, because there is no {self._job_path.name} beside it"
             raise BenchError(f"{self._path} exists but {problem}; choose another OUTPUT") from None
-        if version != FORMAT_VERSION:
+        if version not in (1, 2):
             raise BenchError(f"{self._job_path} has format version {version}, which needs a newer release")
         return job
 
@@ -113,7 +132,32 @@ class Journal:
                 self._count(json.loads(line))
             except (ValueError, LookupError, TypeError):
                 raise BenchError(
-                    f"{self._path}, line {number}, is damaged; delete that line to have its row run again"
+                    f"{self._path}, line {number}, is damaged or repeats a row; delete that line, and run again"
                 ) from None
             size += len(line)
         self._file.truncate(size)
+
+
+def _job_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.progress")
+
+
+def saved_settings(output: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return dict(json.loads(_job_path(output).read_bytes())["job"])
+    return {}
+
+
+def holds_answers(path: Path) -> bool:
+    """Whether a file begins as a journal does, however little of its first line was written."""
+    start = b'{"id": "batch_req_'
+    with _writing(path), path.open("rb") as file:
+        return start.startswith(file.read(len(start)))
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BenchError(f"{path} cannot be written: {error.strerror}") from None

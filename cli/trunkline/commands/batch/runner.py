@@ -9,8 +9,10 @@ from typing import Any
 
 import aiohttp
 
-from trunkline.commands.batch.job import BatchConfig, Summary
-from trunkline.commands.batch.journal import Journal
+from trunkline.commands.batch.bodies import GENERATING_ROUTES, choose_route, conflict, request_body
+from trunkline.commands.batch.job import Job
+from trunkline.commands.batch.tables.answers import answer_text
+from trunkline.commands.batch.truncation import shorten
 from trunkline_loadtest.client.http import HttpServer, choose_model
 from trunkline_loadtest.datasets import rows
 from trunkline_loadtest.datasets.rows import Row, read_rows
@@ -21,6 +23,8 @@ _RETRIED_STATUSES = (429, 502, 503, 504)
 _FATAL_STATUSES = (401, 403)
 _LONGEST_PAUSE_SECONDS = 5.0
 _NOTICE_SECONDS = 5.0
+_TOO_LONG = "context_length_exceeded"
+_COMPLETION_TOKENS = 16  # The API's default for a plain prompt.
 
 
 def _next_window(pending: Iterator[Row]) -> list[Row]:
@@ -36,13 +40,12 @@ def _next_window(pending: Iterator[Row]) -> list[Row]:
 
 
 class BatchRunner:
-    def __init__(
-        self, config: BatchConfig, server: HttpServer, journal: Journal, summary: Summary, notify: Callable[[str], None]
-    ) -> None:
-        self._config = config
+    def __init__(self, job: Job, server: HttpServer, notify: Callable[[str], None]) -> None:
+        self._job = job
+        self._config = job.config
         self._server = server
-        self._journal = journal
-        self._summary = summary
+        self._journal = job.journal
+        self._summary = job.summary
         self._notify = notify
         self._model = ""
         self._began = self._last_heard = time.monotonic()
@@ -51,11 +54,10 @@ class BatchRunner:
     async def run(self) -> None:
         config, server = self._config, self._server
         self._model, task, *_ = choose_model(server.url, await server.models(), config.model)
-        route = rows.EMBEDDING if task == "embed" else rows.COMPLETION if config.raw else rows.CHAT
-        if route == rows.EMBEDDING and (config.defaults or config.raw):
-            raise BenchError(f"{self._model} is an embedding model, so --raw and the sampling flags do not apply")
+        route = choose_route(config, self._model, task, self._journal.num_done > self._journal.num_failed)
+        self._job.begin()
         self._journal.require({"model": self._model})
-        self._summary.done = self._summary.resumed = self._journal.num_done
+        self._job.count_resumed()
         pending = (row for row in read_rows(config.source, route, lambda _: None) if row.number not in self._journal)
         slots, self._began = asyncio.Semaphore(config.concurrency), time.monotonic()
         try:
@@ -81,22 +83,61 @@ class BatchRunner:
             "row": row.number,
             "response": None,
         }
-        if row.body is None:
-            entry["error"] = {"code": "invalid_row", "message": row.error}
+        if problem := row.error or conflict(self._config, row):
+            entry["error"] = {"code": "invalid_row", "message": problem}
         else:
-            status, request_id, body = await self._send(row.route, row.body)
-            entry["response"] = {"status_code": status, "request_id": request_id, "body": body}
-            entry["error"] = None if status == 200 else _row_error(status, body)
-            if status == 400 and row.route == rows.CHAT and "no chat template" in entry["error"]["message"]:
-                raise BenchError(f"{self._model} has no chat template; give --raw to send prompts as they are")
-            if entry["error"] and entry["error"]["code"] == "model_not_found":
-                raise BenchError(f"row {row.number}: {entry['error']['message']}; --model sends every row to one model")
-            self._count_usage(body.get("usage") or {})
+            entry |= await self._request(row)
         self._journal.add(entry)
         if entry["error"] and not self._summary.first_error:
             self._summary.first_error = f"row {row.number}: {entry['error']['message']}"
         self._summary.done, self._summary.failed = self._journal.num_done, self._journal.num_failed
         self._summary.seconds = time.monotonic() - self._began
+
+    async def _request(self, row: Row) -> dict[str, Any]:
+        config, outcome = self._config, dict[str, Any]()
+        request = request_body(config, self._model, row.route, row.body or {})
+        status, request_id, body = await self._send(row.route, request)
+        if config.truncate and row.route in GENERATING_ROUTES:
+            is_too_long = status == 413 or (status != 200 and _row_error(status, body)["code"] == _TOO_LONG)
+            shorter = await shorten(request, row.longest_cell, self._fits) if is_too_long else None
+            outcome["truncated"] = shorter is not None
+            if shorter:
+                status, request_id, body = await self._send(row.route, shorter)
+        error = self._check_json(body) if status == 200 else self._explain(row, status, body)
+        self._count_usage(body.get("usage") or {})
+        return {"response": {"status_code": status, "request_id": request_id, "body": body}, "error": error, **outcome}
+
+    async def _fits(self, request: dict[str, Any]) -> bool:
+        keys = "model", "prompt", "messages", "tools", "chat_template_kwargs"
+        status, _, body = await self._send("/tokenize", {key: request[key] for key in keys if key in request})
+        room = request.get("max_completion_tokens") or request.get("max_tokens") or _COMPLETION_TOKENS
+        return status == 200 and bool(body.get("count", 0) + room <= body.get("max_model_len", 0))
+
+    def _check_json(self, body: dict[str, Any]) -> dict[str, Any] | None:
+        """The grammar allows only JSON, but an answer can stop before its end."""
+        for choice in body.get("choices", ()) if self._config.schema is not None else ():
+            try:
+                json.loads(answer_text(choice) or "")
+            except (ValueError, RecursionError):
+                hint = "; it reached the token limit, so raise --max-tokens" * (choice.get("finish_reason") == "length")
+                return {"code": "invalid_answer", "message": f"the answer is not complete JSON{hint}"}
+        return None
+
+    def _explain(self, row: Row, status: int, body: dict[str, Any]) -> dict[str, Any]:
+        """Words a refusal in this command's terms. One that every row would get stops the run."""
+        error = _row_error(status, body)
+        message, field = error["message"], body["error"].get("param") if isinstance(body.get("error"), dict) else None
+        if status == 400 and row.route == rows.CHAT and "no chat template" in message:
+            raise BenchError(f"{self._model} has no chat template; give --raw to send prompts as they are")
+        if error["code"] == "model_not_found":
+            raise BenchError(f"row {row.number}: {message}; --model sends every row to one model")
+        is_about_format = str(field).startswith("response_format") and "tools" not in (row.body or {})
+        if is_about_format and self._config.schema is not None:
+            raise BenchError(f"--json-schema: {message}")
+        problem, advises_truncation, _ = message.partition("set truncate to")
+        if not self._config.truncate and (advises_truncation or error["code"] == _TOO_LONG):
+            error["message"] = f"{problem.rstrip('.; ')}; --truncate shortens long texts"
+        return error
 
     async def _report_progress(self) -> None:
         """Also detects a lost server. Rows have no timeout, because they may wait long behind interactive requests."""
@@ -121,17 +162,10 @@ class BatchRunner:
                 self._notify(f"{summary.done:,} of {summary.rows:,} rows, {summary.failed:,} failed, {left}")
             self._last_heard, last_done, self._problem = time.monotonic(), summary.done, ""
 
-    async def _send(self, route: str, row_body: dict[str, Any]) -> tuple[int, str, dict[str, Any]]:
+    async def _send(self, route: str, body: dict[str, Any]) -> tuple[int, str, dict[str, Any]]:
         """Returns the status, request id and body. It retries while the server is overloaded or unreachable."""
-        generates = route in (rows.CHAT, rows.COMPLETION)
-        body = {"model": self._model, **(self._config.defaults if generates else {}), **row_body, "pool": "batch"}
-        if self._config.model:
-            body["model"] = self._model
-        if "max_completion_tokens" in row_body and "max_tokens" not in row_body:
-            body.pop("max_tokens", None)
-        for key in ("stream", "stream_options"):
-            body.pop(key, None)
-        pause, url = 0.1, self._server.api + route.removeprefix("/v1")
+        url = self._server.api + route.removeprefix("/v1") if route.startswith("/v1") else self._server.root + route
+        pause = 0.1
         while True:
             try:
                 async with self._server.session.post(

@@ -11,7 +11,7 @@ import pytest
 from tests.support.cluster import until
 from tests.support.odd_values import ODD_VALUES, places
 from trunkline.commands.batch import runner
-from trunkline.commands.batch.job import BatchConfig, Summary, open_journal
+from trunkline.commands.batch.job import BatchConfig, Job
 from trunkline.commands.batch.journal import Journal
 from trunkline.commands.batch.runner import BatchRunner
 from trunkline_loadtest.client.http import HttpServer
@@ -33,11 +33,10 @@ def entries(path):
 
 async def batch(cluster, source, output, **options):
     config = BatchConfig(source=DatasetSource(source), output=output, **{"raw": True, "defaults": DEFAULTS, **options})
-    summary = Summary()
     async with contextlib.aclosing(HttpServer(cluster.router.endpoint.http_address, Credentials(), True)) as server:
-        with contextlib.closing(open_journal(config, summary, print)) as journal:
-            await BatchRunner(config, server, journal, summary, print).run()
-    return summary
+        with contextlib.closing(Job(config, print)) as job:
+            await BatchRunner(job, server, print).run()
+    return job.summary
 
 
 async def test_bad_rows_get_error_rows_and_refusals_are_tried_again(cluster, tmp_path):
