@@ -4,12 +4,11 @@ import contextlib
 import io
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from trunkline_loadtest.datasets.sheets import BLANK, Sheet
+from trunkline_loadtest.datasets.sheets import BLANK, Columns, Sheet
 from trunkline_loadtest.datasets.text import UNDECODED, normalize_name, open_text, strip_byte_order_mark
 from trunkline_loadtest.errors import BenchError
 
@@ -24,16 +23,6 @@ class BadRecord(NamedTuple):
 
 
 Record = Any  # Any JSON value, or a BadRecord.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Columns:
-    """The normalized names that a table is read for."""
-
-    prompts: Collection[str]  # A CSV or TSV file's header is the first line that has one of these.
-    required: Collection[str] = ()
-    unique: Collection[str] = ()  # It would be a guess which of two columns with such a name is meant.
-    one_line_header: bool = False
 
 
 def is_parquet(path: Path) -> bool:
@@ -79,14 +68,7 @@ def _text_records(
     is_json_lines = rest.strip() and not isinstance(_parse(first_line), BadRecord)
     if kind in (".csv", ".tsv") or is_tab_separated:
         file.reconfigure(newline="")
-        return Sheet(
-            path,
-            file,
-            columns.prompts,
-            notify,
-            max_characters=MAX_RECORD_CHARACTERS,
-            one_line_header=columns.one_line_header,
-        )
+        return Sheet(path, file, columns, MAX_RECORD_CHARACTERS, notify)
     if kind == ".txt":
         return (line if isinstance(line, BadRecord) else line.strip() for line in _lines(file))
     if first_line.strip() == "{" or (first_line.startswith("[") and not is_json_lines):

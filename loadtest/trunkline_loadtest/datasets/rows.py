@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trunkline_loadtest.datasets.records import BadRecord, Columns, Record, is_undecoded, read_records
+from trunkline_loadtest.datasets.records import BadRecord, Record, is_undecoded, read_records
+from trunkline_loadtest.datasets.sheets import Columns
 from trunkline_loadtest.datasets.template import Template, as_text
 from trunkline_loadtest.datasets.text import normalize_name
 

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -15,6 +16,16 @@ _DELIMITERS = ",\t;|"
 _HEADER_LINES = 50
 
 
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The normalized names that a table is read for."""
+
+    prompts: Collection[str]  # A CSV or TSV file's header is the first line that has one of these.
+    required: Collection[str] = ()
+    unique: Collection[str] = ()  # It would be a guess which of two columns with such a name is meant.
+    one_line_header: bool = False
+
+
 class SheetRow(NamedTuple):
     cells: list[str]  # One for each column.
     error: str = ""
@@ -22,19 +33,18 @@ class SheetRow(NamedTuple):
 
 class Sheet:
     def __init__(
-        self,
-        path: Path,
-        file: TextIO,
-        columns: Collection[str],
-        notify: Callable[[str], None],
-        *,
-        max_characters: int,
-        one_line_header: bool,
+        self, path: Path, file: TextIO, columns: Columns, max_characters: int, notify: Callable[[str], None]
     ) -> None:
-        """`file` must not translate line ends. The header is the first row that names one of `columns`."""
+        """`file` must not translate line ends."""
         csv.field_size_limit(max_characters)
         head = list(islice(iter(lambda: file.readline(max_characters), ""), _HEADER_LINES))
-        index, self.delimiter, self.header, self.num_header_lines = _find_header(path, head, columns, one_line_header)
+        # A header that lacks a required column is still found, so that the error can list what it has.
+        found = _find_header(path, head, columns, columns.required) or _find_header(path, head, columns, ())
+        if found is None:
+            advice = "" if set(columns.prompts) <= set(columns.required) else "; choose the prompt column with --column"
+            start = f"It begins {head[0].strip()[:200]!r}" if head else "It is empty"
+            raise BenchError(f"{path} has no column named {' or '.join(sorted(columns.prompts))}{advice}. {start}")
+        index, self.delimiter, self.header, self.num_header_lines = found
         if any(line.strip(",;| \t\r\n") and not _is_separator_line(line) for line in head[:index]):
             notify(f"{path}: line {index + 1} is the header, so the lines above it are ignored")
         end = index + self.num_header_lines
@@ -107,8 +117,8 @@ def _first_row(lines: list[str], delimiter: str) -> tuple[list[str], int]:
 
 
 def _find_header(
-    path: Path, head: list[str], columns: Collection[str], one_line: bool
-) -> tuple[int, str, list[str], int]:
+    path: Path, head: list[str], columns: Columns, required: Collection[str]
+) -> tuple[int, str, list[str], int] | None:
     """Return the header's line index, its delimiter, its cells and its number of lines.
 
     Title lines may come before the header. They are told from data by having fewer cells than it does.
@@ -117,15 +127,18 @@ def _find_header(
     def num_named(cells: list[str]) -> int:
         return sum(bool(normalize_name(cell)) for cell in cells)
 
+    def is_header(cells: list[str]) -> bool:
+        names = set(map(normalize_name, cells))
+        return names.issuperset(required) and not names.isdisjoint(columns.prompts)
+
     prefers_tab = path.suffix.lower() != ".csv"
     for index in range(len(head)):
-        rows = {each: _first_row(head[index : index + 1 if one_line else None], each) for each in _DELIMITERS}
-        if candidates := [each for each in rows if any(normalize_name(cell) in columns for cell in rows[each][0])]:
+        rows = {
+            each: _first_row(head[index : index + 1 if columns.one_line_header else None], each) for each in _DELIMITERS
+        }
+        if candidates := [each for each in rows if is_header(rows[each][0])]:
             delimiter = max(candidates, key=lambda each: (len(rows[each][0]), each == "\t" and prefers_tab))
             titles = (_first_row([line], delimiter)[0] for line in head[:index] if not _is_separator_line(line))
             if max(map(num_named, titles), default=0) < num_named(rows[delimiter][0]):
                 return index, delimiter, *rows[delimiter]
-    start = f"It begins {head[0].strip()[:200]!r}" if head else "It is empty"
-    raise BenchError(
-        f"{path} has no column named {' or '.join(sorted(columns))}; choose the prompt column with --column. {start}"
-    )
+    return None

@@ -42,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     template_help = "the prompt, with {column} for each cell to insert; write a literal brace as {{ or }}"
     add("--prompt-template", type=Template.parse, metavar="TEXT", help=template_help)
     add("--system", type=utf8, metavar="TEXT", help="the system message, for rows that have none")
-    id_help = "the column to copy to a JSONL output's custom_id (default: custom_id or id)"
+    id_help = "the column of ids: a JSONL output's custom_id, and always text in a CSV output"
     add("--id-column", type=utf8, metavar="NAME", help=id_help)
     schema_help = "a JSON Schema for the answers, as a file or as JSON; in a table, its fields become columns"
     add("--json-schema", type=utf8, metavar="SCHEMA", help=schema_help)

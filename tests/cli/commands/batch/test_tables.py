@@ -192,10 +192,12 @@ async def test_truncation_cuts_the_longest_cell_and_keeps_the_instructions(batch
     assert len(echo.encode(prompt)) == 256 - 6
 
 
-async def test_the_id_column_names_the_lines_of_jsonl(batch):
+async def test_the_id_column_names_the_lines_of_jsonl_and_is_text_in_csv(batch):
     out = await batch("in.csv", "id,SKU\n1,007\n", "out.jsonl", "--id-column=sku", "--prompt-template={SKU}")
     entry = json.loads(out.read_text())
     assert (entry["custom_id"], entry["response"]["body"]["choices"][0]["message"]["content"]) == ("007", "007")
+    out = await batch("in.csv", "Text\nkey,text\n1.10,1.10\n", "out.csv", "--id-column=key")
+    assert out.read_text(encoding="utf-8").endswith('\n"1.10",1.10,1.10,"stop",\n')
 
 
 @pytest.mark.parametrize(

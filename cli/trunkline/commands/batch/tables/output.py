@@ -18,6 +18,7 @@ from trunkline.commands.batch.tables.csv_file import write_csv
 from trunkline.commands.batch.tables.inputs import read_table
 from trunkline_loadtest.datasets.records import is_parquet
 from trunkline_loadtest.datasets.rows import DatasetSource
+from trunkline_loadtest.datasets.text import normalize_name
 from trunkline_loadtest.errors import BenchError
 
 
@@ -74,7 +75,10 @@ class TableOutput:
         rows = ([*given, *answer] for given, answer in zip(table.rows, answers, strict=True))
         if not is_parquet(self.path):
             delimiter = "\t" if self.path.suffix.lower() == ".tsv" else table.delimiter
-            write_csv(file, chain([[column.name for column in columns]], rows), delimiter, table.line_end)
+            header = [column.name for column in columns]
+            places = {normalize_name(name): place for place, name in enumerate(names)}
+            id_place = places.get(normalize_name(source.id_column)) if source.id_column else None
+            write_csv(file, chain([header], rows), delimiter, table.line_end, id_place)
             return
         from trunkline.commands.batch.tables import parquet_file
 
