@@ -30,7 +30,7 @@ COMMANDS = {
     "bench chaos": ("bench.chaos", "Check that no answer fails or changes as local workers are killed and frozen."),
     "doctor": ("doctor.command", "Find a deployment's bottleneck, or estimate the GPUs that a model needs."),
     "tune": ("tune.command", "Find the settings with the highest throughput within a latency target."),
-    "batch": ("batch.command", "Generate or embed every row of a file, offline."),
+    "batch": ("batch.command", "Generate, embed, rerank or classify every row of a file, offline."),
 }
 
 
