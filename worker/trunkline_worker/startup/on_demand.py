@@ -20,6 +20,7 @@ from trunkline_worker.runtime.devices import find_gpu
 from trunkline_worker.startup.draft import NGRAM
 from trunkline_worker.startup.engine import load_model
 from trunkline_worker.startup.loaded import LoadedModel
+from trunkline_worker.startup.reloading_gpu import for_reloading
 from trunkline_worker.startup.wake_check import check_fingerprint, take_fingerprint
 
 logger = logging.getLogger(__name__)
@@ -84,6 +85,7 @@ class ReloadableModel:
 
 def open_on_demand(configs: Sequence[EngineConfig], max_loaded: int, driver: Driver) -> list[ReloadableModel]:
     """Load each model in turn and put it to sleep, so that one that cannot be served stops the start."""
+    driver = for_reloading(driver)
     share = _MemoryShare(configs[0], max_loaded, driver)
     models = []
     for config in configs:
