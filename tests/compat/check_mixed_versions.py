@@ -124,6 +124,22 @@ def test_each_pairing_answers_as_the_release_does(clients, router, worker, call)
     assert call(clients[router, worker]) == call(clients["old", "old"])
 
 
+def test_an_old_router_wakes_the_first_model_of_a_worker_that_loads_on_demand(clients, release, checkpoints):
+    other = next(name for name in VARIANTS if name != DECODER)
+    with (
+        worker_of(TREE, checkpoints, other, "--max-loaded-models", 1) as worker,
+        router_of(release, worker) as old_router,
+        router_of(TREE, worker) as new_router,
+        Client(old_router.grpc) as old,
+        Client(new_router.grpc) as new,
+    ):
+        assert {each.name for each in old.list_models()} == {DECODER, ENCODER}
+        for client in (old, new):
+            assert new.generate(PROMPT, model=other, max_tokens=1).choices
+            assert logprobs(client) == logprobs(clients["old", "old"])
+        assert embedding(old) == embedding(new)
+
+
 def test_a_router_changes_no_bit_of_an_embedding(clients):
     for worker in ("old", "new"):
         assert embedding(clients["new", worker]) == embedding(clients["old", worker])

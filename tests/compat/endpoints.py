@@ -18,9 +18,9 @@ _FIXED_LABELS = ("pool", "reason")  # Queries name their values.
 
 
 @contextlib.contextmanager
-def worker_of(build, checkpoints):
+def worker_of(build, checkpoints, *more_arguments):
     """With a language model, an embedding model, and a GPU's sensors."""
-    flags = "--device", "cpu", "--threads", 1, "--kv-cache-tokens", 4096
+    flags = *more_arguments, "--device", "cpu", "--threads", 1, "--kv-cache-tokens", 4096
     flags += "--kv-cache-dtype", "float32"  # Other types may change their last bits between releases.
     with build.node("worker", DECODER, ENCODER, *flags, program=probe_program("sensors"), cwd=checkpoints) as worker:
         deadline = time.monotonic() + 500

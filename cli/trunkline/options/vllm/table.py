@@ -116,9 +116,12 @@ _NO_EFFECT = (
         enable-moe-shared-loras max-lora-cls-labels= lora-extra-vocab-size= enable-lora-bias""",
     ),
     _no_effect(
+        "with --max-loaded-models, a sleep frees all of a model's memory and needs no tuning",
+        "sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend",
+    ),
+    _no_effect(
         "they tune a feature that is off",
         """lora-dtype= lora-target-modules=* long-lora-scaling-factors=*
-        sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend
         offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= offload-params=*
         elastic-ep-max-dp-size=""",
     ),
@@ -205,7 +208,8 @@ _REFUSED = (
         "use --kv-offloading-size or --kv-offloading-dir to offload or share the KV cache; each worker prefills and "
         "decodes by itself, and `trunkline router` sends a request where its prefix is cached",
     ),
-    _refused("enable-sleep-mode weight-transfer-config=", "stop the worker, or start another with the new weights"),
+    _refused("enable-sleep-mode", "give all the models and --max-loaded-models N; a request then wakes its model"),
+    _refused("weight-transfer-config=", "stop the worker, or start another with the new weights"),
     _refused(
         """mm-encoder-only ec-transfer-config= ec-manager-config= diffusion-config= engram-config= watermark-config=
         aux-output-config= enable-return-routed-experts return-sampling-mask enable-trace-replay omni""",
