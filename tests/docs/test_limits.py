@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 CELLS = re.findall(r"\| ([^|\n]*)<!-- (.*?) -->", (ROOT / "docs/limits.md").read_text())
 UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "ms": 0.001}
 SERVERS = ("protos", "router", "worker/trunkline_worker/service", "worker/trunkline_worker/oneshot")
+TIERS = ("core/tiers", "runtime/tiers", "startup")
 NOT_LIMITS = {"queue.MAX_PADDING"}
 
 
@@ -34,6 +35,7 @@ def numbers_in(text):
 
 def test_the_page_has_the_values_of_the_source():
     values = constants(*SERVERS, "cli/trunkline/options", "loadtest/trunkline_loadtest/datasets")
+    values = constants(*(f"worker/trunkline_worker/{each}" for each in TIERS)) | values
     for config in (Timeouts(), RouterConfig(), AdmissionConfig(), ServiceConfig()):
         values |= {f"{type(config).__name__}.{name}": value for name, value in vars(config).items()}
     values |= {f"Sampling.{row.name}": row.max_items or (row.range and row.range[1]) for row in PARAMETERS}

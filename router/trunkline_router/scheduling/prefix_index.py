@@ -64,7 +64,9 @@ class PrefixIndex:
     def prefix(self, hashes: Sequence[bytes]) -> Prefix:
         """Describe what the worker has of a prompt, in its KV cache and in its tiers."""
         matched = bisect_left(hashes, True, key=lambda key: key not in self._pages)
-        return Prefix(hashes, matched, self._shape, self._pages.__contains__, 1 + (len(hashes) - matched) // _TIER_SAMPLES)
+        return Prefix(
+            hashes, matched, self._shape, self._pages.__contains__, 1 + (len(hashes) - matched) // _TIER_SAMPLES
+        )
 
     def _decrement(self, key: bytes, amount: int) -> None:
         if marks := self._pages[key] - amount:
