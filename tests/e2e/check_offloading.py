@@ -38,12 +38,7 @@ def test_two_stages_of_two_ranks_each_keep_their_part(tmp_path):
         ((cold, from_host), first), ((from_disk, _), second) = results[name, 1], results[name, 2]
         assert cold == from_host == from_disk
         assert (first.hit_tokens > 0, first.disk.loaded, second.disk.loaded > 0) == (True, 0, True)
-        if name == "dense":
-            assert [{each.cached for each in outcomes} for outcomes in (cold, from_host, from_disk)] == [
-                {0},
-                {64},
-                {64},
-            ]
+        assert [max(each.cached for each in outcomes) for outcomes in (cold, from_host, from_disk)] == [0, 64, 64]
 
 
 async def test_the_folder_outlives_a_sleep_and_a_kill(tmp_path):
