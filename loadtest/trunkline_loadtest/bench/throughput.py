@@ -130,6 +130,7 @@ def _random_adapters(config: BenchConfig, shape: ModelConfig) -> Iterator[list[s
     with contextlib.ExitStack() as stack:
         try:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=config.lora_dir)))
+            folder.chmod(0o755)  # The server may run as another user.
             modules, seeds = linear_modules(shape), range(config.num_random_adapters)
             for seed in seeds:
                 write_random_adapter(shape, folder / str(seed), rank=config.lora_rank, seed=seed, modules=modules)
