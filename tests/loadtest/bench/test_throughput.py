@@ -1,6 +1,7 @@
 """`trunkline bench` against a real router and a fake OpenAI-compatible server."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from aiohttp import web
 
 from tests.support import CACHE_DIR
 from tests.support.checkpoints import make_checkpoint
+from tests.support.engines import load
 from trunkline_loadtest.bench import throughput
 from trunkline_loadtest.bench.report import to_table
 from trunkline_loadtest.bench.roofline import Ceilings
@@ -18,7 +20,7 @@ from trunkline_loadtest.errors import BenchError
 @pytest.fixture
 async def openai_server(cluster):
     """A fake third-party server. It records the prompts, and misbehaves as `state` tells it to."""
-    state = {"prompts": [], "missing": 0, "status": 200}
+    state = {"prompts": [], "models": [], "missing": 0, "status": 200}
 
     async def models(_):
         return web.json_response({"data": [{"id": "peer"}]})
@@ -26,6 +28,7 @@ async def openai_server(cluster):
     async def completions(request):
         body = await request.json()
         state["prompts"].append(body["prompt"])
+        state["models"].append(body["model"])
         count = body["max_tokens"] - state["missing"]
         usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": count}
         events = [{"choices": [{"text": "x"}]}] * count + [{"choices": [], "usage": usage}]
@@ -66,3 +69,19 @@ async def test_a_server_that_does_less_work_gets_no_figure(openai_server, config
     state.update(fault)
     with pytest.raises(BenchError, match=message):
         await throughput.measure(replace(config, targets=[f"{url}/v1/"]), print)
+
+
+async def test_random_adapters_take_turns_after_the_base_model(openai_server, config, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(throughput, "measure_ceilings", lambda *_: Ceilings(2, 1e9, 1e9))
+    (url, state), folder = openai_server, tmp_path_factory.mktemp("adapters")
+    read, digests = load(config.checkpoint, enable_lora=True, kernels="torch").read_adapter, set()
+    config = replace(config, targets=[url], workloads=[WORKLOADS["batch"]], lora_dir=folder, num_random_adapters=4)
+    result = await throughput.measure(
+        config, lambda _: digests.update(read(each).digest for each in folder.glob("*/*"))
+    )
+    assert state["models"][-64:-32] == ["peer"] * 32
+    assert list(Counter(state["models"][-32:]).values()) == [8] * len(digests) == [8] * 4
+    base, adapted = result.results
+    assert adapted.share_of_base == adapted.median.tokens_per_second / base.median.tokens_per_second
+    assert "batch, 4 adapters" in to_table(result)
+    assert not list(folder.iterdir())
