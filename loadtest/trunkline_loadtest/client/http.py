@@ -12,7 +12,12 @@ from trunkline_protos.transport.channels import Credentials
 
 CONNECT_SECONDS = 10
 REQUEST_SECONDS = 3600
+MAX_PAGE_BYTES = 32 << 20
 FAILURES = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError)
+
+
+class NoSuchPageError(BenchError):
+    """The server answered, but has no such route. Triton says so with status 400."""
 
 
 class ServedModel(NamedTuple):
@@ -48,10 +53,17 @@ class HttpServer:
     async def get(self, url: str) -> str:
         try:
             async with self.session.get(url, timeout=aiohttp.ClientTimeout(CONNECT_SECONDS)) as response:
+                body = bytearray()
+                async for chunk in response.content.iter_any():
+                    if len(body) + len(chunk) > MAX_PAGE_BYTES:
+                        raise BenchError(f"{url}: the response is larger than {MAX_PAGE_BYTES >> 20} MiB")
+                    body += chunk
+                text = body.decode(errors="replace")
                 if response.status != 200:
                     hint = "; set TRUNKLINE_API_KEY" if response.status == 401 else ""
-                    raise BenchError(f"{url}: HTTP {response.status}: {(await response.text())[:300]!r}{hint}")
-                return await response.text()
+                    kind = NoSuchPageError if response.status in (400, 404, 405) else BenchError
+                    raise kind(f"{url}: HTTP {response.status}: {text[:300]!r}{hint}")
+                return text
         except aiohttp.ClientResponseError:
             raise BenchError(f"{url} is not an HTTP port; use the server's --port, not its --grpc-port") from None
         except FAILURES as error:
