@@ -18,8 +18,13 @@ _DEFAULT_GPUS = ("H100", "A100", "L40S", "L4")
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("finding the bottleneck of a running deployment").add_argument
-    add("url", nargs="?", metavar="URL", help=f"a router's URL or gRPC address (default: {DEFAULT_URL})")
+    url_help = "the URL of vLLM, SGLang or Triton, or a Trunkline router's URL or gRPC address"
+    add("url", nargs="?", metavar="URL", help=f"{url_help} (default: {DEFAULT_URL})")
     add("--seconds", type=number(1, 3600), help=f"how long to watch its metrics (default: {_DEFAULT_SECONDS})")
+    add("--metrics-url", type=utf8, metavar="URL", help="where the server's metrics are, if not at URL/metrics")
+    add("--dcgm-url", type=utf8, metavar="URL", help="a DCGM exporter on the server's machine, for its GPUs' activity")
+    gpu_help = "the index or UUID of a GPU that the server uses; may be repeated (default: all of the exporter's)"
+    add("--dcgm-gpu", action="append", type=utf8, metavar="ID", help=gpu_help)
 
     add = parser.add_argument_group("sizing a deployment for a model").add_argument
     add("--model", type=utf8, help=f"{MODEL_HELP}; only its config.json is read")
@@ -48,22 +53,24 @@ def run(args: argparse.Namespace) -> None:
     elif args.url or args.seconds:
         raise BenchError("give a URL to watch or a --model to size, not both")
     else:
+        refuse_flags(args, "cannot be used with --model", "metrics_url", "dcgm_url", "dcgm_gpu")
         _size(args)
 
 
 def _watch(args: argparse.Namespace) -> None:
     """When interrupted, this still reports on the metrics that it has read."""
-    from trunkline.commands.doctor import watch
-    from trunkline_loadtest.client.scrape import Scrape
+    from trunkline.commands.doctor.external.source import Options
+    from trunkline.commands.doctor.watch import Watch
 
-    url, seconds = args.url or DEFAULT_URL, args.seconds or _DEFAULT_SECONDS
-    scrapes: list[Scrape] = []
+    if not args.dcgm_url:
+        refuse_flags(args, "needs --dcgm-url", "dcgm_gpu")
+    options = Options(metrics_url=args.metrics_url, dcgm_url=args.dcgm_url, dcgm_gpus=args.dcgm_gpu or [])
+    watch = Watch(args.url or DEFAULT_URL, client_credentials(args), options)
     try:
-        uvloop.run(watch.watch(url, client_credentials(args), seconds, scrapes, progress))
+        uvloop.run(watch.run(args.seconds or _DEFAULT_SECONDS, progress))
     finally:
-        if len(scrapes) > 1:
-            diagnosis = watch.conclude(scrapes)
-            print(watch.to_json(diagnosis) if args.json else watch.to_text(diagnosis))
+        if report := watch.report(as_json=args.json):
+            print(report)
 
 
 def _size(args: argparse.Namespace) -> None:

@@ -5,10 +5,33 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from trunkline_loadtest.client.scrape import Samples, Scrape
+from trunkline.commands.doctor.verdicts import NEARLY_FULL, is_pool_full, percentiles, ratio
+from trunkline_loadtest.client.scrape import Samples, Scrape, WorkerScrape
 from trunkline_loadtest.reporting.percentiles import Percentiles
 
-_NEARLY_FULL = 0.9
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterMeasures:
+    slots: int
+    full_share: float  # The share of scrapes at which an adapter waited while running sequences held every slot.
+    evictions: float  # Adapters that lost their slot to another.
+    disk_loads: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwapMeasures:
+    max_loaded_models: int
+    wakes: float
+    wake_share: float  # The share of the time that was spent waking this model.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TierMeasures:
+    capacity_bytes: dict[str, float]  # By tier, "host" or "disk".
+    used_bytes: dict[str, float]
+    hit_tokens: float
+    slow_misses: float  # Prefixes that a tier held, but that were quicker to compute or whose load timed out.
+    disk_lags: bool  # Whether the disk stalled, failed, or fell behind its writes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +58,13 @@ class WorkerMeasures:
     stalled_share: float  # The share of decode time that was spent in steps that also ran prefill.
     computed_prompt_tokens: float
     evicted_miss_tokens: float
+    gpu_uuid: str
+    weight_bytes: int
+    kv_cache_bytes: int
+    # Each of these is None unless its feature is on.
+    adapters: AdapterMeasures | None
+    swaps: SwapMeasures | None
+    tiers: TierMeasures | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,31 +98,23 @@ class _Series:
         return [samples.get((name, self.model, label), 0.0) for samples in self.scrapes]
 
     def labels(self, name: str) -> list[str]:
-        return [label for key, model, label in self.scrapes[-1] if (key, model) == (name, self.model)]
+        """A sleeping model has no engine metrics, so this looks for the last scrape that had the metric."""
+        found = ([label for key, model, label in each if (key, model) == (name, self.model)] for each in self.scrapes[::-1])
+        return next(filter(None, found), [])
+
+    def setting(self, name: str) -> int:
+        return int(max(self.each(name)))
 
     def increase(self, name: str, labels: Iterable[str] = ("",)) -> float:
         """How much a counter grew. A drop means that its process restarted, and is ignored."""
         return sum(max(0, new - old) for label in labels for old, new in pairwise(self.each(name, label)))
 
     def share_of(self, name: str, peak: str) -> float | None:
-        return _ratio(self.increase(name) / self.seconds, self.each(peak)[-1])
+        return ratio(self.increase(name) / self.seconds, self.setting(peak))
 
     def percentiles(self, name: str) -> Percentiles | None:
-        """Interpolates linearly within a histogram bucket, as Prometheus does."""
-        counts = {float(label): self.increase(f"{name}_bucket", [label]) for label in self.labels(f"{name}_bucket")}
-        if not (total := max(counts.values(), default=0)):
-            return None
-
-        def at(share: float) -> float:
-            steps = pairwise([(0.0, 0.0), *sorted(counts.items())])
-            (low, below), (high, reached) = next(step for step in steps if step[1][1] >= share * total)
-            return low if high == float("inf") else low + (high - low) * (share * total - below) / (reached - below)
-
-        return Percentiles(at(0.5), at(0.95), at(0.99))
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+        buckets = f"{name}_bucket"
+        return percentiles({float(label): self.increase(buckets, [label]) for label in self.labels(buckets)})
 
 
 def router_load(scrapes: list[Scrape]) -> float:
@@ -122,15 +144,15 @@ def _measure_model(model: str, scrapes: list[Scrape]) -> ModelMeasures:
             series = _Series(model, list(own), list(own.values()))
             waits = map(sum, zip(series.each("num_requests_waiting"), series.each("batcher_waiting"), strict=True))
             waiting_times |= {at for at, count in zip(own, waits, strict=True) if count}
-            workers.append(_measure_worker(last.address, last.batch_pool, series, queued.__getitem__))
+            workers.append(_measure_worker(last, series, queued.__getitem__))
     return ModelMeasures(
         model=model,
-        generates=any(("max_num_seqs", model, "") in one.samples for each in scrapes for one in each.workers),
+        generates=any(each.max_num_seqs or each.swaps for each in workers),
         requests=router.increase("requests_total", ["OK"]),
         refusals=router.increase("refusals_total", set(router.labels("refusals_total")) - {"rate_limit"}),
         tokens_per_second=router.increase("inter_token_latency_seconds_count") / router.seconds
         + router.increase("time_to_first_token_seconds_count") / router.seconds,
-        hit_rate=_ratio(router.increase("router_cached_tokens_total"), router.increase("router_prompt_tokens_total")),
+        hit_rate=ratio(router.increase("router_cached_tokens_total"), router.increase("router_prompt_tokens_total")),
         queue_share=fmean(count > 0 or at in waiting_times for at, count in queued.items()),
         first_token_seconds=router.percentiles("time_to_first_token_seconds"),
         inter_token_seconds=router.percentiles("inter_token_latency_seconds"),
@@ -140,10 +162,10 @@ def _measure_model(model: str, scrapes: list[Scrape]) -> ModelMeasures:
 
 
 def _measure_worker(
-    address: str, batch_pool: bool, series: _Series, queued: Callable[[float], float]
+    worker: WorkerScrape, series: _Series, queued: Callable[[float], float]
 ) -> WorkerMeasures:
     running, waiting, usage = map(series.each, ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"))
-    slots, seconds = int(series.each("max_num_seqs")[-1]), series.seconds
+    slots, seconds = series.setting("max_num_seqs"), series.seconds
     states = [
         (count, used, own + queued(at) > 0)
         for at, count, own, used in zip(series.times, running, waiting, usage, strict=True)
@@ -152,8 +174,8 @@ def _measure_worker(
     states = [state for state in states if state[0] or not state[2]] or states
     busy = series.increase("engine_busy_seconds_total") + series.increase("batcher_busy_seconds_total")
     return WorkerMeasures(
-        address=address,
-        batch_pool=batch_pool,
+        address=worker.address,
+        batch_pool=worker.batch_pool,
         busy=min(1.0, busy / seconds),
         gpu_utilization=fmean(series.each("gpu_utilization_ratio")) if series.labels("gpu_utilization_ratio") else None,
         bytes_per_second=series.increase("model_bytes_total") / seconds,
@@ -163,18 +185,53 @@ def _measure_worker(
         running=fmean(running),
         waiting=fmean(waiting) + fmean(series.each("batcher_waiting")),
         max_num_seqs=slots,
-        max_num_batched_tokens=int(series.each("max_num_batched_tokens")[-1]),
-        kv_cache_tokens=int(series.each("kv_cache_tokens")[-1]),
+        max_num_batched_tokens=series.setting("max_num_batched_tokens"),
+        kv_cache_tokens=series.setting("kv_cache_tokens"),
         kv_usage=fmean(usage),
-        batch_full_share=fmean(waits and count >= _NEARLY_FULL * slots > 0 for count, _, waits in states),
-        # One more sequence of the same size would not fit.
-        pool_full_share=fmean(
-            waits and 0 < count < slots and used + used / count > _NEARLY_FULL for count, used, waits in states
-        ),
+        batch_full_share=fmean(waits and count >= NEARLY_FULL * slots > 0 for count, _, waits in states),
+        pool_full_share=fmean(waits and count < slots and is_pool_full(count, used) for count, used, waits in states),
         preemptions=series.increase("num_preemptions_total", ["pages"]),
-        stalled_share=_ratio(series.increase("prefill_stall_seconds_total"), series.increase("decode_seconds_total"))
+        stalled_share=ratio(series.increase("prefill_stall_seconds_total"), series.increase("decode_seconds_total"))
         or 0,
         computed_prompt_tokens=series.increase("prefix_cache_queries_total")
         - series.increase("prefix_cache_hits_total"),
         evicted_miss_tokens=series.increase("prefix_cache_evicted_misses_total"),
+        gpu_uuid=worker.gpu_uuid,
+        weight_bytes=series.setting("weight_bytes"),
+        kv_cache_bytes=series.setting("kv_cache_bytes"),
+        adapters=_measure_adapters(series),
+        swaps=_measure_swaps(series),
+        tiers=_measure_tiers(series),
+    )
+
+
+def _measure_adapters(series: _Series) -> AdapterMeasures | None:
+    if not (slots := series.setting("lora_slots")):
+        return None
+    states = zip(series.each("lora_waiting_adapters"), series.each("lora_slots_used"), strict=True)
+    return AdapterMeasures(
+        slots=slots,
+        full_share=fmean(waiting > 0 and used >= slots for waiting, used in states),
+        evictions=series.increase("lora_slot_evictions_total"),
+        disk_loads=series.increase("lora_loads_total"),
+    )
+
+
+def _measure_swaps(series: _Series) -> SwapMeasures | None:
+    if not (limit := series.setting("max_loaded_models")):
+        return None
+    wakes, seconds = series.increase("model_wakes_total"), series.increase("model_wake_seconds_sum")
+    return SwapMeasures(max_loaded_models=limit, wakes=wakes, wake_share=seconds / series.seconds)
+
+
+def _measure_tiers(series: _Series) -> TierMeasures | None:
+    if not (tiers := series.labels("kv_offload_capacity_bytes")):
+        return None
+    dropped, stored = (series.increase(f"kv_offload_{kind}_bytes_total", ["disk"]) for kind in ("dropped", "stored"))
+    return TierMeasures(
+        capacity_bytes={tier: max(series.each("kv_offload_capacity_bytes", tier)) for tier in tiers},
+        used_bytes={tier: max(series.each("kv_offload_used_bytes", tier)) for tier in tiers},
+        hit_tokens=series.increase("kv_offload_hit_tokens_total", tiers),
+        slow_misses=series.increase("kv_offload_misses_total", ["slower", "timeout"]),
+        disk_lags=any(series.each("kv_offload_disk_stalled")) or dropped > stored,
     )

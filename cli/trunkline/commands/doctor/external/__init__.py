@@ -1,0 +1,1 @@
+"""Diagnoses vLLM, SGLang and Triton from their metrics."""
