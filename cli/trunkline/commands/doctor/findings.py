@@ -74,7 +74,9 @@ def _kv_pressure(model: ModelMeasures) -> Finding | None:
         f"and there were {preemptions:.0f} preemptions.",
         change=_MORE_KV_CACHE,
         workers=tuple(
-            each.address for each in model.workers if each is worker or each.pool_full_share >= OFTEN or each.preemptions
+            each.address
+            for each in model.workers
+            if each is worker or each.pool_full_share >= OFTEN or each.preemptions
         ),
     )
 

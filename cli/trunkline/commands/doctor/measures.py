@@ -98,12 +98,10 @@ class _Series:
         return [samples.get((name, self.model, label), 0.0) for samples in self.scrapes]
 
     def labels(self, name: str) -> list[str]:
-        """A sleeping model has no engine metrics, so this looks for the last scrape that had the metric."""
-        found = ([label for key, model, label in each if (key, model) == (name, self.model)] for each in self.scrapes[::-1])
-        return next(filter(None, found), [])
+        return [label for key, model, label in self.scrapes[-1] if (key, model) == (name, self.model)]
 
     def setting(self, name: str) -> int:
-        return int(max(self.each(name)))
+        return int(self.each(name)[-1])
 
     def increase(self, name: str, labels: Iterable[str] = ("",)) -> float:
         """How much a counter grew. A drop means that its process restarted, and is ignored."""
@@ -147,7 +145,7 @@ def _measure_model(model: str, scrapes: list[Scrape]) -> ModelMeasures:
             workers.append(_measure_worker(last, series, queued.__getitem__))
     return ModelMeasures(
         model=model,
-        generates=any(each.max_num_seqs or each.swaps for each in workers),
+        generates=any(("max_num_seqs", model, "") in one.samples for each in scrapes for one in each.workers),
         requests=router.increase("requests_total", ["OK"]),
         refusals=router.increase("refusals_total", set(router.labels("refusals_total")) - {"rate_limit"}),
         tokens_per_second=router.increase("inter_token_latency_seconds_count") / router.seconds
@@ -161,9 +159,7 @@ def _measure_model(model: str, scrapes: list[Scrape]) -> ModelMeasures:
     )
 
 
-def _measure_worker(
-    worker: WorkerScrape, series: _Series, queued: Callable[[float], float]
-) -> WorkerMeasures:
+def _measure_worker(worker: WorkerScrape, series: _Series, queued: Callable[[float], float]) -> WorkerMeasures:
     running, waiting, usage = map(series.each, ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"))
     slots, seconds = series.setting("max_num_seqs"), series.seconds
     states = [
@@ -231,7 +227,7 @@ def _measure_tiers(series: _Series) -> TierMeasures | None:
     return TierMeasures(
         capacity_bytes={tier: max(series.each("kv_offload_capacity_bytes", tier)) for tier in tiers},
         used_bytes={tier: max(series.each("kv_offload_used_bytes", tier)) for tier in tiers},
-        hit_tokens=series.increase("kv_offload_hit_tokens_total", tiers),
+        hit_tokens=series.increase("kv_offload_hit_tokens_total"),
         slow_misses=series.increase("kv_offload_misses_total", ["slower", "timeout"]),
         disk_lags=any(series.each("kv_offload_disk_stalled")) or dropped > stored,
     )

@@ -7,7 +7,14 @@ from statistics import fmean
 from trunkline.commands.doctor.findings import diagnose
 from trunkline.commands.doctor.measures import ModelMeasures, measure, router_load
 from trunkline.commands.doctor.verdicts import (
-    Finding, counted, finding_lines, joined, latency_row, listed, section, to_terminal
+    Finding,
+    counted,
+    finding_lines,
+    joined,
+    latency_row,
+    listed,
+    section,
+    to_terminal,
 )
 from trunkline.commands.doctor.workers import Verdict, verdicts
 from trunkline_loadtest.client.scrape import Scrape

@@ -34,7 +34,9 @@ class Watch:
                 await poll(source.scrape, seconds, self._recording.scrapes, progress)
                 return
             if self._options != Options():
-                raise BenchError("--metrics-url and --dcgm-url are for other servers; a router has these metrics itself")
+                raise BenchError(
+                    "--metrics-url and --dcgm-url are for other servers; a router has these metrics itself"
+                )
             self._scrapes.append(await scrape(server))
             if not self._scrapes[0].workers:
                 raise BenchError(f"{server.url} has no workers; check the logs of the workers and the router")

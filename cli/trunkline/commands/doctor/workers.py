@@ -67,7 +67,9 @@ class _Group:
             return True
         # A worker is always busy with even one sequence, so small batches count too, unless other models keep it busy.
         active = [part for part in self.parts if part.busy >= _NEGLIGIBLE]
-        if not all(part.max_num_seqs and part.flops_share is not None and part.flops_share < LOW_FLOPS for part in active):
+        if not all(
+            part.max_num_seqs and part.flops_share is not None and part.flops_share < LOW_FLOPS for part in active
+        ):
             return False
         return sum(part.running for part in active) < _SMALL_BATCH * sum(part.max_num_seqs for part in active)
 
@@ -116,7 +118,7 @@ def _underused(group: _Group, sharers: list[_Group]) -> Finding:
 def _share_a_gpu(groups: list[_Group]) -> str:
     workers = [worker for group in groups for worker in group.workers]
     parts = {name: part for worker in workers for name, part in worker.models.items()}
-    language = {name: part for name, part in sorted(parts.items()) if part.max_num_seqs or part.swaps}
+    language = {name: part for name, part in sorted(parts.items()) if part.max_num_seqs}
     busy = sum(worker.busy for worker in workers)
     advice = f"Serve {listed(sorted(parts))} from one worker instead of {len(workers)}, which would be {busy:.0%} busy"
     if len(language) < 2:

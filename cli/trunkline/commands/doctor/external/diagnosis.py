@@ -40,7 +40,9 @@ def conclude(recording: Recording) -> Diagnosis:
     if recording.kind == "Triton":
         language, batched = triton.read_models(history, recording.configs)
     else:
-        language = vllm.read_models(history) if recording.kind == "vLLM" else sglang.read_models(history, recording.info)
+        language = (
+            vllm.read_models(history) if recording.kind == "vLLM" else sglang.read_models(history, recording.info)
+        )
     if not language and not batched:
         raise BenchError(f"{recording.kind} has metrics for no model; load one, and send it a request")
 
@@ -107,7 +109,7 @@ def _unseen_of_language(kind: str, model: LanguageModel) -> Iterator[str]:
         cause = "idle with old gauges" if _ADVICE[kind].is_stale_when_idle else "in one long step"
         yield f"Whether {model.model} is stuck or {cause}: it reports requests, but no metric moved."
     if kind == "vLLM":
-        yield "--max-num-seqs and --max-num-batched-tokens, which vLLM does not export. They are inferred from the load."
+        yield "--max-num-seqs and --max-num-batched-tokens, which vLLM does not export. The load implies them."
     elif kind == "Triton":
         yield "TensorRT-LLM's latencies for each token, its prefix cache's hits, and its max_num_tokens."
     elif model.max_num_seqs is None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from trunkline.commands.doctor.external.history import History
-from trunkline.commands.doctor.verdicts import listed
+from trunkline.commands.doctor.verdicts import listed, to_terminal
 from trunkline_loadtest.errors import BenchError
 
 # Each quantity's names, newest first, with the factor that gives a fraction or bytes. A MIG slice has no GPU_UTIL.
@@ -56,7 +56,8 @@ def read_gpus(history: History, wanted: list[str]) -> list[Gpu]:
         )
         gpus.append(gpu)
     if unknown := set(wanted).difference(*map(_names, gpus)):
-        raise BenchError(f"--dcgm-gpu {min(unknown)}: the exporter has GPUs {listed((g.index for g in gpus), 16)}")
+        known = listed((gpu.index for gpu in gpus), 16) or "none"
+        raise BenchError(to_terminal([f"--dcgm-gpu {min(unknown)}: the exporter has GPUs {known}"]))
     return [gpu for gpu in gpus if not wanted or _names(gpu) & set(wanted)]
 
 

@@ -38,6 +38,7 @@ class LanguageModel:
     hit_rate: float | None = None
     preemptions: float | None = None
     prefilling: float | None = None  # The mean number of requests in prefill on each engine.
+    prefill_steps: float | None = None  # The mean number of steps that a prefill lasted.
     prefill_share: float | None = None  # The share of requests' running time that was prefill.
     step_tokens: float | None = None  # An upper bound on the tokens in a step.
     max_num_seqs: int | None = None
@@ -60,6 +61,7 @@ class LanguageModel:
 class Advice:
     """The change to make for each bottleneck, in one server's own flags."""
 
+    batch_flag: str
     batch_cap: str  # With {twice} for twice the present limit.
     kv_pressure: str
     token_budget: str

@@ -22,8 +22,10 @@ _SMALL_BUDGET = 1024  # Tokens in a step. A GPU needs about this many to be limi
 _PREFILL_HEAVY = 10  # Computed prompt tokens for each generated token.
 _LONG_PROMPT = 200
 _PREFILL_MATTERS = 0.2  # A share of requests' running time.
+_PASSING = 0.05  # A queue this short, as a fraction of the batch, holds only what arrived during the last step.
 _UNUSED_GPU = 0.05
-_ROUND_BATCH = 16
+_ROUND_BATCH = 16  # A peak that is a multiple of this is most likely a setting.
+_CHUNKED = 2.5  # Steps in a prefill. With asynchronous scheduling, even one chunk lasts two.
 
 
 class LanguageRules:
@@ -77,7 +79,7 @@ class LanguageRules:
     def _queue(self) -> Finding | None:
         """Explains a lasting queue that the KV cache does not."""
         model, advice, engine = self._model, self._advice, self._queued
-        if engine.queue_share < OFTEN:
+        if engine.queue_share < OFTEN or engine.waiting < _PASSING * engine.running:
             evidence = f"The server refused {counted(model.refusals, 'request')} because its queue was full."
             return self._out_of_capacity(evidence) if model.refusals else None
         waited = f"Requests waited {engine.queue_share:.0%} of the time{self._on(engine)}"
@@ -88,9 +90,7 @@ class LanguageRules:
         if model.adapters_full_share >= OFTEN and not (is_batch_full and model.max_num_seqs):
             evidence = f"{waited}, with more adapters in demand than its {counted(model.adapter_slots or 0, 'slot')}."
             return self._finding("adapter slots", evidence, advice.adapter_slots)
-        # A batch that prefill holds back is steady too, but a configured limit is a round number.
-        is_limit = model.max_num_seqs or not self._is_prefill_bound() or engine.peak_running % _ROUND_BATCH == 0
-        if is_batch_full and is_limit:
+        if is_batch_full and (model.max_num_seqs or self._is_peak_a_limit()):
             limit = model.max_num_seqs or engine.peak_running
             evidence = f"{waited}, while the batch never grew past {counted(limit, 'request')} and {room}."
             return self._finding("batch cap", evidence, advice.batch_cap.format(twice=2 * limit))
@@ -98,14 +98,19 @@ class LanguageRules:
             if model.step_tokens is None or model.step_tokens > _SMALL_BUDGET:
                 return self._out_of_capacity(f"{waited} for other requests' prefill.")
             evidence = f"{waited} for prefill, in steps of at most {model.step_tokens:,.0f} tokens, while {room}."
-            unless = f" If it already is, raise the batch's limit of {engine.peak_running}." * (
-                is_batch_full and not model.max_num_seqs
-            )
+            unless = f" If it already is that high, raise {advice.batch_flag}." * (not model.max_num_seqs)
             return self._finding("token budget", evidence, advice.token_budget + unless)
         if advice.admission and model.max_num_seqs:
             evidence = f"{waited}, although {engine.running:.0f} of a possible {model.max_num_seqs} ran and {room}."
             return self._finding("cautious admission", evidence, advice.admission)
         return self._out_of_capacity(f"{waited}, but neither the batch nor the KV cache was full.")
+
+    def _is_peak_a_limit(self) -> bool:
+        """A batch that the token budget holds back is steady too, but then prompts are cut into many chunks."""
+        model = self._model
+        if not self._is_prefill_bound() or self._queued.peak_running % _ROUND_BATCH == 0:
+            return True
+        return (model.prefill_steps or _CHUNKED) < _CHUNKED and (model.prefill_share or 0) < NEARLY_ALWAYS
 
     def _is_prefill_bound(self) -> bool:
         model = self._model
@@ -148,7 +153,9 @@ class LanguageRules:
         loads = least.running + least.waiting, most.running + most.waiting
         if loads[1] < 2 * loads[0] + 2 or not most.waiting >= 1 > least.waiting:
             return None
-        evidence = f"On average, engine {most.name} held {loads[1]:.1f} requests, and engine {least.name} {loads[0]:.1f}."
+        evidence = (
+            f"On average, engine {most.name} held {loads[1]:.1f} requests, and engine {least.name} {loads[0]:.1f}."
+        )
         return self._finding("uneven fleet", evidence, self._advice.uneven)
 
     def _host_bound(self) -> Finding | None:

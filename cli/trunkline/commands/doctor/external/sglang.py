@@ -15,6 +15,7 @@ SETTINGS_PATHS = "/server_info", "/get_server_info"
 _RUNNING, _WAITING, _REALTIME = "sglang_num_running_reqs", "sglang_num_queue_reqs", "sglang_realtime_tokens_total"
 _PROMPT = "sglang_prompt_tokens_total"
 ADVICE = Advice(
+    batch_flag="--max-running-requests",
     batch_cap="Raise --max-running-requests to {twice}, and --cuda-graph-max-bs with it.",
     kv_pressure="Enlarge the KV cache with --kv-cache-dtype fp8_e4m3 or a higher --mem-fraction-static, and remove any "
     "--max-total-tokens. A --schedule-conservativeness of 1.3 retracts fewer requests.",
@@ -44,7 +45,7 @@ def _read(name: str, own: History, info: object) -> LanguageModel:
     limit = limit or positive(setting(info, "max_running_requests"))
     schedulers = _schedulers(own)
     engines = [
-        measure_engine(rank, *map(part.gauge, (_RUNNING, _WAITING, "sglang_token_usage")), limit)
+        measure_engine(rank, part.gauge(_RUNNING), part.gauge(_WAITING), part.gauge("sglang_token_usage"), limit)
         for rank, part in schedulers.items()
     ]
 

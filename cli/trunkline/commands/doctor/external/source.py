@@ -17,7 +17,12 @@ from trunkline_protos.wire import join_address
 MAX_CONFIGS = 64
 _TRITON_HTTP_PORT, _TRITON_METRICS_PORT = 8000, 8002
 # Triton comes before vLLM, which can be one of its backends.
-_PREFIXES = {"Trunkline": "trunkline_", "Triton": "nv_(?:inference|gpu|cpu)_", "vLLM": "vllm[:_]", "SGLang": "sglang[:_]"}
+_PREFIXES = {
+    "Trunkline": "trunkline_",
+    "Triton": "nv_(?:inference|gpu|cpu)_",
+    "vLLM": "vllm[:_]",
+    "SGLang": "sglang[:_]",
+}
 _METRICS = {
     "Triton": f"{triton.METRICS}|{gpus.METRICS}|vllm:generation_tokens_total",
     "vLLM": vllm.METRICS,
@@ -81,7 +86,9 @@ class Source:
         if setting(await self._get_json("/v2"), "name") == "triton":
             return await self._find_triton_metrics()
         reason = _METRICS_OFF.get(str(setting(await self._get_json("/v1/models"), "data", 0, "owned_by")))
-        reason = reason or "has no metrics of Trunkline, vLLM, SGLang or Triton; if they are elsewhere, set --metrics-url"
+        reason = (
+            reason or "has no metrics of Trunkline, vLLM, SGLang or Triton; if they are elsewhere, set --metrics-url"
+        )
         raise BenchError(f"{self._server.url} {reason}")
 
     async def _find_triton_metrics(self) -> str:

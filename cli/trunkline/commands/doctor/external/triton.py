@@ -19,6 +19,7 @@ _LLM_REQUESTS, _LLM_BLOCKS = "nv_trt_llm_request_metrics", "nv_trt_llm_kv_cache_
 _LONG_WAIT_SECONDS = 0.002
 _UNBATCHED = 1.05  # Requests in an execution.
 ADVICE = Advice(
+    batch_flag="max_batch_size",
     batch_cap="Raise max_batch_size to {twice}, in the TensorRT-LLM engine and in config.pbtxt.",
     kv_pressure="In config.pbtxt, raise kv_cache_free_gpu_mem_fraction, remove any max_tokens_in_paged_kv_cache, or "
     "set batch_scheduler_policy to max_utilization. An engine with an FP8 KV cache holds twice the tokens.",

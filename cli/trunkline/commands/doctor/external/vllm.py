@@ -15,6 +15,7 @@ METRICS = (
 )
 RUNNING = "vllm_num_requests_running"
 ADVICE = Advice(
+    batch_flag="--max-num-seqs",
     batch_cap="Raise --max-num-seqs to {twice}.",
     kv_pressure="Enlarge the KV cache with --kv-cache-dtype fp8, or with a higher --gpu-memory-utilization or "
     "--kv-cache-memory-bytes (VLLM_CPU_KVCACHE_SPACE on a CPU), and remove any --num-gpu-blocks-override. "
@@ -51,19 +52,22 @@ def _read(name: str, own: History, server: History) -> LanguageModel:
     slots, adapters_full_share = _adapter_slots(server, own)
     blocks, block_size = positive(cache.get("num_gpu_blocks")), positive(cache.get("block_size"))
     prefill_seconds = own.increase("vllm_request_prefill_time_seconds_sum")
+    prefilling, requests = prefill_seconds / own.seconds / len(engines), own.increase("vllm_request_success_total")
+    # vLLM counts only the steps that produce a token, and a prompt's chunks all count in its last step.
+    steps = own.increase("vllm_iteration_tokens_total_count")
     return LanguageModel(
         model=name,
         engines=engines,
-        requests=own.increase("vllm_request_success_total"),
+        requests=requests,
         refusals=own.increase("vllm_admission_rejections_total"),
         prompt_tokens=own.increase("vllm_prompt_tokens_total"),
         generated_tokens=own.increase("vllm_generation_tokens_total"),
         hit_rate=_hit_rate(own),
         preemptions=own.increase("vllm_num_preemptions_total"),
-        prefilling=prefill_seconds / own.seconds / len(engines) or None,
+        prefilling=prefilling or None,
+        prefill_steps=ratio(prefilling * steps, requests) or None,
         prefill_share=ratio(prefill_seconds, own.increase("vllm_request_inference_time_seconds_sum")),
-        # vLLM counts only the steps that produce a token, and a prompt's chunks all count in its last step.
-        step_tokens=ratio(*(own.increase(f"vllm_iteration_tokens_total_{part}") for part in ("sum", "count"))),
+        step_tokens=ratio(own.increase("vllm_iteration_tokens_total_sum"), steps),
         kv_cache_tokens=positive(cache.get("kv_cache_size_tokens")) or (blocks and block_size and blocks * block_size),
         prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
         adapter_slots=slots,

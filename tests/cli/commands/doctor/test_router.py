@@ -7,6 +7,7 @@ the machine is. tests/e2e/test_serve.py checks a real model.
 import asyncio
 import contextlib
 import itertools
+import json
 import time
 from dataclasses import replace
 
@@ -15,9 +16,11 @@ import pytest
 from tests.support.cluster import until
 from tests.support.engines import random_tokens
 from tests.support.fakes import instant
-from trunkline.commands.doctor import watch
+from trunkline.commands.doctor import polling
+from trunkline.commands.doctor.external.source import Options
 from trunkline.commands.doctor.findings import diagnose
 from trunkline.commands.doctor.measures import measure
+from trunkline.commands.doctor.watch import Watch
 from trunkline_loadtest.client.http import HttpServer
 from trunkline_loadtest.client.scrape import scrape
 from trunkline_loadtest.errors import BenchError
@@ -127,16 +130,27 @@ async def test_the_routers_loop_time_includes_the_cpu_time_that_it_used(cluster)
 async def test_a_cpu_bound_router(cluster, monkeypatch):
     """The loop's clock is a fake that gains an hour at each scrape, since a real load depends on the machine."""
     monkeypatch.setattr(router_metrics, "_runnable_seconds", itertools.count(step=3600).__next__)
-    monkeypatch.setattr(watch, "_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(polling, "_INTERVAL_SECONDS", 0.1)
     await cluster.start()
-    scrapes = []
-    await watch.watch(cluster.router.endpoint.http_address, Credentials(), 0.2, scrapes, print)
-    diagnosis = watch.conclude(scrapes)
-    assert [finding.bottleneck for finding in diagnosis.findings] == ["CPU-bound router"]
-    assert "Bottleneck: CPU-bound router" in watch.to_text(diagnosis)
+    watch = Watch(cluster.router.endpoint.http_address, Credentials(), Options())
+    await watch.run(0.2, print)
+    findings = json.loads(watch.report(as_json=True))["findings"]
+    assert [finding["bottleneck"] for finding in findings] == ["CPU-bound router"]
+    assert "Bottleneck: CPU-bound router" in watch.report(as_json=False)
 
 
-async def test_a_worker_port_is_refused(cluster):
+async def test_a_grpc_address_is_enough(cluster):
     await cluster.start()
+    watch = Watch(cluster.router.endpoint.grpc_address, Credentials(), Options())
+    await watch.run(0.01, print)
+    (worker,) = json.loads(watch.report(as_json=True))["workers"]
+    assert (worker["address"], worker["models"]) == (cluster.worker.endpoint.grpc_address, ["fake"])
+
+
+async def test_a_worker_port_and_another_servers_flags_are_refused(cluster):
+    await cluster.start()
+    router, worker = cluster.router.endpoint.http_address, cluster.worker.endpoint.http_address
     with pytest.raises(BenchError, match="not a Trunkline router's HTTP port"):
-        await watch.watch(cluster.worker.endpoint.http_address, Credentials(), 1, [], print)
+        await Watch(worker, Credentials(), Options()).run(1, print)
+    with pytest.raises(BenchError, match="--dcgm-url are for other servers"):
+        await Watch(router, Credentials(), Options(dcgm_url=worker)).run(1, print)
