@@ -8,6 +8,7 @@ from trunkline.options import security
 from trunkline.options.config_file import add_config_file_flag
 from trunkline.options.environment import cache_dir
 from trunkline.options.from_config import add_config_flags, config_from_args, limit_to
+from trunkline.options.vllm.variables import apply_worker_variables
 from trunkline.processes.config import MultiNodeConfig, ProcessConfig
 from trunkline_protos.flags.fields import Scope
 from trunkline_protos.flags.values import utf8
@@ -22,7 +23,8 @@ MODELS_HELP = "a Hugging Face id, a folder, or an ONNX or PyTorch file"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="*", type=utf8, metavar="MODEL", help=f"{MODELS_HELP}; at most one may be a language model")
+    models_help = f"{MODELS_HELP}; several language models need --max-loaded-models"
+    add("models", nargs="*", type=utf8, metavar="MODEL", help=models_help)
     add_config_file_flag(parser)
     pool_help = "the worker pool to join; a worker in the batch pool runs only batch requests (default: %(default)s)"
     add("--pool", choices=("interactive", "batch"), default="interactive", help=pool_help)
@@ -97,6 +99,7 @@ def worker_config(args: argparse.Namespace, default_model: str | None = None) ->
         if default_model is None:
             raise StartupError("give a MODEL or --model-repository")
         models = (default_model,)
+    apply_worker_variables(args)
     return WorkerConfig(
         models=models,
         engine=config_from_args(EngineConfig, args, model="", cache_dir=cache_dir(), measures_peaks=True),

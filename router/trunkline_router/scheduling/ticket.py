@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from trunkline_router.scheduling.adapters import WantedAdapter
 from trunkline_router.scheduling.blame import Record
 
 
@@ -19,6 +20,7 @@ class Ticket:
     priority: int = 0
     is_batch: bool = False  # It is in the batch pool, and yields to interactive requests.
     added_parameters: frozenset[str] = frozenset()  # Those that it sets and that older workers would ignore.
+    adapter: WantedAdapter | None = None
     deadline: float = math.inf
     earlier_charge: float = 0.0  # The charge of the earlier prompts of the same call, which were already admitted.
 
@@ -36,6 +38,7 @@ class Ticket:
     is_overdue: bool = False  # It has been blocked for so long that it may wait for KV pages on a worker instead.
     weight: float = 1.0  # Its tenant's.
     record: Record = field(default_factory=Record)
+    wake_errors: dict[str, str] = field(default_factory=dict)  # Why its model did not wake, by the worker's boot id.
     request_id: int = 0  # Its id on its worker's stream. 0 until it is first sent.
     predicted_cached_tokens: int = 0
 

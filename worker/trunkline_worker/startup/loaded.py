@@ -1,10 +1,12 @@
 """What start-up hands to the service: models that are ready to run, and what a router needs to know about them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trunkline_worker.core.engine import Engine
+from trunkline_worker.core.step import PackedAdapter
 from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.telemetry.hardware import Costs, Peaks
 
@@ -25,6 +27,18 @@ class RequestDefaults:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     tool_call_parser: str = ""
     reasoning_parser: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSources:
+    """Where a model's LoRA adapters come from, and how many it may hold."""
+
+    num_slots: int
+    num_host_adapters: int
+    folder: Path | None = None
+    modules: Mapping[str, Path] = field(default_factory=dict)
+    own_modules: frozenset[str] = frozenset()  # Those whose flag gives this model as their base.
+    model_names: frozenset[str] = frozenset()  # What an adapter's config may call this model.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +72,11 @@ class LoadedModel:
     weight_bytes: int = 0
     state_bytes: int = 0  # The recurrent states of all the batch's rows.
     tensor_parallel_size: int = 1
+    folder: Path | None = None  # Where its files are.
     decoder: "Decoder | None" = None  # For tools that read whole logits.
     kv_pool: "KVPool | None" = None
+    adapter_sources: AdapterSources | None = None  # None without --enable-lora.
+    read_adapter: Callable[[Path], PackedAdapter] | None = None
 
     @property
     def kv_cache_tokens(self) -> int:
@@ -71,6 +88,19 @@ class LoadedModel:
         return self.kv_cache_tokens * self.costs.kv_token_bytes
 
 
+class OnDemandModel(Protocol):
+    """A language model that is in memory only from a `wake` to the next `release`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def wake(self) -> LoadedModel:
+        """Load the model, on the thread that will run it. Raises if it is not the model that it was at start-up."""
+
+    def release(self) -> None:
+        """Give the memory back, once the caller has dropped the model or failed to wake it."""
+
+
 @dataclass(frozen=True)
 class Models:
     """All that one worker serves."""
@@ -78,3 +108,6 @@ class Models:
     language: LoadedModel | None
     one_shots: Sequence[OneShotModel] = ()
     repository: "Repository | None" = None
+    # With --max-loaded-models, these take the place of `language`.
+    on_demand: Sequence[OnDemandModel] = ()
+    max_loaded: int = 1

@@ -70,9 +70,10 @@ _NO_EFFECT = (
         long-prefill-token-threshold-adaptive max-num-partial-prefills= max-long-partial-prefills= watermark=
         scheduler-reserve-full-isl prefill-schedule-interval= stream-interval= preemption-mode=""",
     ),
+    _no_effect("--kv-offloading-size and --kv-offloading-dir do all offloading", "swap-space= kv-offloading-backend="),
     _no_effect(
-        "the KV cache has 16-token pages, stays on the device, and sizes its own recurrent states",
-        """block-size= swap-space= kv-offloading-size= kv-offloading-backend= prefix-caching-hash-algo=
+        "the KV cache has 16-token pages, and sizes its own recurrent states",
+        """block-size= prefix-caching-hash-algo=
         prefix-cache-retention-interval= prefix-match-unit= kv-sharing-fast-prefill swa-bounded-replay
         use-v2-block-manager mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode=
         enable-mamba-shared-prefix-checkpoint enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=
@@ -110,10 +111,14 @@ _NO_EFFECT = (
         sse-keep-alive-interval= fingerprint-mode= fingerprint-value= cohere-is-reasoning-model cohere-format=""",
     ),
     _no_effect(
+        "Trunkline chooses its own LoRA kernels, and refuses an adapter that it cannot apply in full",
+        """fully-sharded-loras specialize-active-lora enable-tower-connector-lora enable-mixed-moe-lora-format
+        enable-moe-shared-loras max-lora-cls-labels= lora-extra-vocab-size= enable-lora-bias""",
+    ),
+    _no_effect(
         "they tune a feature that is off",
-        """max-loras= max-lora-rank= lora-dtype= max-cpu-loras= fully-sharded-loras lora-target-modules=*
-        enable-tower-connector-lora specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras
-        max-lora-cls-labels= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend
+        """lora-dtype= lora-target-modules=* long-lora-scaling-factors=*
+        sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* enable-nccl-comm-suspend
         offload-backend= cpu-offload-params=* offload-num-in-group= offload-prefetch-step= offload-params=*
         elastic-ep-max-dp-size=""",
     ),
@@ -151,10 +156,7 @@ _REFUSED = (
     _refused("max-num-active-seqs=", "use --max-num-seqs"),
     _refused("max-num-queued-reqs=", "use --max-queued-tokens or --max-queue-seconds"),
     _refused("disable-sliding-window", "set --max-model-len to the window's size"),
-    _refused(
-        "enable-lora lora-modules=* default-mm-loras=",
-        "LoRA adapters are not served; merge each into its base model, and serve the result",
-    ),
+    _refused("default-mm-loras=", "only the text model is served; name an adapter as the request's model"),
     _refused(
         "convert= pooler-config= override-pooler-config=",
         "save the model with sentence-transformers, whose files give its pooling, and serve that folder",
@@ -200,7 +202,8 @@ _REFUSED = (
     ),
     _refused(
         "kv-transfer-config= kv-events-config= enable-scale-out",
-        "each worker prefills and decodes by itself; `trunkline router` sends a request where its prefix is cached",
+        "use --kv-offloading-size or --kv-offloading-dir to offload or share the KV cache; each worker prefills and "
+        "decodes by itself, and `trunkline router` sends a request where its prefix is cached",
     ),
     _refused("enable-sleep-mode weight-transfer-config=", "stop the worker, or start another with the new weights"),
     _refused(
@@ -211,3 +214,9 @@ _REFUSED = (
 )
 
 RULES = {name: rule for group in (*_NO_EFFECT, *_REFUSED) for name, rule in group.items()}
+# These take the place of the rules above under --enable-lora, where the flags would change the answers.
+LORA_RULES = (
+    _refused("lora-dtype=", "--dtype decides the type of the adapters too", unless="auto")
+    | _refused("lora-target-modules=*", "an adapter is always applied to all of its modules")
+    | _refused("long-lora-scaling-factors=*", "set the base model's RoPE scaling with --hf-overrides")
+)
