@@ -140,8 +140,10 @@ def _measure_model(model: str, scrapes: list[Scrape]) -> ModelMeasures:
         }
         if len(own) > 1 and any(name == model for _, name, _ in last.samples):
             series = _Series(model, list(own), list(own.values()))
-            waits = map(sum, zip(series.each("num_requests_waiting"), series.each("batcher_waiting"), strict=True))
-            waiting_times |= {at for at, count in zip(own, waits, strict=True) if count}
+            loads = zip(own, *map(series.each, ("num_requests_running", "num_requests_waiting")), strict=True)
+            # A lone request is reported as waiting until its first step ends, but it is not in a queue.
+            waiting_times |= {at for at, running, waiting in loads if waiting and running + waiting > 1}
+            waiting_times |= {at for at, count in zip(own, series.each("batcher_waiting"), strict=True) if count}
             workers.append(_measure_worker(last, series, queued.__getitem__))
     return ModelMeasures(
         model=model,

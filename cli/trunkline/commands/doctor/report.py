@@ -55,7 +55,7 @@ def to_text(diagnosis: Diagnosis) -> str:
     for model in diagnosis.models:
         heading = f"{model.model}: {counted(len(model.workers), 'worker')}, {counted(model.requests, 'request')}"
         lines += section(f"{heading} in {diagnosis.seconds:.0f} s", _rows(model))
-    rows = [(each.address, f"{each.busy:.0%} busy", listed(each.models), each.verdict) for each in diagnosis.workers]
+    rows = [(each.address, f"{each.busy:.0%} busy", each.verdict, listed(each.models)) for each in diagnosis.workers]
     lines += section("Workers", rows) if rows else []
     lines += [
         f"The metrics of {address} could not be read: {error}" for address, error in diagnosis.unread_workers.items()

@@ -47,7 +47,7 @@ def verdicts(diagnosis):
 def test_a_busy_worker_is_not_underused_for_its_idle_models(busy):
     diagnosis = diagnose({"chat": chat(busy[0]), "embed": encoder(busy[1]), "rerank": encoder(busy[2])})
     assert (diagnosis.findings, verdicts(diagnosis)) == ([], ["no bottleneck"])
-    assert f"w0  {sum(busy):.0%} busy  chat, embed and rerank  no bottleneck" in report.to_text(diagnosis)
+    assert f"w0  {sum(busy):.0%} busy  no bottleneck  chat, embed and rerank" in report.to_text(diagnosis)
 
 
 def test_an_idle_worker_with_several_models_has_one_finding():
@@ -66,6 +66,11 @@ def test_small_batches_are_too_little_traffic_unless_another_model_uses_the_time
     small = chat(0.6, num_requests_running=1, model_flops_total=10, device_peak_flops_per_second=100)
     assert verdicts(diagnose({"chat": small, "embed": encoder(0)})) == ["too little traffic"]
     assert verdicts(diagnose({"chat": small, "embed": encoder(0.3)})) == ["no bottleneck"]
+
+
+@pytest.mark.parametrize(("waiting", "verdict"), [(1, "no bottleneck"), (5, "out of capacity")])
+def test_a_lone_request_is_not_a_queue(waiting, verdict):
+    assert verdicts(diagnose({"chat": chat(0.9, num_requests_running=0, num_requests_waiting=waiting)})) == [verdict]
 
 
 def test_idle_models_on_separate_gpus_should_share_one():
