@@ -67,7 +67,7 @@ class RadixTree:
 
     def __init__(self, eviction_history: int = 0) -> None:
         """The last `eviction_history` evicted hashes are kept, to count the misses that a larger cache would avoid."""
-        self._eviction_history = eviction_history
+        self.eviction_history = eviction_history
         self._evicted: OrderedDict[bytes, None] = OrderedDict()
         self.root = Node()
         self.changes = ChangeLog()
@@ -149,7 +149,7 @@ class RadixTree:
                 self._evicted.pop(key, None)
             else:
                 self._evicted[key] = None
-        while len(self._evicted) > self._eviction_history:
+        while len(self._evicted) > self.eviction_history:
             self._evicted.popitem(last=False)
 
     def _descend(self, node: Node, hashes: list[bytes], limit: int) -> tuple[Node, int]:

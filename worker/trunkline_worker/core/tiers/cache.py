@@ -18,6 +18,7 @@ from trunkline_worker.core.tiers.loading import PrefixLoad
 from trunkline_worker.core.tiers.store import TierSizes, TierStore
 
 _MAX_ATTEMPTS = 2  # For one admission. Loaded pages can be evicted again before their sequence gets its turn.
+_MAX_EVICTIONS = 1 << 18  # About 40 MB of hashes.
 _MAX_REMEMBERED = 4096  # Sequences whose attempts are counted. A cancelled one is never seen again.
 
 
@@ -35,6 +36,8 @@ class TieredCache(KVCache):
 
     def attach(self, sizes: TierSizes, copier: Copier, clock: Callable[[], float], max_num_seqs: int) -> None:
         self.store = TierStore(sizes, self.shape, copier, self.tree.changes, clock)
+        # A tier is seen to be too small only if evictions are remembered for longer than it keeps their pages.
+        self.tree.eviction_history += min(4 * max(sizes.host, sizes.disk), _MAX_EVICTIONS)
         self.loads: list[Loading] = []
         self._max_num_seqs = max_num_seqs
         self._tables: set[PageTable] = set()  # Those of the running sequences.
