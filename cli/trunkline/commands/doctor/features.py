@@ -92,7 +92,7 @@ def _slow_tier(model: ModelMeasures, *, has_misses: bool) -> Finding | None:
     address, tiers = max(slow.items(), key=lambda item: item[1].slow_misses)
     misses = f"{address} computed {tiers.slow_misses:.0f} prefixes that a tier held, because loading them was slower."
     lag = f"The disk of {address} stalled or fell behind its writes, and evicted prefixes were computed again."
-    faster = "Put --kv-offloading-dir on a faster disk, or raise --kv-offloading-size"
+    faster = "Put --kv-offloading-dir on a faster disk, raise --kv-offloading-size"
     return Finding(
         bottleneck="slow cache tier",
         model=model.model,
