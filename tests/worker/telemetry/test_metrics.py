@@ -43,7 +43,7 @@ def test_recent_usage_covers_at_least_a_window():
 
 @pytest.mark.parametrize(
     ("name", "terabytes"),
-    [("NVIDIA H100 80GB HBM3", 3.35), ("NVIDIA H100 PCIe", 2), ("NVIDIA L40S", 0.864), ("NVIDIA A10G", None)],
+    [("NVIDIA H100 80GB HBM3", 3.35), ("NVIDIA H100 PCIe", 2), ("NVIDIA L40S", 0.864), ("Tesla T4", None)],
 )
 def test_data_sheet_peaks(name, terabytes):
     assert data_sheet_peaks(name).bytes_per_second == (terabytes and terabytes * 1e12)

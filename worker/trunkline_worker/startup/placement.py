@@ -70,7 +70,7 @@ def _place_on_cpu(config: EngineConfig, plan: ModelPlan, checkpoint_dtype: torch
     if config.kernels != "torch":
         dtype = _dtype(config.dtype, checkpoint_dtype)
         kernels = _numba_kernels(config, Precision(dtype, plan.quantization, plan.scheme), threads)
-        kv_dtype = _dtype(config.kv_cache_dtype, _cpu_kv_dtype(dtype, kernels.dots, plan.model))
+        kv_dtype = _dtype(config.kv_cache_dtype, cpu_kv_dtype(dtype, kernels.dots, plan.model))
         dots = kernels.dots
         torch.set_num_threads(1)  # Its idle threads would spin against the kernels' own.
     else:
@@ -89,7 +89,7 @@ def _place_on_cpu(config: EngineConfig, plan: ModelPlan, checkpoint_dtype: torch
     )
 
 
-def _cpu_kv_dtype(dtype: torch.dtype, dots: "Dots", model: ModelConfig) -> torch.dtype:
+def cpu_kv_dtype(dtype: torch.dtype, dots: "Dots", model: ModelConfig) -> torch.dtype:
     """The type that the fastest instruction reads. With none, float16, which is eight times finer than bfloat16."""
     if dtype is torch.float32 or dots.bf16:
         return dtype
