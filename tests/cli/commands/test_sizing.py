@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from tests.support import SMOLLM
+from tests.support import CACHE_DIR, SMOLLM
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import load
+from tests.support.plans import TINY, doctor
 from trunkline.commands.doctor.sizing import size_of
 from trunkline_worker.idle_experts import IdleExperts
 from trunkline_worker.models.families.registry import parse_config
@@ -63,3 +64,11 @@ def test_a_sliding_window_bounds_what_a_step_reads():
 
     assert speed(512, 16384) == pytest.approx(speed(None, 1024))
     assert speed(None, 16384) < speed(None, 1024) / 2
+
+
+def test_a_cpu_plan_times_the_kernels_and_gives_a_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUNKLINE_CACHE_DIR", str(CACHE_DIR))
+    flags = "--device cpu --threads 1 --rate 0.001 --prompt-tokens 4 --output-tokens 2 --price-per-hour 2 --json"
+    (best,) = doctor(tmp_path, TINY, flags)[1]["plans"]
+    assert (best["workers"], best["cost_an_hour"], "GFLOP/s" in best["assumptions"]) == (1, 2, True)
+    assert best["command"].endswith("--device cpu --threads 1")

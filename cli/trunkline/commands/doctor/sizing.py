@@ -1,6 +1,8 @@
-"""`trunkline doctor --model`: the memory that a model needs and the speed that a GPU allows, from config.json alone."""
+"""`doctor --model --all`: the memory that a model needs and the speed that a GPU allows, from config.json alone."""
 
+import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -10,11 +12,12 @@ from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_kernels.reference import TorchKernels
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.tables import align
+from trunkline_worker.config import StartupError
 from trunkline_worker.models.cache_layout import plan_layout
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.families.registry import parse_config
-from trunkline_worker.models.partition import tensor_sizes
+from trunkline_worker.models.partition import check_shard, tensor_sizes
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.models.weights.precision import Precision
@@ -44,6 +47,10 @@ class Size:
     one_stream_tokens_per_second: float | None
     full_batch_tokens_per_second: float | None
 
+    @property
+    def num_devices(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -67,17 +74,27 @@ def size_model(
     names = (scheme.method,) if scheme else ("", "fp8", "int4")
     choices = [(Precision(torch.bfloat16, name, scheme), torch.bfloat16) for name in names]
     choices += [(precision, torch.int8) for precision, _ in choices if precision.quantization]
-    possible = tensor_sizes(shape)
-    degrees = [degree for degree in _DEGREES if degree[0] in possible]
-    degrees += _PIPELINES if len(degrees) < len(_DEGREES) - 2 else ()
+    splits = splits_of(shape)
     sizes = [
-        size_of(shape, card, precision, kv_dtype, Shard(tensor_size=width, num_stages=depth), context, memory_share)
+        size_of(shape, card, precision, kv_dtype, split, context, memory_share)
         for card in cards
-        for width, depth in degrees
-        if depth <= len(shape.layers)
+        for split in splits
         for precision, kv_dtype in choices
     ]
     return Sizing(model, context, sizes)
+
+
+def splits_of(shape: ModelConfig) -> list[Shard]:
+    """The usual tensor- and pipeline-parallel sizes that a worker would accept for this model."""
+    possible = tensor_sizes(shape)
+    degrees = [degree for degree in _DEGREES if degree[0] in possible]
+    degrees += _PIPELINES if len(degrees) < len(_DEGREES) - 2 else ()
+    splits = []
+    for width, depth in degrees:
+        with contextlib.suppress(StartupError):
+            check_shard(shape, split := Shard(tensor_size=width, num_stages=depth))
+            splits.append(split)
+    return splits
 
 
 def size_of(
@@ -132,8 +149,8 @@ def size_of(
     )
 
 
-def to_json(sizing: Sizing) -> str:
-    return json.dumps({"format": "trunkline.sizing", "version": FORMAT_VERSION, **asdict(sizing)}, indent=2)
+def to_json(sizing: Sizing, advice: Mapping[str, object]) -> str:
+    return json.dumps({"format": "trunkline.sizing", "version": FORMAT_VERSION, **asdict(sizing), **advice}, indent=2)
 
 
 def to_table(sizing: Sizing) -> str:

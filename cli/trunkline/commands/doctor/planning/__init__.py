@@ -1,0 +1,1 @@
+"""`trunkline doctor --model`: the cheapest deployment that serves some traffic within latency targets."""
