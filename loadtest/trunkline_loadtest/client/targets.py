@@ -3,7 +3,7 @@
 import json
 import time
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import aiohttp
 import grpc
@@ -85,12 +85,12 @@ class GrpcTarget:
     async def models(self) -> list[ServedModel]:
         return [
             ServedModel(name, model.task, model.workers[0].quantization if model.workers else "", model.name)
-            for model in await self._list()
+            for model in (await self.list_models()).models
             for name in (model.name, *model.aliases)
         ]
 
     async def describe_models(self) -> list[pb.Model]:
-        return [model for model in await self._list() if model.task == GENERATE]
+        return [model for model in (await self.list_models()).models if model.task == GENERATE]
 
     async def send(self, model: str, spec: RequestSpec) -> RequestResult:
         result = RequestResult()
@@ -109,12 +109,12 @@ class GrpcTarget:
     async def aclose(self) -> None:
         await self._channel.close()
 
-    async def _list(self) -> list[pb.Model]:
+    async def list_models(self) -> pb.ListModelsResponse:
         try:
             reply = await self._stub.ListModels(pb.ListModelsRequest(), **self._options | {"timeout": CONNECT_SECONDS})
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
-        return list(reply.models)
+        return cast(pb.ListModelsResponse, reply)
 
     async def _generate(self, model: str, spec: RequestSpec, result: RequestResult) -> Any:
         sampling = pb.SamplingParams(

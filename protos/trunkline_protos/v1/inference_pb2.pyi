@@ -1464,14 +1464,17 @@ class ListModelsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODELS_FIELD_NUMBER: builtins.int
+    ROUTER_VERSION_FIELD_NUMBER: builtins.int
+    router_version: builtins.str
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Model]: ...
     def __init__(
         self,
         *,
         models: collections.abc.Iterable[global___Model] | None = ...,
+        router_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["models", b"models"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models", "router_version", b"router_version"]) -> None: ...
 
 global___ListModelsResponse = ListModelsResponse
 
@@ -1529,6 +1532,22 @@ global___Model = Model
 class WorkerInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ADDRESS_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
@@ -1543,6 +1562,12 @@ class WorkerInfo(google.protobuf.message.Message):
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: builtins.int
     KERNEL_CHOICES_FIELD_NUMBER: builtins.int
+    HARDWARE_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    MAX_NUM_SEQS_FIELD_NUMBER: builtins.int
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: builtins.int
+    ITL_P95_SECONDS_FIELD_NUMBER: builtins.int
+    ENABLE_PREFIX_CACHING_FIELD_NUMBER: builtins.int
     address: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -1563,12 +1588,20 @@ class WorkerInfo(google.protobuf.message.Message):
     tensor_parallel_size: builtins.int
     """Their product is the worker's number of ranks. `device`, `kernels` and `threads` describe the first rank."""
     pipeline_parallel_size: builtins.int
+    hardware: builtins.str
+    """For benchmark reports: the first rank's GPU and host, package versions by name, and more of the worker's flags."""
+    max_num_seqs: builtins.int
+    max_num_batched_tokens: builtins.int
+    itl_p95_seconds: builtins.float
+    enable_prefix_caching: builtins.bool
     @property
     def kernel_choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """On a GPU, what runs each operation and shape that has several candidates, by the tokens in a step. For example,
         "linear int4/128 4096x4096: numba up to 256, then cublas".
         """
 
+    @property
+    def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1586,7 +1619,15 @@ class WorkerInfo(google.protobuf.message.Message):
         tensor_parallel_size: builtins.int = ...,
         pipeline_parallel_size: builtins.int = ...,
         kernel_choices: collections.abc.Iterable[builtins.str] | None = ...,
+        hardware: builtins.str = ...,
+        versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        max_num_seqs: builtins.int = ...,
+        max_num_batched_tokens: builtins.int = ...,
+        itl_p95_seconds: builtins.float = ...,
+        enable_prefix_caching: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "kernel_choices", b"kernel_choices", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "pipeline_parallel_size", b"pipeline_parallel_size", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "tensor_parallel_size", b"tensor_parallel_size", "threads", b"threads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_enable_prefix_caching", b"_enable_prefix_caching", "enable_prefix_caching", b"enable_prefix_caching"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_enable_prefix_caching", b"_enable_prefix_caching", "address", b"address", "device", b"device", "dtype", b"dtype", "enable_prefix_caching", b"enable_prefix_caching", "hardware", b"hardware", "itl_p95_seconds", b"itl_p95_seconds", "kernel_choices", b"kernel_choices", "kernel_fallback", b"kernel_fallback", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_cache_tokens", b"kv_cache_tokens", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "pipeline_parallel_size", b"pipeline_parallel_size", "pool", b"pool", "quantization", b"quantization", "speculative", b"speculative", "tensor_parallel_size", b"tensor_parallel_size", "threads", b"threads", "versions", b"versions"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_enable_prefix_caching", b"_enable_prefix_caching"]) -> typing.Literal["enable_prefix_caching"] | None: ...
 
 global___WorkerInfo = WorkerInfo

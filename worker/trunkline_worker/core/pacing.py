@@ -17,7 +17,7 @@ class PrefillLimiter:
 
     def __init__(self, target_seconds: float) -> None:
         self.speeds = Speeds()
-        self._target_seconds = target_seconds
+        self.target_seconds = target_seconds
         self._scale = 0.9  # Steps are planned to take this multiple of the target.
         self._is_limiting = False
         self._has_warned = False
@@ -28,7 +28,7 @@ class PrefillLimiter:
         `context_tokens` is the total length of those sequences, and `position` is how far the prefill has got.
         """
         speeds = self.speeds
-        spare_seconds = self._target_seconds * self._scale - speeds.step_seconds
+        spare_seconds = self.target_seconds * self._scale - speeds.step_seconds
         spare_seconds -= speeds.decode_seconds(num_decoding, context_tokens)
         spare_seconds -= position * speeds.context_token_seconds
         count = limit
@@ -48,6 +48,6 @@ class PrefillLimiter:
         """After a limited step, aim lower if it was late and a little higher if it was not."""
         self.speeds = speeds
         if had_prefill and self._is_limiting:
-            scale = self._scale * (_SCALE_DOWN if seconds > self._target_seconds else _SCALE_UP)
+            scale = self._scale * (_SCALE_DOWN if seconds > self.target_seconds else _SCALE_UP)
             self._scale = min(max(scale, _MIN_SCALE), _MAX_SCALE)
         self._is_limiting = False

@@ -82,6 +82,10 @@ def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
         tensor_parallel_size=model.tensor_parallel_size,
         pipeline_parallel_size=model.engine.scheduler.config.num_stages,
         threads=model.threads,
+        max_num_seqs=model.max_num_seqs,
+        max_num_batched_tokens=model.engine.scheduler.config.max_num_batched_tokens,
+        itl_p95_seconds=limiter.target_seconds if (limiter := model.engine.scheduler.prefill_limiter) else 0,
+        enable_prefix_caching=model.enable_prefix_caching,
     )
     return worker_pb2.Hello(
         language_model=language_model,

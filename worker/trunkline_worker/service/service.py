@@ -34,6 +34,7 @@ from trunkline_worker.service.outbox import joined_messages
 from trunkline_worker.service.repository.model_set import ModelSet
 from trunkline_worker.service.requests import RequestTable, RouterStream
 from trunkline_worker.startup.loaded import LoadedModel, Models
+from trunkline_worker.telemetry.machine import describe_hardware, software_versions
 from trunkline_worker.telemetry.traces import RequestTraces
 from trunkline_worker.telemetry.utilization import UtilizationTracker
 
@@ -165,6 +166,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self._routers.add(router)
         hello = messages.make_hello(model, self._boot_id, self._config.batch_pool, self.engine.meter.speeds)
         hello.one_shot_models.extend(self.one_shots.describe())
+        hello.info.hardware = describe_hardware(self.gpu_uuid)
+        hello.info.versions.update(software_versions())
         self._send(router, worker_pb2.WorkerMessage(hello=hello))
         self._send_snapshot(router)
         self._send_step(router, worker_pb2.Step())

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import cache
+from importlib import metadata
 from typing import Any
 
 from trunkline_protos.transport.guard import Guard
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api import embeddings
 from trunkline_router.api.grpc.session import Session
+from trunkline_router.api.worker_metrics import worker_info
 from trunkline_router.caller import Caller
 from trunkline_router.dispatch import Dispatcher
 from trunkline_router.generate.job import GenerateJob
@@ -55,7 +58,7 @@ class InferenceService:
         return pb.TokenizeResponse(token_ids=await self._dispatcher.tokenize(request, caller))
 
     async def ListModels(self, request: pb.ListModelsRequest, caller: Caller) -> pb.ListModelsResponse:
-        response = pb.ListModelsResponse()
+        response = pb.ListModelsResponse(router_version=_version())
         for name, model in sorted(self._dispatcher.registry.models.items()):
             entry = response.models.add(name=name, task=model.task, max_model_len=model.max_model_len)
             entry.aliases.extend(model.aliases)
@@ -63,14 +66,14 @@ class InferenceService:
                 entry.vocab_size, entry.has_chat_template = model.vocab_size, model.tokenizer.template is not None
                 entry.tool_format = model.chat_format.tool_format.name if entry.has_chat_template else ""
             for connection in map(model.connections.__getitem__, model.balancer.views):
-                one_shot = connection.one_shot_models.get(name)
-                info = (
-                    pb.WorkerInfo(device=one_shot.device, pool=connection.hello.info.pool)
-                    if one_shot
-                    else connection.hello.info
-                )
-                entry.workers.add(address=connection.address).MergeFrom(info)
+                entry.workers.add(address=connection.address).MergeFrom(worker_info(connection, name))
         return response
+
+
+@cache
+def _version() -> str:
+    """It is empty when the router runs from a source tree that is not installed."""
+    return next((each.version for each in metadata.distributions(name="trunkline")), "")
 
 
 async def _write_all(job: GenerateJob, write: _Write) -> None:
