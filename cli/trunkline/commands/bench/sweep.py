@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -10,7 +11,11 @@ from trunkline.options.tools import DEFAULT_URL, add_json_flag, add_served_model
 from trunkline.options.traffic import add_traffic_flags, traffic_config, traffic_seed
 from trunkline.options.values import comma_separated
 from trunkline.processes.tool import progress, set_up_tool
+from trunkline_loadtest.errors import BenchError
 from trunkline_protos.flags.values import integer, number
+
+if TYPE_CHECKING:
+    from trunkline_loadtest.bench.sweep.run import SweepResult
 
 _DEFAULT_CONCURRENCY = (1, 2, 4, 8, 16, 32)
 
@@ -40,6 +45,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     price_help = "the hourly price of one target's machines, to add cost to the report"
     add("--price-per-hour", type=number(1e-6), metavar="PRICE", help=price_help)
     add("--html", type=Path, metavar="FILE", help="also write an HTML report with charts")
+    from_help = "send no load, and show a report that --json wrote earlier, as a table or with --html"
+    add("--from-json", type=Path, metavar="FILE", help=from_help)
     add_json_flag(parser)
     add_traffic_flags(parser, default_seconds=10)
     add_client_flags(parser)
@@ -47,7 +54,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     set_up_tool()
-    from trunkline_loadtest.bench.sweep import page, tables
+    if args.from_json:
+        _reopen(args)
+    else:
+        _measure(args)
+
+
+def _reopen(args: argparse.Namespace) -> None:
+    from trunkline_loadtest.bench.sweep.tables import from_json
+
+    add_flags(defaults := argparse.ArgumentParser())
+    for name, default in vars(defaults.parse_args([])).items():
+        if name not in ("from_json", "html", "json") and getattr(args, name) != default:
+            given = "TARGET" if name == "targets" else f"--{name.replace('_', '-')}"
+            raise BenchError(f"{given} does not apply to --from-json, which measures nothing")
+    if args.html:
+        check_writable(args.html, args.from_json)
+    _report(args, from_json(args.from_json))
+
+
+def _measure(args: argparse.Namespace) -> None:
     from trunkline_loadtest.bench.sweep.load import LatencyGoal, LoadLevel
     from trunkline_loadtest.bench.sweep.run import SweepConfig, SweepResult, sweep
 
@@ -73,6 +99,12 @@ def run(args: argparse.Namespace) -> None:
         uvloop.run(sweep(config, result, progress))
     finally:
         if result.points:
-            if args.html:
-                args.html.write_text(page.to_html(result), encoding="utf-8", errors="replace")
-            print(tables.to_json(result) if args.json else tables.to_table(result))
+            _report(args, result)
+
+
+def _report(args: argparse.Namespace, result: "SweepResult") -> None:
+    from trunkline_loadtest.bench.sweep import page, tables
+
+    if args.html:
+        args.html.write_text(page.to_html(result), encoding="utf-8", errors="replace")
+    print(tables.to_json(result) if args.json else tables.to_table(result))

@@ -53,6 +53,22 @@ class LatencyGoal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenCounts:
+    """The lengths of the requests that succeeded, as the server counted them."""
+
+    min: int
+    mean: float
+    p95: float
+    max: int
+
+    @classmethod
+    def of(cls, counts: list[int]) -> "TokenCounts | None":
+        if not any(counts):
+            return None
+        return cls(min=min(counts), mean=float(np.mean(counts)), p95=float(np.percentile(counts, 95)), max=max(counts))
+
+
+@dataclass(frozen=True, kw_only=True)
 class SweepPoint:
     """What was measured on one server at one level of load."""
 
@@ -73,6 +89,8 @@ class SweepPoint:
     first_token_quantiles: list[float] = field(default_factory=list)  # At QUANTILES.
     inter_token_quantiles: list[float] = field(default_factory=list)
     watts: float | None = None
+    prompt_tokens: TokenCounts | None = None
+    output_tokens: TokenCounts | None = None
 
     def latency_ratio(self, goal: LatencyGoal) -> float:
         if self.refusals or self.errors or self.first_token_seconds is None:
@@ -220,4 +238,6 @@ def _summarize(clients: list[_Client], level: LoadLevel, seconds: float, goal: L
         hit_rate=sum(cached) / max(1, sum(result.prompt_tokens for result in results)) if cached else None,
         first_token_quantiles=np.percentile(ttfts, QUANTILES).tolist() if ttfts else [],
         inter_token_quantiles=np.percentile(every_gap, QUANTILES).tolist() if every_gap else [],
+        prompt_tokens=TokenCounts.of([result.prompt_tokens for result in results]),
+        output_tokens=TokenCounts.of([result.completion_tokens for result in results]),
     )

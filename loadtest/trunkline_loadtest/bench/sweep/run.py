@@ -3,12 +3,15 @@
 import contextlib
 import itertools
 import random
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 
 from trunkline_loadtest.bench.sweep import power
 from trunkline_loadtest.bench.sweep.load import LatencyGoal, LoadLevel, SweepPoint, run_level
+from trunkline_loadtest.bench.sweep.setup import Machines, ServerSetup, describe_client, describe_server
 from trunkline_loadtest.bench.sweep.traffic import Traffic, TrafficConfig
 from trunkline_loadtest.client.http import choose_model
 from trunkline_loadtest.client.targets import GENERATE, InvalidRequestError, OverloadedError, Target, open_target
@@ -45,6 +48,11 @@ class SweepResult:
     examples: list[str] = field(default_factory=list)
     points: list[SweepPoint] = field(default_factory=list)
     complete: bool = False
+    # Reports of release 0.1.0 lack the rest.
+    date: str | None = None
+    seconds_a_level: float | None = None
+    client: Machines | None = None
+    servers: list[ServerSetup] = field(default_factory=list)
 
 
 async def warm_up(target: Target, model: str, traffic: Traffic, seed: int) -> None:
@@ -73,8 +81,11 @@ async def sweep(config: SweepConfig, result: SweepResult, progress: Callable[[st
         traffic = Traffic(config.traffic, result.task, progress)
         result.workload = traffic.name
         result.examples = [text[:_EXAMPLE_CHARACTERS] for text in traffic.examples(_EXAMPLES)]
+        result.date, result.seconds_a_level = datetime.now(UTC).isoformat(timespec="seconds"), config.seconds
+        result.client = describe_client()
         for target, model in models.items():
             await warm_up(target, model.name, traffic, config.seed)
+            result.servers.append(await describe_server(target, _without_login(target.name), model.name))
         for index, level in enumerate(config.levels):
             for target, model in models.items():
                 before, began = await power.read_joules(target), time.perf_counter()
@@ -83,8 +94,24 @@ async def sweep(config: SweepConfig, result: SweepResult, progress: Callable[[st
                     target, model.name, traffic, level, seconds=config.seconds, goal=config.goal, seed=seed
                 )
                 after = await power.read_joules(target)
-                result.points.append(replace(point, watts=power.watts(before, after, time.perf_counter() - began)))
+                point = replace(
+                    point,
+                    target=_without_login(point.target),
+                    first_error=_without_keys(point.first_error, config.credentials),
+                    watts=power.watts(before, after, time.perf_counter() - began),
+                )
+                result.points.append(point)
                 progress(
-                    f"{index + 1}/{len(config.levels)} {level}, {target.name}: {point.tokens_per_second:.1f} tokens/s"
+                    f"{index + 1}/{len(config.levels)} {level}, {point.target}: {point.tokens_per_second:.1f} tokens/s"
                 )
     result.complete = True
+
+
+def _without_login(text: str) -> str:
+    """Remove the user and password from every URL."""
+    return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def _without_keys(error: str, credentials: Credentials) -> str:
+    """Some servers quote the API key in an error."""
+    return _without_login(error.replace(credentials.secret, "***") if credentials.secret else error)

@@ -1,14 +1,21 @@
-"""A sweep's results, as a table or as versioned JSON."""
+"""A sweep's results, as a table, and to and from versioned JSON."""
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
+import msgspec
+
+from trunkline_loadtest.bench.sweep.facts import facts_of
 from trunkline_loadtest.bench.sweep.load import QUANTILES, LatencyGoal, SweepPoint
 from trunkline_loadtest.bench.sweep.run import SweepResult
 from trunkline_loadtest.client.targets import GENERATE
+from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.tables import align, milliseconds
 
 FORMAT_VERSION = 1
+MAX_REPORT_BYTES = 16 << 20
+_FORMAT = "trunkline.sweep"
 
 
 def cost_per_million_tokens(point: SweepPoint, price_per_hour: float | None) -> float | None:
@@ -75,11 +82,15 @@ def notes_of(sweep: SweepResult) -> list[str]:
 
 
 def to_table(sweep: SweepResult) -> str:
-    return "\n".join([*align(rows_of(sweep)), "", *notes_of(sweep)])
+    lines = [*align(rows_of(sweep)), "", *notes_of(sweep)]
+    for title, facts in facts_of(sweep):
+        lines += ["", title, *(f"  {line}" for line in align(facts))]
+    # A server's text must not act on the terminal.
+    return "\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines)
 
 
 def to_json(sweep: SweepResult) -> str:
-    content = {"format": "trunkline.sweep", "version": FORMAT_VERSION, "quantiles": QUANTILES, **asdict(sweep)}
+    content = {"format": _FORMAT, "version": FORMAT_VERSION, "quantiles": QUANTILES, **asdict(sweep)}
     content["points"] = [
         asdict(point)
         | {
@@ -89,3 +100,22 @@ def to_json(sweep: SweepResult) -> str:
         for point in sweep.points
     ]
     return json.dumps(content, indent=2)
+
+
+def from_json(path: Path) -> SweepResult:
+    """Read what `to_json` wrote, in any release."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_REPORT_BYTES + 1)
+        if len(data) > MAX_REPORT_BYTES:
+            raise BenchError(f"{path} is larger than {MAX_REPORT_BYTES >> 20} MiB, so it is not a sweep's report")
+        content = json.loads(data)
+        kind = isinstance(content, dict) and (content.get("format"), content.get("version"))
+        if kind != (_FORMAT, FORMAT_VERSION):
+            raise BenchError(f"{path} is not in the format {_FORMAT}, version {FORMAT_VERSION}")
+        sweep = msgspec.convert(content, SweepResult)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise BenchError(f"{path} cannot be read as a sweep's report: {error}") from None
+    if not sweep.points or not all(point.level.concurrency or point.level.rate for point in sweep.points):
+        raise BenchError(f"{path} has no points, or a point with no load")
+    return sweep

@@ -1,5 +1,6 @@
 """A sweep's HTML page, and its cost and energy figures."""
 
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -54,3 +55,13 @@ def test_the_page_draws_every_chart_and_escapes_the_users_text():
 def test_cost_and_energy_are_per_million_tokens():
     assert tables.cost_per_million_tokens(point("", 1), 3.6) == pytest.approx(1)
     assert tables.watt_hours_per_million_tokens(point("", 1)) == pytest.approx(100)
+
+
+def test_narrow_tables_hold_every_cell():
+    result = SweepResult(goal=LatencyGoal(1), seed=0, price_per_hour=1, task="generate", points=[point("a", 1)])
+    found = {}
+    for table in re.findall("<table>(.*?)</table>", page.to_html(result)):
+        names, values = (re.findall(f"<{tag}>(.*?)</{tag}>", table) for tag in ("th", "td"))
+        assert len(names) <= 4
+        found |= zip(names, values, strict=True)
+    assert {"target": "a", **found} == dict(zip(*tables.rows_of(result), strict=True))
