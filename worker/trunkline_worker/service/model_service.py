@@ -31,6 +31,7 @@ from trunkline_worker.service.preparing import prepare, prepare_at_once
 from trunkline_worker.service.repository.model_set import ModelSet
 from trunkline_worker.service.requests import RequestTable, RouterStream
 from trunkline_worker.startup.loaded import LoadedModel
+from trunkline_worker.telemetry.machine import describe_hardware, software_versions
 from trunkline_worker.telemetry.metrics import EngineSnapshot
 from trunkline_worker.telemetry.traces import RequestTraces
 from trunkline_worker.telemetry.utilization import UtilizationTracker
@@ -154,6 +155,10 @@ class ModelService:
             model.engine.scheduler.cache.wake = self.engine.wake
         return model
 
+    @property
+    def gpu_uuid(self) -> str:
+        return self.model.gpu_uuid if self.model else ""
+
     def _hello(self) -> worker_pb2.Hello:
         worker = self._worker
         return messages.make_hello(self.model, worker.boot_id, worker.config.batch_pool, self.engine.meter.speeds)
@@ -163,6 +168,8 @@ class ModelService:
         self._routers.add(router)
         hello = self._hello()
         hello.one_shot_models.extend(self._one_shots.describe() if self._one_shots else ())
+        hello.info.hardware = describe_hardware(self.gpu_uuid)
+        hello.info.versions.update(software_versions())
         self._send(router, worker_pb2.WorkerMessage(hello=hello))
         self._send_snapshot(router)
         self._send_step(router, worker_pb2.Step())

@@ -54,7 +54,7 @@ class OnDemandService(ModelService):
     ) -> None:
         super().__init__(self._wake_source, worker, one_shots)
         self.place = Place(name=source.name)
-        self.gpu_uuid = ""
+        self._gpu_uuid = ""
         self._source = source
         self._turns = turns
         self._on_change = on_change
@@ -90,7 +90,7 @@ class OnDemandService(ModelService):
         self._counts.wake_seconds.add(time.monotonic() - began)
         if not self._tokenizer_files:
             self._description, self._tokenizer_files = super()._hello(), model.tokenizer_files
-            self.gpu_uuid = model.gpu_uuid
+            self._gpu_uuid = model.gpu_uuid
         return ""
 
     async def sleep(self) -> None:
@@ -168,6 +168,10 @@ class OnDemandService(ModelService):
         self.engine = EngineThread(load, self._on_reports, self.engine.meter)
         self._worker.adapters.detach(self.place.name)
         await asyncio.to_thread(self._source.release)
+
+    @property
+    def gpu_uuid(self) -> str:
+        return self._gpu_uuid
 
     def _hello(self) -> worker_pb2.Hello:
         hello = copy(self._description)
