@@ -52,7 +52,7 @@ def test_a_model_under_graphs_matches_peft_and_keeps_its_bits_in_a_batch(tmp_pat
     """There are two slots for three adapters, so one is replaced under graphs that were captured with none."""
     monkeypatch.setattr(self_check, "find_fault", lambda *_: None)
     shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
-    base = make_checkpoint(tmp_path / "base", dtype=torch.float16, hidden_size=32, intermediate_size=32, **shape)
+    base = make_checkpoint(tmp_path / "base", dtype=torch.bfloat16, hidden_size=32, intermediate_size=32, **shape)
     options = {"r": 16}, {"r": 2}, {"target_modules": ["v_proj", "embed_tokens", "lm_head"]}
     folders = [make_adapter(base, tmp_path / str(seed), seed, **each) for seed, each in enumerate(options)]
     gpu, prompt = StandInGpu(DEVICE), random_tokens(5)
@@ -71,7 +71,7 @@ def test_a_model_under_graphs_matches_peft_and_keeps_its_bits_in_a_batch(tmp_pat
     assert model.engine.scheduler.totals.adapter_evictions > 0
     for folder, outcome in zip(folders, together[1:], strict=True):
         expected = peft_logprobs(base, folder, prompt + outcome.token_ids)[[4, 5], outcome.token_ids]
-        torch.testing.assert_close(logprobs_of([outcome]), expected, atol=0.02, rtol=0)
+        torch.testing.assert_close(logprobs_of([outcome]), expected, atol=0.04, rtol=0)
 
 
 def test_a_wrong_kernel_is_found_at_the_start():
