@@ -66,7 +66,11 @@ class HttpServer:
     async def models(self) -> list[ServedModel]:
         entries = await self.get_list(f"{self.api}/models", "data")
         return [
-            ServedModel(str(entry.get("id")), str(entry.get("task", "")), root=str(entry.get("root") or ""))
+            ServedModel(
+                str(entry.get("id")),
+                str(entry.get("task", "")),
+                root=str(entry.get("parent") or entry.get("root") or ""),
+            )
             for entry in entries
         ]
 

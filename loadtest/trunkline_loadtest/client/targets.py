@@ -84,7 +84,9 @@ class GrpcTarget:
 
     async def models(self) -> list[ServedModel]:
         return [
-            ServedModel(name, model.task, model.workers[0].quantization if model.workers else "", model.name)
+            ServedModel(
+                name, model.task, model.workers[0].quantization if model.workers else "", model.parent or model.name
+            )
             for model in await self._list()
             for name in (model.name, *model.aliases)
         ]
