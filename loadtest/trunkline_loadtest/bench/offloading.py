@@ -179,7 +179,8 @@ def to_text(comparisons: Sequence[Comparison]) -> str:
     def effect(check: str, ratio: float) -> str:
         return f"{ratio - 1:+.1%}" if check == "no-reuse" else f"{1 / ratio:.1f}x as fast"
 
-    rows = [("check", "tier", "measure", "without (s)", "with (s)", "median effect", "best and worst round")]
+    titles = "check", "tier", "measure", "without (s)", "with (s)", "median effect", "best and worst round"
+    rows: list[tuple[str, ...]] = [titles]
     for each in comparisons:
         middle, best, worst = (effect(each.check, pick(each.ratios)) for pick in (statistics.median, min, max))
         seconds = (f"{statistics.median(values):.3f}" for values in (each.without_tier, each.with_tier))
