@@ -18,7 +18,7 @@ from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
 
 if TYPE_CHECKING:
-    from trunkline_worker.models.lora.reader import AdapterReader
+    from trunkline_worker.runtime.lora.reader import AdapterReader
 
 
 def lora_limits(config: EngineConfig) -> LoraLimits | None:
@@ -63,7 +63,7 @@ def make_reader(
     if limits is None or decoder.adapters is None:
         return None
     # It needs packages that a machine which only runs the GPU check may lack.
-    from trunkline_worker.models.lora.reader import AdapterReader
+    from trunkline_worker.runtime.lora.reader import AdapterReader
 
     return AdapterReader(
         layouts=[from_plain(each) for each in gather(to_plain(decoder.adapters.pieces))],

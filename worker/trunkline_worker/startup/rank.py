@@ -44,7 +44,7 @@ from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.units import gibibytes
 
 if TYPE_CHECKING:
-    from trunkline_worker.models.lora.reader import AdapterReader
+    from trunkline_worker.runtime.lora.reader import AdapterReader
 
 logger = logging.getLogger(__name__)
 

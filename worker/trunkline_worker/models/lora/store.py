@@ -1,6 +1,6 @@
 """One rank's adapter slots, and the kernels that add them to the model's products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -10,16 +10,11 @@ from torch import Tensor
 
 from trunkline_kernels.lora import RANK_UNIT, Lora, SlotGroups, padded, slot_size
 from trunkline_kernels.operations import Activation, Kernels, Matrix
-from trunkline_worker.core.step import StepPlan
 from trunkline_worker.models.lora.layout import LoraLimits
 from trunkline_worker.models.weights.loader import HEAD
 from trunkline_worker.models.weights.targets import Targets, Use
 
 Fill = Callable[[Tensor, NDArray[np.integer]], None]  # Sets the start of a vector on the device, in step order.
-
-
-def fill_on_host(target: Tensor, values: NDArray[np.integer]) -> None:
-    target.numpy()[: len(values)] = values
 
 
 class AdapterStore:
@@ -40,7 +35,7 @@ class AdapterStore:
         device, max_rank = kernels.device, padded(limits.max_rank, RANK_UNIT)
         shapes = [(part.num_inputs, part.num_outputs) for target in targets.found for part in target.parts]
         self.pieces = [piece for target in targets.found for piece in target.pieces]  # In the header's order.
-        self._kernels, self._rank = kernels, rank
+        self._kernels, self.rank = kernels, rank
         self._slots = kernels.lora_store(limits.max_loras, slot_size(shapes, max_rank, dtype), dtype)
         self._row_slots = torch.zeros(1 + num_rows, dtype=torch.int32, device=device)
         self._known_slots = np.zeros(1 + num_rows, np.int32)
@@ -63,18 +58,17 @@ class AdapterStore:
             first_entry += len(parts)
         self.kernels = cast(Kernels, AdaptedKernels(kernels, loras))
 
-    def update(self, plan: StepPlan, fill: Fill) -> None:
-        """Apply a plan's loads, and the slots of its new sequences."""
-        for slot, adapter in plan.adapter_loads:
-            if not 0 < slot <= len(self._slots):
-                raise ValueError(f"there is no adapter slot {slot}")
-            image = cast(bytes, adapter.images[self._rank])
-            fill(self._slots[slot - 1].view(torch.uint8), np.frombuffer(image, np.uint8))
-        if changed := [each for each in plan.new_sequences if each.adapter_slot != self._known_slots[each.row]]:
-            for sequence in changed:
-                if not 0 <= sequence.adapter_slot <= len(self._slots):
-                    raise ValueError(f"there is no adapter slot {sequence.adapter_slot}")
-                self._known_slots[sequence.row] = sequence.adapter_slot
+    def load(self, slot: int, image: bytes, fill: Fill) -> None:
+        if not 0 < slot <= len(self._slots):
+            raise ValueError(f"there is no adapter slot {slot}")
+        fill(self._slots[slot - 1].view(torch.uint8), np.frombuffer(image, np.uint8))
+
+    def assign(self, slots: Mapping[int, int], fill: Fill) -> None:
+        """Set the slots of some rows."""
+        if changed := {row: slot for row, slot in slots.items() if slot != self._known_slots[row]}:
+            if not all(0 <= slot <= len(self._slots) for slot in changed.values()):
+                raise ValueError(f"expected adapter slots up to {len(self._slots)}: {changed}")
+            self._known_slots[list(changed)] = list(changed.values())
             fill(self._row_slots, self._known_slots)
 
     def select_tokens(self, rows: Tensor) -> None:

@@ -12,9 +12,9 @@ from trunkline_kernels.operations import SamplingBatch
 from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.core.step import Chunk, Logprob, Masks, NewSequence, StepPlan, StepResult, verify_drafts
 from trunkline_worker.models.decoder import Decoder, Workspace
-from trunkline_worker.models.lora.store import fill_on_host
 from trunkline_worker.runtime.cpu.inputs import Inputs, upload
 from trunkline_worker.runtime.kv_pool import KVPool
+from trunkline_worker.runtime.lora.slots import fill_on_host, update_slots
 from trunkline_worker.runtime.sampler import Sampler, edits_logits, sampling_columns
 from trunkline_worker.runtime.snapshots import restore_states, save_states
 
@@ -46,7 +46,7 @@ class CpuRunner:
         for sequence in plan.new_sequences:
             self._rows[sequence.row] = sequence
         if self._model.adapters is not None:
-            self._model.adapters.update(plan, fill_on_host)
+            update_slots(self._model.adapters, plan, fill_on_host)
         ends = self._inputs.load(plan)
         count = max(ends.values())
         restore_states(plan, self._kv_pool, upload)

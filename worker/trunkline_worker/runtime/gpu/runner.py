@@ -33,6 +33,7 @@ from trunkline_worker.runtime.gpu.sampler import BatchedSampler
 from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, ranges
 from trunkline_worker.runtime.kv_pool import KVPool
+from trunkline_worker.runtime.lora.slots import update_slots
 from trunkline_worker.runtime.sampler import Sampler, compute_ranks, compute_scores, read_scores
 from trunkline_worker.runtime.snapshots import restore_states, save_states
 
@@ -135,7 +136,7 @@ class GpuRunner:
             self._num_top[sequence.row] = -1 if sequence.sampling.logprobs is None else sequence.sampling.logprobs
         self._inputs.update_rows(plan)
         if self._model.adapters is not None:
-            self._model.adapters.update(plan, self._staging.fill)
+            update_slots(self._model.adapters, plan, self._staging.fill)
         self._copy_snapshots(plan, saves=False)
         self._newest = self._run_forward(plan, partial(self._complete_batch, plan))
         self._copy_snapshots(plan, saves=True)

@@ -1,0 +1,1 @@
+"""Brings LoRA adapters from their folders to a model's slots."""
