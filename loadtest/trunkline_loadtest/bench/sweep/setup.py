@@ -21,6 +21,7 @@ _SETTINGS = (
     *("tensor_parallel_size", "pipeline_parallel_size"),
 )
 _SETTING_METRICS = ("max_num_seqs", "max_num_batched_tokens", "num_ranks")  # Every release's workers have these.
+_CLIENT_PACKAGES = ("trunkline", "python")
 _MAX_CHARACTERS = 200  # Of one value from a server.
 
 
@@ -45,7 +46,7 @@ class ServerSetup:
 
 
 def describe_client() -> Machines:
-    versions = {name: software_versions()[name] for name in ("trunkline", "python") if name in software_versions()}
+    versions = {name: each for name, each in software_versions().items() if name in _CLIENT_PACKAGES}
     return Machines(hardware=describe_hardware(), versions=versions)
 
 
