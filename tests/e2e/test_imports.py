@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from tests.support.processes import running
+from trunkline.main import COMMANDS
 
 # A None in sys.modules makes importing that module fail.
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({!r})); from trunkline.main import *; {}"
@@ -13,7 +14,7 @@ def test_every_help_works_without_the_slow_imports():
     slow = ["torch", "numba", "numpy", "yaml", "aiohttp", "pyarrow", "huggingface_hub", "transformers"]
     code = WITHOUT.format(slow, "[command_parser(name).print_help() for name in COMMANDS]")
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (result.stderr, result.stdout.count("usage: trunkline")) == ("", 17)
+    assert (result.stderr, result.stdout.count("usage: trunkline")) == ("", len(COMMANDS))
 
 
 def test_a_router_runs_without_torch_numba_or_yaml():
