@@ -1543,6 +1543,7 @@ class Model(google.protobuf.message.Message):
     ALIASES_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     IS_SLEEPING_FIELD_NUMBER: builtins.int
+    DEFAULT_SAMPLING_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
     """The context length: the maximum tokens in a prompt plus its output, or in one text of a one-shot model."""
@@ -1569,6 +1570,10 @@ class Model(google.protobuf.message.Message):
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Other names that requests may use for it."""
 
+    @property
+    def default_sampling(self) -> global___SamplingParams:
+        """What the model's generation config sets, for the parameters that a request leaves out."""
+
     def __init__(
         self,
         *,
@@ -1582,8 +1587,10 @@ class Model(google.protobuf.message.Message):
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         parent: builtins.str = ...,
         is_sleeping: builtins.bool = ...,
+        default_sampling: global___SamplingParams | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "has_chat_template", b"has_chat_template", "is_sleeping", b"is_sleeping", "max_model_len", b"max_model_len", "name", b"name", "parent", b"parent", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["default_sampling", b"default_sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "default_sampling", b"default_sampling", "has_chat_template", b"has_chat_template", "is_sleeping", b"is_sleeping", "max_model_len", b"max_model_len", "name", b"name", "parent", b"parent", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___Model = Model
 
