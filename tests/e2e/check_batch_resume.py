@@ -64,3 +64,13 @@ async def test_a_kill_while_the_table_is_written_leaves_no_half_table(cluster, t
     assert cluster.router.dispatcher.totals["fake"].codes["OK"] == 2
     await run_batch(cluster, source, whole := tmp_path / f"whole{output.suffix}", *flags)
     assert output.read_bytes() == whole.read_bytes()
+
+
+async def test_a_summary_with_accents_is_printed_in_an_ascii_locale(cluster, tmp_path):
+    await cluster.start()
+    (source := tmp_path / "in.csv").write_text("text,max_tokens\nZoë,1\nb,zéro\n", encoding="utf-8")
+    command = *PROGRAM, "batch", source, tmp_path / "out.csv", "--raw", "--url", cluster.router.endpoint.http_address
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    process = await asyncio.create_subprocess_exec(*command, env=ENVIRONMENT | locale, stdout=asyncio.subprocess.PIPE)
+    assert rb"'z\xe9ro' is not a number" in (await process.communicate())[0]
+    assert (process.returncode, "Zoë".encode() in (tmp_path / "out.csv").read_bytes()) == (0, True)

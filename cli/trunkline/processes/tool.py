@@ -1,5 +1,6 @@
 """What the processes of bench, doctor, tune and batch have in common."""
 
+import io
 import signal
 import sys
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ def set_up_tool() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts with it ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     raise_file_limit()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A result may quote users' text, which the locale may not encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def progress(line: str) -> None:

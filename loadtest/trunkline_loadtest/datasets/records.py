@@ -160,4 +160,4 @@ def _parquet_records(path: Path, columns: Columns, notify: Callable[[str], None]
 
 def is_undecoded(record: Record) -> bool:
     """Whether the record holds bytes that could not be decoded."""
-    return bool(UNDECODED.search(json.dumps(record, ensure_ascii=False, default=str)))
+    return bool(UNDECODED.search(json.dumps(record, ensure_ascii=False, default=str, skipkeys=True)))

@@ -147,6 +147,13 @@ async def test_parquet_keeps_its_types(batch, tmp_path, monkeypatch):
     assert first[:6] == [str(2**64 - 1), "z", "1970-01-01 00:00:00.000000001Z", "2024-02-03", "-1.50", '[{"a": "ff"}]']
 
 
+async def test_a_parquet_map_may_have_keys_that_json_cannot(batch, tmp_path):
+    sales = pyarrow.array([[(datetime.date(2024, 2, 1), 3)]], pyarrow.map_(pyarrow.date32(), pyarrow.int8()))
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "sales": sales}), tmp_path / "in.parquet")
+    table = pyarrow.parquet.read_table(await batch("in.parquet", None, "out.parquet"))
+    assert (table["answer"].to_pylist(), table["sales"].to_pylist()) == (["a"], sales.to_pylist())
+
+
 async def test_json_records_become_typed_columns(batch):
     lines = '{"text": "b", "n": 1, "mixed": 1}\noops\n"a"\n{"text": "c", "n": 2.5, "mixed": "x", "late": [true]}\n'
     table = pyarrow.parquet.read_table(await batch("in.jsonl", lines, "out.parquet"))
