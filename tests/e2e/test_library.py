@@ -118,7 +118,7 @@ def test_stop_reasons(llm):
     token = free.token_ids[1]
     stops = [
         SamplingParams(temperature=0, stop=["zebra", "five"]),
-        SamplingParams(temperature=0, stop_token_ids=[token]),
+        SamplingParams(temperature=0, stop_token_ids={token}),
     ]
     by_string, by_token = (each.outputs[0] for each in llm.generate([PROMPTS[1]] * 2, stops))
     assert (by_string.text, by_string.stop_reason) == (free.text.partition("five")[0], "five")

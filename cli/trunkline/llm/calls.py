@@ -2,6 +2,7 @@
 
 import heapq
 import queue
+import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -16,51 +17,95 @@ MAX_CALLS = 2048  # In flight. It fills the batches of eight workers, and lets t
 MAX_BYTES = 64 << 20  # Of the requests in flight.
 PATIENCE_SECONDS = 600.0  # Refused calls are retried until nothing has succeeded for this long.
 
+Amend = Callable[[Any, TrunklineError], bool]
 
-def run_calls(server: TemporaryServer, method: Any, requests: Sequence[Any]) -> Generator[tuple[int, Any], None, None]:
+
+def run_calls(
+    server: TemporaryServer, method: Any, requests: Sequence[Any], amend: Amend = lambda request, error: False
+) -> Generator[tuple[int, Any], None, None]:
     """Yields each request's index, with its response or its TrunklineError, as they finish.
 
-    A call that the server has no room or no worker for is sent again later. Closing the iterator cancels the rest.
+    A call that the server has no room or no worker for is sent again later, and so is a refused request if `amend`
+    changes it and returns True. Closing the iterator cancels the rest.
     """
-    finished: queue.SimpleQueue[int] = queue.SimpleQueue()
-    running: dict[int, Any] = {}
-    retries: list[tuple[float, int]] = []  # A heap of times and indices.
-    num_sent = num_bytes = 0
-    progressed_at = time.monotonic()
-
-    def send(index: int) -> None:
-        running[index] = method.future(requests[index], metadata=server.credentials.metadata)
-        running[index].add_done_callback(_notifier(finished, index))
-
+    caller = _Caller(server, method, requests, amend)
     try:
-        while running or retries or num_sent < len(requests):
-            while retries and retries[0][0] <= time.monotonic():
-                send(heapq.heappop(retries)[1])
-            while num_sent < len(requests) and len(running) < MAX_CALLS and num_bytes < MAX_BYTES and not retries:
-                send(num_sent)
-                num_bytes += requests[num_sent].ByteSize()
-                num_sent += 1
-            try:
-                index = finished.get(timeout=max(0, retries[0][0] - time.monotonic()) if retries else None)
-            except queue.Empty:
-                continue
-            call = running.pop(index)
-            if call.code() is grpc.StatusCode.OK:
-                progressed_at, result = time.monotonic(), call.result()
-            elif not server.is_running:
-                result = TrunklineError(grpc.StatusCode.UNAVAILABLE, f"the server has stopped: {server.last_log_line}")
-            else:
-                result = errors.from_call(call)
-                is_patient = running or time.monotonic() - progressed_at < PATIENCE_SECONDS
-                if result.retry_delay is not None and is_patient:
-                    heapq.heappush(retries, (time.monotonic() + min(result.retry_delay, 1.0), index))
-                    continue
-            num_bytes -= requests[index].ByteSize()
-            yield index, result
+        caller.start()
+        for _ in requests:
+            if isinstance(result := caller.results.get(), Exception):
+                raise result
+            yield result
     finally:
-        for call in running.values():
-            call.cancel()
+        caller.stop()
 
 
-def _notifier(finished: "queue.SimpleQueue[int]", index: int) -> Callable[[object], None]:
-    return lambda _: finished.put(index)
+class _Caller(threading.Thread):
+    """Makes the calls off the main thread. A KeyboardInterrupt inside gRPC would make its channel hang for good."""
+
+    def __init__(self, server: TemporaryServer, method: Any, requests: Sequence[Any], amend: Amend) -> None:
+        super().__init__(daemon=True)
+        self.results: queue.SimpleQueue[tuple[int, Any] | Exception] = queue.SimpleQueue()
+        self._server, self._method, self._requests, self._amend = server, method, requests, amend
+        self._finished: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # None only wakes this thread.
+        self._running: dict[int, Any] = {}
+        self._retries: list[tuple[float, int]] = []  # A heap of times and indices.
+        self._sizes: dict[int, int] = {}  # Of the requests that are running or await a retry.
+        self._num_sent = self._num_bytes = 0
+        self._progressed_at = time.monotonic()
+        self._is_stopping = False
+
+    def run(self) -> None:
+        try:
+            while not self._is_stopping and (self._sizes or self._num_sent < len(self._requests)):
+                self._step()
+        except Exception as error:
+            self.results.put(error)
+        finally:
+            for call in self._running.values():
+                call.cancel()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._finished.put(None)
+        if self.is_alive():
+            self.join()
+
+    def _step(self) -> None:
+        has_room = len(self._running) < MAX_CALLS and self._num_bytes < MAX_BYTES and not self._retries
+        wait = self._retries[0][0] - time.monotonic() if self._retries else None
+        if wait is not None and wait <= 0:
+            self._send(heapq.heappop(self._retries)[1])
+        elif has_room and (index := self._num_sent) < len(self._requests):
+            self._sizes[index] = self._requests[index].ByteSize()
+            self._num_sent, self._num_bytes = index + 1, self._num_bytes + self._sizes[index]
+            self._send(index)
+        else:
+            try:
+                finished = self._finished.get(timeout=wait)
+            except queue.Empty:
+                return
+            if finished is not None:
+                self._finish(finished)
+
+    def _send(self, index: int) -> None:
+        finished = self._finished
+        self._running[index] = self._method.future(self._requests[index], metadata=self._server.credentials.metadata)
+        self._running[index].add_done_callback(lambda _: finished.put(index))
+
+    def _finish(self, index: int) -> None:
+        call, server = self._running.pop(index), self._server
+        if call.code() is grpc.StatusCode.OK:
+            self._progressed_at, result = time.monotonic(), call.result()
+        elif not server.is_running:
+            result = TrunklineError(grpc.StatusCode.UNAVAILABLE, f"the server has stopped: {server.last_log_line}")
+        else:
+            result = errors.from_call(call)
+            if self._amend(self._requests[index], result):
+                self._send(index)
+                return
+            is_patient = self._running or time.monotonic() - self._progressed_at < PATIENCE_SECONDS
+            if result.retry_delay is not None and is_patient:
+                heapq.heappush(self._retries, (time.monotonic() + min(result.retry_delay, 1.0), index))
+                return
+        self._num_bytes -= self._sizes.pop(index)
+        self.results.put((index, result))

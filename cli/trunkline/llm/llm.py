@@ -13,7 +13,7 @@ from trunkline.llm.outputs import (
     RequestOutput,
     ScoringOutput,
 )
-from trunkline.llm.params import PoolingParams, TextPrompt, TokensPrompt
+from trunkline.llm.params import PoolingParams, SamplingParams, TextPrompt, TokensPrompt
 from trunkline.llm.results import UseTqdm
 from trunkline.llm.runner import Adapters, Runner, Sampling, one_for_each
 from trunkline.llm.server import Connection
@@ -143,6 +143,10 @@ class LLM:
         steps = requests.score_request, self._connection.stub.Score, read
         pairs = list(zip(queries, documents, strict=True))
         return self._runner.pool(pairs, *steps, pooling_params, tokenization_kwargs, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the parameters of a call that gives none, which come from the model's generation config."""
+        return requests.default_params(self._model)
 
     def get_tokenizer(self) -> Any:
         """Loads the model's tokenizer with transformers, which must be installed."""

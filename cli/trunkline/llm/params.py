@@ -69,6 +69,8 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int = 0
     lora_path: str | os.PathLike[str] = ""  # A folder, or a Hub id.
+    base_model_name: str | None = None  # A label too, since an `LLM` has one model.
+    load_inplace: bool = False  # Files that have changed are always read again.
 
 
 @dataclass(kw_only=True, slots=True)

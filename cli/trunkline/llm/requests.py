@@ -16,10 +16,15 @@ from trunkline_router.generate.sampling import check_sampling
 _TOKENIZATION_KEYS = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
 
 
-def sampling_fields(params: SamplingParams | None, vocab_size: int) -> pb.GenerateRequest:
-    """Returns the part of a request that `params` decides. With None, the server's defaults for the model apply."""
-    if params is None:
-        return pb.GenerateRequest(sampling=pb.SamplingParams(max_tokens=SamplingParams().max_tokens))
+def default_params(model: pb.Model) -> SamplingParams:
+    """Returns what the model's generation config sets. Its floats come as float32, so they are rounded back."""
+    fields = model.default_sampling.ListFields()
+    values: dict[str, Any] = {key.name: float(f"{each:.7g}") if type(each) is float else each for key, each in fields}
+    return SamplingParams(**values)
+
+
+def sampling_fields(params: SamplingParams, vocab_size: int) -> pb.GenerateRequest:
+    """Returns the part of a request that `params` decides."""
     if not isinstance(params, SamplingParams):
         raise invalid("sampling_params", f"expected trunkline.SamplingParams, not {type(params).__name__}")
     if params.stop and not params.detokenize:
@@ -96,6 +101,8 @@ def _body(fields: Mapping[str, Any]) -> JsonFields:
 
 
 def _plain(value: Any) -> object:
+    if isinstance(value, set | frozenset | range):
+        return list(value)
     if not hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers have it.
         raise invalid("prompt", f"a value of type {type(value).__name__} cannot be part of a request")
     return value.tolist()

@@ -20,7 +20,9 @@ class PromptError(TrunklineError, ValueError):
     def __init__(self, outputs: list[Any], errors: dict[int, TrunklineError]) -> None:
         first = errors[min(errors)]
         message = f"prompt {min(errors)}: {first.message}"
-        if len(outputs) > 1:
+        if len(errors) == len(outputs) > 1:
+            message += f" (all {len(outputs)} prompts failed)"
+        elif len(outputs) > 1:
             message += f" ({len(errors)} of {len(outputs)} prompts failed; this error's `outputs` has the others)"
         super().__init__(first.code, message, first.field, first.retry_delay)
         self.outputs, self.errors = outputs, errors

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ _T = TypeVar("_T")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 _TEXTS_IN_A_CALL = 32
+_TOO_MANY_TOKENS = re.compile(r"sampling\.max_tokens: ([0-9]+) prompt tokens and [0-9]+ to generate exceed")
 
 
 class Runner:
@@ -37,14 +39,18 @@ class Runner:
         use_tqdm: UseTqdm,
     ) -> list[RequestOutput]:
         method = self._connection.stub.Generate
-        params = one_for_each("sampling_params", sampling_params, len(prompts))
+        defaults = requests.default_params(self._connection.model)
+        given = one_for_each("sampling_params", sampling_params, len(prompts))
+        params = [defaults if each is None else each for each in given]
         priorities = one_for_each("priority", priority or 0, len(prompts))
         adapters = one_for_each("lora_request", lora_request, len(prompts))
         shared = _convert_once(params, lambda each: requests.sampling_fields(each, self._connection.model.vocab_size))
-        models = _convert_once(adapters, self._connection.model_name)
         ids = list(itertools.islice(self._request_ids, len(prompts)))
-        with Results[RequestOutput](len(prompts), use_tqdm) as results:
-            built: list[tuple[int, pb.GenerateRequest]] = []
+        with (
+            self._connection.model_names(adapters) as models,
+            Results[RequestOutput](len(prompts), use_tqdm) as results,
+        ):
+            built: dict[int, pb.GenerateRequest] = {}
             for index, prompt in enumerate(prompts):
                 request = pb.GenerateRequest(model=models[index], priority=priorities[index], return_prompt=True)
                 request.sampling.seed = self._seeds.getrandbits(63)
@@ -52,19 +58,31 @@ class Runner:
                 try:
                     request.MergeFrom(build(prompt))
                     request.pool = pb.POOL_BATCH  # It waits as long as it must.
-                    built.append((index, request))
+                    built[index] = request
                 except TrunklineError as error:
                     results.fail(index, error)
-            with contextlib.closing(run_calls(self._connection.server, method, [each for _, each in built])) as calls:
+            indices = list(built)
+            calls = run_calls(self._connection.server, method, list(built.values()), self._fit_context)
+            with contextlib.closing(calls):
                 for position, response in calls:
-                    index, request = built[position]
+                    index = indices[position]
                     if isinstance(response, TrunklineError):
-                        results.fail(index, response)
+                        results.fail(index, _name_adapter(response, models[index], adapters[index]))
                         continue
-                    detokenize = params[index] is None or params[index].detokenize
+                    detokenize = params[index].detokenize
                     results.count_tokens(response.usage.prompt_tokens, response.usage.completion_tokens)
-                    results.add(index, request_output(ids[index], request, response, detokenize, adapters[index]))
+                    results.add(index, request_output(ids[index], built[index], response, detokenize, adapters[index]))
         return results.outputs
+
+    def _fit_context(self, request: pb.GenerateRequest, error: TrunklineError) -> bool:
+        """The server refuses a `max_tokens` that does not fit. vLLM's class stops at the end of the context."""
+        if not (refusal := _TOO_MANY_TOKENS.match(error.message)):
+            return False
+        room = self._connection.model.max_model_len - int(refusal[1])
+        if not 0 < room < request.sampling.max_tokens:
+            return False
+        request.sampling.max_tokens, request.sampling.min_tokens = room, min(room, request.sampling.min_tokens)
+        return True
 
     def pool(
         self,
@@ -115,6 +133,13 @@ def one_for_each(name: str, given: Any, count: int) -> list[Any]:
     if len(given) != count:
         raise ValueError(f"{name} has {len(given)} entries; give one, or one for each of the {count} prompts")
     return list(given)
+
+
+def _name_adapter(error: TrunklineError, model: str, adapter: LoRARequest | None) -> TrunklineError:
+    """The server knows an adapter only by the name of its copy."""
+    if adapter is None:
+        return error
+    return TrunklineError(error.code, error.message.replace(model, adapter.lora_name), error.field, error.retry_delay)
 
 
 def _convert_once(arguments: list[Any], convert: Callable[[Any], _T]) -> list[_T]:

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -76,15 +76,21 @@ class Connection:
                 raise RuntimeError(str(error)) from None
             raise
 
-    def model_name(self, adapter: LoRARequest | None) -> str:
-        """Returns what a request for this adapter, or for the base model, names as its model."""
-        if adapter is None:
-            return self.model.name
-        if not adapter.lora_path:
-            return adapter.lora_name
-        if self._adapters is None:
-            raise ValueError("a lora_path needs LLM(model, enable_lora=True), without lora_dir")
-        return self._adapters.add(adapter)
+    @contextlib.contextmanager
+    def model_names(self, adapters: Sequence[LoRARequest | None]) -> Iterator[list[str]]:
+        """Yields what a request for each adapter, or for the base model, names as its model."""
+        if others := [each for each in adapters if not isinstance(each, LoRARequest | None)]:
+            raise ValueError(f"lora_request: expected trunkline.LoRARequest, not {type(others[0]).__name__}")
+        names: dict[LoRARequest | None, str] = {}
+        with contextlib.ExitStack() as copies:
+            for adapter in dict.fromkeys(adapters):
+                if adapter is None or not adapter.lora_path:
+                    names[adapter] = adapter.lora_name if adapter else self.model.name
+                elif self._adapters is None:
+                    raise ValueError("a lora_path needs LLM(model, enable_lora=True), without lora_dir")
+                else:
+                    names[adapter] = copies.enter_context(self._adapters.copy(adapter))
+            yield [names[each] for each in adapters]
 
     @property
     def stub(self) -> Any:
