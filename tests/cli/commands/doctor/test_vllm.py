@@ -73,6 +73,15 @@ async def test_engines_are_judged_apart(servers):
     assert report.language_models[0]["generated_tokens"] == 2000
 
 
+async def test_an_idle_server_is_called_idle_even_with_prefix_caching_off(servers):
+    def page(at):
+        requests = line("vllm:request_success_total", at, model_name="m")
+        cache = line("vllm:cache_config_info", 1, enable_prefix_caching="False")
+        return engine(at, int(at == 3), tokens_a_second=500) + requests + cache
+
+    assert (await servers.diagnose(await servers.serve(page))).names == ["too little traffic", "prefix caching off"]
+
+
 async def test_a_server_is_idle_only_if_all_its_models_are(servers):
     for running, expected in (0, ["too little traffic"]), (20, []):
         url = await servers.serve(lambda at, n=running: engine(0, 0, model="a") + engine(at * n, n, model="b"))

@@ -51,9 +51,10 @@ def conclude(recording: Recording) -> Diagnosis:
     findings += filter(None, (triton.diagnose(model, gpus) for model in batched))
     # The models share the server's GPUs, so it is underused only if all of them are.
     spare = [each.spare_capacity() for each in rules] + [triton.spare_capacity(batched)] * bool(batched)
-    if all(spare) and not findings:
+    # A prefix cache would only make an idle GPU idler, so the lack of one must not hide that it is idle.
+    if all(spare) and all(each.bottleneck == "prefix caching off" for each in findings):
         evidence = " ".join(dict.fromkeys(spare))
-        findings = [Finding(bottleneck="too little traffic", model="", evidence=evidence, change=advice.share_gpu)]
+        findings.insert(0, Finding(bottleneck="too little traffic", model="", evidence=evidence, change=advice.share_gpu))
     return Diagnosis(
         server=recording.kind,
         seconds=history.seconds,
