@@ -56,7 +56,21 @@ def test_no_cheaper_plan_meets_the_targets(tmp_path):
     cheaper = [(each, count) for each in found.fitting for count in range(1, 20) if count * each.cost < cost - 1e-9]
     assert len(cheaper) > 5
     for each, count in cheaper:
-        assert simulate(each.replica, 70 / 0.8 / count, 300, give_up_after=0.3).first_token_p95 > 0.3
+        loads = (70 / 0.8 / count, 0.3), (70 / count, 0.3 / 1.5)
+        assert any(simulate(each.replica, rate, 300, give_up_after=most).first_token_p95 > most for rate, most in loads)
+
+
+def test_a_plan_leaves_room_for_a_slower_first_token_even_at_a_low_rate(tmp_path):
+    flags = f"--rate 0.1 {SHORT} --gpu L4 --gpu H100 --quantization none --json"
+    small = doctor(tmp_path, LLAMA_8B, flags)[1]["plans"][0]
+    target = round(1.2 * small["first_token_p95_seconds"], 3)
+    plans = doctor(tmp_path, LLAMA_8B, f"{flags} --ttft-p95 {target}s")[1]["plans"]
+    assert max(each["first_token_p95_seconds"] for each in plans) <= target / 1.5
+
+
+def test_a_card_that_is_hard_to_settle_does_not_hide_the_next(tmp_path):
+    flags = "--rate 10 --ttft-p95 500ms --itl-p95 50ms --gpu L4 --gpu L40S --gpu H100 --json"
+    assert ("H100", 1) in [(each["device"], each["devices"]) for each in doctor(tmp_path, LLAMA_8B, flags)[1]["plans"]]
 
 
 def test_with_no_rate_it_names_the_smallest_deployment_and_all_adds_the_table(tmp_path):

@@ -54,7 +54,9 @@ def conclude(recording: Recording) -> Diagnosis:
     # A prefix cache would only make an idle GPU idler, so the lack of one must not hide that it is idle.
     if all(spare) and all(each.bottleneck == "prefix caching off" for each in findings):
         evidence = " ".join(dict.fromkeys(spare))
-        findings.insert(0, Finding(bottleneck="too little traffic", model="", evidence=evidence, change=advice.share_gpu))
+        findings.insert(
+            0, Finding(bottleneck="too little traffic", model="", evidence=evidence, change=advice.share_gpu)
+        )
     return Diagnosis(
         server=recording.kind,
         seconds=history.seconds,

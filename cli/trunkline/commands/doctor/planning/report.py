@@ -94,12 +94,13 @@ def _details(question: Question, plan: Plan) -> list[tuple[str, str]]:
     tokens = plan.capacity * question.lengths.output
     cost = f"{_number(_token_cost(question, plan))}{'' if question.prices else _hours(plan)} per million output tokens"
     hourly = _hourly_cost(question, plan)
+    cache = "" if plan.candidate.threads else f", and a KV cache of {size.kv_cache_tokens:,} tokens a worker"
     return [
         ("Capacity", f"{_number(plan.capacity)} requests/s, or {_number(tokens)} output tokens/s"),
         ("Utilization", f"{load}; a worker is busy {service.busy_share:.0%} of the time, and {running}"),
         ("Latency", f"P95 TTFT {_ms(service.first_token_p95)}, P95 inter-token latency {_ms(service.inter_token_p95)}"),
         ("Cost", cost + (f", and {hourly:,.2f} an hour" if hourly else "")),
-        ("Memory", f"{size.weight_bytes_a_card / 2**30:.1f} GiB of weights on each {size.gpu}"),
+        ("Memory", f"{size.weight_bytes_a_card / 2**30:.1f} GiB of weights on each {size.gpu}{cache}"),
     ]
 
 

@@ -6,6 +6,7 @@ A miss raises its bound, and the search goes on until the cheapest one has passe
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -15,11 +16,13 @@ from trunkline_loadtest.simulator.arrivals import Service, simulate
 
 MAX_WORKERS = 1024
 LOAD_SHARE = 0.8  # A plan uses at most this much of its capacity, so it still holds if that is 25% too high.
+TTFT_MARGIN = 1.5  # Real runs had at least this many times the predicted P95 TTFT, so a plan leaves room for that.
 _STABLE_SHARE = 0.95  # Of the rate at saturation. Nearer to it, a queue grows for longer than is simulated.
 _TOLERANCE, _ROUGH_TOLERANCE = 1.04, 1.2  # A bisection ends when its bounds are this close.
 _GPU_REQUESTS, _CPU_REQUESTS = 300, 1000  # In one simulation. A CPU has few candidates, and small batches.
 _IDLE_SHARE = 0.01  # A worker that misses a target while it is busy this seldom would miss it at any load.
 _OTHER_DEVICES, _MAX_COST_RATIO, _ALTERNATIVE_RUNS = 3, 5, 6  # Bounds on the alternatives, which keep the search short.
+_DEVICES_TRIED = 6
 _USEFUL_BATCH = 32
 
 
@@ -51,6 +54,7 @@ class _Search:
         self.high: int | None = None
         self.missed: Service | None = None  # What it gave when nearly idle, if even that was too slow.
         self._growth = 0.0
+        self._passed: dict[float, Service] = {}  # By one worker's rate.
 
     @property
     def is_possible(self) -> bool:
@@ -68,8 +72,9 @@ class _Search:
 
     def narrow(self) -> None:
         count = (self.low + self.high) // 2 if self.high else min(MAX_WORKERS, int(self.low * (1 + self._growth)))
-        rate = self._rate / LOAD_SHARE / count if self._rate else self._lone_rate
-        if (missed := self._miss(rate)) is None:
+        rate = self._rate / count if self._rate else self._lone_rate
+        missed = self._miss(rate / LOAD_SHARE) if self._rate else None
+        if (missed := missed or self._miss(rate, TTFT_MARGIN)) is None:
             self.high = count
         elif rate <= self._lone_rate:
             self.missed = missed
@@ -84,7 +89,8 @@ class _Search:
             else None
         )
         rate = self._rate or LOAD_SHARE * (capacity or 0)
-        service = simulate(self.candidate.replica, rate / self.high, self._num_requests)
+        each = rate / self.high
+        service = self._passed.get(each) or simulate(self.candidate.replica, each, self._num_requests)
         return Plan(candidate=self.candidate, workers=self.high, rate=rate, capacity=capacity, service=service)
 
     def _capacity(self, workers: int, tolerance: float) -> float:
@@ -96,18 +102,22 @@ class _Search:
             low, high = (middle, high) if self._miss(middle) is None else (low, middle)
         return low
 
-    def _miss(self, rate: float) -> Service | None:
+    def _miss(self, rate: float, margin: float = 1) -> Service | None:
         """What one worker gives at this rate, if that misses a target."""
         goal = self._goal
         if not goal.first_token and not goal.inter_token:
             return None
-        service = simulate(self.candidate.replica, rate, self._num_requests, give_up_after=goal.first_token or math.inf)
-        return service if goal.latency_ratio(service.first_token_p95, service.inter_token_p95) > 1 else None
+        latest = (goal.first_token or math.inf) / margin
+        service = simulate(self.candidate.replica, rate, self._num_requests, give_up_after=latest)
+        if goal.latency_ratio(margin * service.first_token_p95, service.inter_token_p95) > 1:
+            return service
+        self._passed[rate] = service
+        return None
 
 
 def advise(question: Question, candidates: Candidates) -> Advice:
     """The best plan, then the best with 16-bit weights and on a few other devices."""
-    quick = [each for each in candidates.fitting if question.goal.latency_ratio(*_lone_latencies(each)) <= 1]
+    quick = [each for each in candidates.fitting if _is_quick(question, each)]
     if not question.rate:  # Nothing then rules out a worker whose memory holds hardly any requests.
         roomy = {each.size.gpu for each in quick if each.size.concurrent_requests >= _USEFUL_BATCH}
         quick = [each for each in quick if each.size.concurrent_requests >= _USEFUL_BATCH or each.size.gpu not in roomy]
@@ -120,12 +130,13 @@ def advise(question: Question, candidates: Candidates) -> Advice:
         chosen += filter(
             None, [_cheapest([each for each in searches if each.candidate.size.weights == "16-bit"], limit)]
         )
-    named = {best.candidate.size.gpu}
-    while len(named) <= _OTHER_DEVICES:
-        if (other := _cheapest([each for each in searches if each.candidate.size.gpu not in named], limit)) is None:
-            break
-        named.add(other.candidate.size.gpu)
-        chosen.append(other)
+    # Each device has its own simulations, so that one which never settles does not hide the others.
+    by_device = defaultdict(list)
+    for each in sorted(searches, key=attrgetter("cost")):
+        if each.is_possible and each.candidate.size.gpu != best.candidate.size.gpu:
+            by_device[each.candidate.size.gpu].append(each)
+    others = (_cheapest(own, limit) for own in itertools.islice(by_device.values(), _DEVICES_TRIED))
+    chosen += itertools.islice(filter(None, others), _OTHER_DEVICES)
     return Advice([each.plan(is_best=each is best) for each in sorted(dict.fromkeys(chosen), key=attrgetter("cost"))])
 
 
@@ -141,6 +152,11 @@ def _cheapest(searches: list[_Search], limit: float | None = None) -> _Search | 
             break
         best.narrow()
     return None
+
+
+def _is_quick(question: Question, candidate: Candidate) -> bool:
+    first, gap = _lone_latencies(candidate)
+    return question.goal.latency_ratio(TTFT_MARGIN * first, gap) <= 1
 
 
 def _lone_latencies(candidate: Candidate) -> tuple[float, float]:
@@ -167,13 +183,15 @@ def _explain(question: Question, candidates: Candidates, searches: list[_Search]
         assert search.missed is not None
         latencies[id(search.candidate)] = search.missed.first_token_p95, search.missed.inter_token_p95
     goal, causes, sentences = question.goal, [], []
-    for index, (flag, target) in enumerate((("ttft-p95", goal.first_token), ("itl-p95", goal.inter_token))):
+    targets = ("ttft-p95", goal.first_token, TTFT_MARGIN), ("itl-p95", goal.inter_token, 1)
+    for index, (flag, target, margin) in enumerate(targets):
         fastest = min(candidates.fitting, key=lambda each: latencies[id(each)][index])
-        if target and (seconds := latencies[id(fastest)][index]) > target:
+        if target and margin * (seconds := latencies[id(fastest)][index]) > target:
             causes.append(flag)
+            room = f", and a plan leaves room for {margin:g} times its estimate" * (margin > 1)
             sentences.append(
                 f"--{flag} {1000 * target:g}ms cannot be met even on an idle worker. "
-                f"The best is {1000 * seconds:,.1f} ms, on {describe_worker(fastest)}."
+                f"The best is {1000 * seconds:,.1f} ms, on {describe_worker(fastest)}{room}."
             )
     together = "--ttft-p95 and --itl-p95 can each be met, but no worker meets both, even when it is idle."
     return Advice([], " and ".join(causes or ("ttft-p95", "itl-p95")), " ".join(sentences) or together)
