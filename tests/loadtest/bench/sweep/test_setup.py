@@ -17,7 +17,7 @@ from trunkline_loadtest.bench.sweep.run import SweepConfig, SweepResult, sweep
 from trunkline_loadtest.bench.sweep.traffic import TrafficConfig
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.transport.channels import Credentials
-from trunkline_worker.service import service
+from trunkline_worker.service import model_service
 
 RELEASED = ROOT / "tests/compat/releases/0.1.0/formats/sweep.json"
 CHUNK = {"choices": [{"text": "a"}], "usage": {"prompt_tokens": 7, "completion_tokens": 1}}
@@ -26,7 +26,7 @@ CHUNK = {"choices": [{"text": "a"}], "usage": {"prompt_tokens": 7, "completion_t
 @pytest.fixture(autouse=True)
 def two_machines(monkeypatch):
     monkeypatch.setattr(setup, "describe_hardware", lambda: "the laptop")
-    monkeypatch.setattr(service, "describe_hardware", lambda _: "the rack")
+    monkeypatch.setattr(model_service, "describe_hardware", lambda _: "the rack")
 
 
 async def measure(*targets, key=None):
