@@ -9,7 +9,7 @@ import msgspec
 from trunkline_loadtest.bench.sweep.facts import facts_of
 from trunkline_loadtest.bench.sweep.load import QUANTILES, LatencyGoal, SweepPoint
 from trunkline_loadtest.bench.sweep.run import SweepResult
-from trunkline_loadtest.client.targets import GENERATE
+from trunkline_loadtest.client.targets import EMBED, GENERATE, RERANK
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.tables import align, milliseconds
 
@@ -118,4 +118,6 @@ def from_json(path: Path) -> SweepResult:
         raise BenchError(f"{path} cannot be read as a sweep's report: {error}") from None
     if not sweep.points or not all(point.level.concurrency or point.level.rate for point in sweep.points):
         raise BenchError(f"{path} has no points, or a point with no load")
+    if sweep.task not in (GENERATE, EMBED, RERANK):  # It decides whether the tokens are called input or output.
+        raise BenchError(f"{path} has the task {sweep.task[:40]!r}; expected {GENERATE}, {EMBED} or {RERANK}")
     return sweep

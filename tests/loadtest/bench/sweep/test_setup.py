@@ -104,7 +104,9 @@ def test_a_released_report_opens(tmp_path, capsys, monkeypatch):
         args.run(args)
 
 
-@pytest.mark.parametrize("change", [{"format": "trunkline.tune"}, {"version": 2}, {"points": []}, {"seed": "x"}])
+@pytest.mark.parametrize(
+    "change", [{"format": "trunkline.tune"}, {"version": 2}, {"points": []}, {"seed": "x"}, {"task": "Generate"}]
+)
 def test_another_file_is_refused_by_name(tmp_path, change):
     (path := tmp_path / "other.json").write_text(json.dumps(json.loads(RELEASED.read_text()) | change))
     with pytest.raises(BenchError, match=r"other\.json"):
