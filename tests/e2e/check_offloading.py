@@ -1,6 +1,7 @@
 """The cache tiers with real processes: ranks, a worker that is killed, and a model that sleeps."""
 
 import asyncio
+import json
 import re
 
 from tests.support import rank
@@ -8,7 +9,7 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.cluster import http_get
 from tests.support.engines import random_tokens, run, sequence
 from tests.support.hybrid_families import HYBRID_VARIANTS
-from tests.support.processes import serving
+from tests.support.processes import serving, trunkline
 from trunkline import AsyncClient
 from trunkline_worker.core.tiers import loading
 from trunkline_worker.runtime.tiers import copier
@@ -70,6 +71,22 @@ async def test_the_folder_outlives_a_sleep_and_a_kill(tmp_path):
                 while not await workers_of(client) - before:
                     await asyncio.sleep(0.1)
             await check_warm()
+
+
+def test_the_benchmark_reports_every_check_and_leaves_its_folder_empty(tmp_path):
+    model = make_checkpoint(tmp_path / "model", max_position_embeddings=8192)
+    (folder := tmp_path / "kv").mkdir()
+    flags = "--tier=disk", "--repeat=1", "--threads=1", "--kv-offloading-size=0.1", f"--kv-offloading-dir={folder}"
+    result = trunkline("bench", "offloading", "--model", model, *flags, "--json")
+    assert result.returncode == 0, result.stderr
+    rounds = {(each["scenario"], each["name"]): len(each["values"]) for each in json.loads(result.stdout)["figures"]}
+    measures = {("rag", "time"): 1, ("no-reuse", "CPU time"): 8, ("no-reuse", "time"): 8, ("restart", "first token"): 1}
+    assert rounds == {
+        (f"{check}, disk", f"{measure} {side} the tier (s)"): count
+        for (check, measure), count in measures.items()
+        for side in ("without", "with")
+    }
+    assert not any(folder.iterdir())
 
 
 async def workers_of(client):
