@@ -105,10 +105,10 @@ TestTieredMachine.settings = TestTieredHybridMachine.settings = settings(
 )
 
 
-def start(shape=PLAIN, disk=None, **sizes):
+def start(shape=PLAIN, disk=None, pages=40, **sizes):
     runner = HybridRunner(4, shape)
-    copier = FakeCopier(runner, disk)
-    return tiered_engine(runner, copier, 40 * shape.width, 4, 32, disk=0 if disk is None else 9999, **sizes), copier
+    copier, sizes["disk"] = FakeCopier(runner, disk), 0 if disk is None else 9999
+    return tiered_engine(runner, copier, pages * shape.width, 4, 32, **sizes), copier
 
 
 def ask(engine, seed, **fields):
@@ -182,6 +182,17 @@ def test_a_damaged_entry_ends_the_hit_and_is_written_again():
     engine, _ = start(disk=disk)
     assert (ask(engine, 0), engine.scheduler.totals.tiers.misses["unreadable"]) == (40, 1)
     assert ask(start(disk=disk)[0], 0) == 100
+
+
+@pytest.mark.parametrize(("shape", "cached"), [(PLAIN, 140), *((shape, 128) for shape in SHAPES[1:])])
+def test_a_stream_that_moves_loads_most_of_its_answer(shape, cached):
+    (killed, _), stream = start(shape, disk := {}, 60), sequence(random_tokens(21), 135)
+    killed.scheduler.add(stream)
+    while len(stream.token_ids) < 144:
+        killed.step()
+    moved = sequence(list(stream.token_ids), 2)
+    (outcome,) = run(start(shape, disk, 60)[0], moved)
+    assert (outcome.cached, outcome.token_ids) == (cached, solo_tokens(moved))
 
 
 def test_a_preempted_sequence_loads_its_pages_instead_of_computing_them():

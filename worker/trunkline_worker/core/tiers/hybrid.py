@@ -10,6 +10,8 @@ from trunkline_worker.core.cache.windows import WindowPage
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.tiers.cache import TieredCache
 
+ANSWER_CHECKPOINT_PAGES = 32  # A stream that moves to another worker computes at most this much of its answer again.
+
 
 class TieredHybridCache(TieredCache, HybridCache):
     def close(self, table: PageTable) -> None:
@@ -20,9 +22,11 @@ class TieredHybridCache(TieredCache, HybridCache):
         super().close(table)
 
     def _add_checkpoint(self, table: HybridTable, checkpoint: Checkpoint) -> None:
-        """Decode replaces its checkpoint at every page, so only the last of those is kept, by `close`."""
+        """Decode replaces its checkpoint at every page, so `close` keeps the last, and the disk only a few others."""
         super()._add_checkpoint(table, checkpoint)
-        if checkpoint.reason is not Reason.LATEST:
+        is_in_answer = checkpoint.depth * self.page_size > table.sequence.num_prompt_tokens
+        is_due = is_in_answer and self.store.totals.disk.capacity and checkpoint.depth % ANSWER_CHECKPOINT_PAGES == 0
+        if is_due or checkpoint.reason is not Reason.LATEST:
             self._keep_checkpoint(table, self.checkpoints.by_hash[checkpoint.page_hash])
 
     def _lock_prefix(self, sequence: Sequence, limit: int) -> HybridTable:
