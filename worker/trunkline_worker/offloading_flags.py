@@ -23,7 +23,7 @@ class OffloadingFlags:
         number(0, 65536),
         "keep copies of KV cache pages in this much host memory, for each worker, and load them after an eviction",
         metavar="GIB",
-        default_help=f"off, or a buffer of {_BUFFER_GIB:g} with --kv-offloading-dir",
+        default_help=f"off, or a buffer of at least {_BUFFER_GIB:g} with --kv-offloading-dir",
         scope=Scope.LANGUAGE,
     )
     kv_offloading_dir: Path | None = flag(  # noqa: RUF009 (the default is None)

@@ -15,6 +15,7 @@ from tests.support.families import VARIANTS
 from tests.support.stand_in.copy_stream import LateCopyStream
 from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import StandInGpu, driver_of
+from trunkline_worker import offloading_flags
 from trunkline_worker.config import EngineConfig, ProcessSlot, StartupError
 from trunkline_worker.core.tiers import loading
 from trunkline_worker.runtime.tiers import copier
@@ -71,16 +72,18 @@ def test_the_tier_changes_no_bit(case, tiny, tmp_path):
 
 
 def test_a_worker_whose_pages_would_differ_finds_none_in_the_folder(tiny, tmp_path):
+    """The revision samples the weights, and misses the one that differs here."""
     other_weights = make_checkpoint(tmp_path / "other", "llama", torch.bfloat16)
-    edit_weights(other_weights, lambda weights: weights["model.embed_tokens.weight"].mul_(2))
+    edit_weights(other_weights, lambda weights: weights["model.layers.0.mlp.up_proj.weight"][0, 1].add_(1))
     cases = [(tiny, {}), (other_weights, {}), (tiny, {"kv_cache_dtype": "int8"})]
     cases += [(tiny, {"hf_overrides": {"rms_norm_eps": 0.01}}), (tiny, {"max_num_batched_tokens": 32})]
-    hits = []
+    hits, revisions = [], []
     for folder, options in cases:
         model = load(folder, kv_offloading_dir=tmp_path / "kv", **SMALL, **options)
         hits.append(ask(model, [0])[0].cached)
+        revisions.append(model.revision)
         shut_down(model)
-    assert hits == [0, 0, 0, 0, 112]
+    assert (hits, revisions[0]) == ([0, 0, 0, 0, 112], revisions[1])
 
 
 def test_a_hung_disk_costs_a_miss_and_does_not_hold_up_the_end(tiny, tmp_path, monkeypatch):
@@ -93,9 +96,41 @@ def test_a_hung_disk_costs_a_miss_and_does_not_hold_up_the_end(tiny, tmp_path, m
     for name in ("read", "write", "close"):
         monkeypatch.setattr(DiskTier, name, lambda *_: answers.wait() and 0)
     assert ask(second) == expected
-    totals = shut_down(second)
-    answers.set()
+    totals = second.engine.scheduler.totals.tiers
     assert (totals.hit_tokens, totals.misses["timeout"], totals.is_disk_stalled) == (0, 1, True)
+    shut_down(second)
+    answers.set()
+    assert (totals.host.used, totals.is_disk_stalled) == (0, False)
+
+
+def test_an_idle_engine_is_woken_to_count_a_failed_write(tiny, tmp_path, monkeypatch):
+    model, fails, wakes = load(tiny, kv_offloading_dir=tmp_path, **SMALL), threading.Event(), threading.Semaphore(0)
+    model.engine.scheduler.cache.wake = wakes.release
+    monkeypatch.setattr(DiskTier, "write", lambda *_: fails.wait() and 0)
+    ask(model, [0])
+    assert not model.engine.has_work
+    fails.set()
+    assert wakes.acquire(timeout=60)
+    assert model.engine.step().totals.tiers.write_errors
+    shut_down(model)
+
+
+def test_a_buffer_that_one_step_would_fill_grows_on_a_gpu_and_gets_a_warning_on_a_cpu(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(rank, "bucket_sizes", lambda limits: {2})
+    monkeypatch.setattr(offloading_flags, "_BUFFER_GIB", 2**-14)
+    options = SMALL | {"kernels": "torch", "max_num_batched_tokens": 128, "kv_offloading_dir": tmp_path}
+    with PretendDevice():
+        stream = LateCopyStream(gpu := StandInGpu(DEVICE))
+        driver = replace(driver_of(gpu), open_copy_stream=lambda device: stream)
+        model = load_model(EngineConfig(str(tiny), CACHE_DIR, dtype="float32", **options), driver)
+        ask(model, [0])
+        assert shut_down(model).disk.dropped == 0
+    assert "will not reach" not in caplog.text
+    ask(model := load(tiny, dtype="float32", **options), [0])
+    assert shut_down(model).disk.dropped > 0
+    assert "will not reach" in caplog.text
 
 
 def test_shutting_down_lets_go_of_the_kv_cache(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """Sets up the cache tiers that --kv-offloading-size and --kv-offloading-dir ask for."""
 
 import hashlib
+import importlib.metadata
 import json
 import logging
 import time
@@ -13,7 +14,7 @@ import trunkline_kernels
 from trunkline_kernels.driver import Driver
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_protos.hashes import files_digest
-from trunkline_worker import models
+from trunkline_worker import models, runtime
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.scheduler import Scheduler
@@ -30,6 +31,7 @@ from trunkline_worker.runtime.tiers.copier import RankCopier
 from trunkline_worker.runtime.tiers.disk import DiskTier
 from trunkline_worker.runtime.tiers.host_memory import CpuHostMemory, GpuHostMemory, HostMemory
 from trunkline_worker.runtime.tiers.segment import FORMAT_VERSION, SegmentFormat
+from trunkline_worker.runtime.tiers.weight_digests import weight_digests
 from trunkline_worker.startup.kv_size import pages_ahead
 from trunkline_worker.startup.placement import Placement
 from trunkline_worker.startup.plan import ModelPlan
@@ -41,6 +43,8 @@ MAX_TIER_PAGES = 1 << 21  # Each has a key in the worker, and in every router.
 OPEN_SECONDS = 10
 _MAX_HOST_SHARE = 0.9  # Of the memory that is available. The process needs some too.
 _MIN_ENTRIES = 4  # A tier must hold this many of the largest entries, for each rank.
+_BUFFER_STEPS = 4  # Writes may hold half of the buffer, and a GPU has two steps in flight.
+_MAX_BUFFER_SHARE = 0.25  # Of the host memory that is available.
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,12 @@ def open_tiers(
         return None
     shape, page_bytes = kv_pool.layout.shape, sum(gather(kv_pool.page_bytes))
     entry_pages = max(1, shape.state_pages, shape.window_pages)
-    form = SegmentFormat(identity=_identity(plan, placement, kv_pool), page_bytes=kv_pool.page_bytes)
+    identity = _identity(config, plan, placement, kv_pool, gather) if disk_bytes else b""
+    form = SegmentFormat(identity=identity, page_bytes=kv_pool.page_bytes)
+    step_bytes = -(-placement.limits.max_num_batched_tokens // PAGE_SIZE) * page_bytes
+    if placement.gpu is not None and not config.kv_offloading_size:  # A GPU's step can fill the default buffer.
+        affordable = int(min(gather(config.slot.memory_bytes or available_memory())) * _MAX_BUFFER_SHARE)
+        host_bytes = max(host_bytes, min(_BUFFER_STEPS * step_bytes, affordable * config.num_ranks))
     least_bytes = _MIN_ENTRIES * sum(gather(form.file_bytes(entry_pages)))
     share = ", divided by --max-loaded-models," if (config.max_loaded_models or 1) > 1 else ""
     _check_size(f"--kv-offloading-size{share}", host_bytes, least_bytes, page_bytes)
@@ -83,6 +92,12 @@ def open_tiers(
         if config.kv_offloading_disk_size is None:
             disk_bytes = min(disk_bytes, MAX_TIER_PAGES * page_bytes)
         _check_size("--kv-offloading-disk-size", disk_bytes, least_bytes, page_bytes)
+        if host_bytes < 2 * step_bytes and not plan.shard.rank:
+            logger.warning(
+                "Parts of long prompts will not reach --kv-offloading-dir, because one step fills over half of the "
+                "host tier; raise --kv-offloading-size to %s",
+                gibibytes(_BUFFER_STEPS * step_bytes * (config.max_loaded_models or 1)),
+            )
         disk = DiskTier(folder, form, max_bytes=disk_bytes, max_entry_pages=entry_pages)
     host = _allocate(kv_pool, host_bytes * kv_pool.page_bytes // page_bytes, placement, driver)
     copier = RankCopier(host, disk)
@@ -154,17 +169,20 @@ def _allocate(kv_pool: KVPool, num_bytes: int, placement: Placement, driver: Dri
         raise StartupError(f"--kv-offloading-size: cannot allocate {gibibytes(num_bytes)}: {error}") from error
 
 
-def _identity(plan: ModelPlan, placement: Placement, kv_pool: KVPool) -> bytes:
+def _identity(config: EngineConfig, plan: ModelPlan, placement: Placement, kv_pool: KVPool, gather: Gather) -> bytes:
     """All that decides a page's bytes, but for its key. The code counts, since a new kernel may round differently."""
-    folders = [Path(package.__path__[0]) for package in (trunkline_kernels, models)]
+    folders = [Path(package.__path__[0]) for package in (trunkline_kernels, models, runtime)]
     sources = {str(path.relative_to(top.parent)): path.read_bytes() for top in folders for path in top.rglob("*.py")}
+    files = plan.source.weight_files(plan.model.unused_prefixes)[plan.shard.rank :: config.num_ranks]
     described = [
         FORMAT_VERSION,
         kv_pool.layout_digest,
+        gather(weight_digests(files, config.cache_dir, placement.threads)),
         plan.source.config.values,
         plan.is_long_context,
         placement.gpu.card.name if placement.gpu else "cpu",
         str(torch.__version__),
+        importlib.metadata.version("numba"),
         files_digest(sources),
     ]
     return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).digest()[:16]

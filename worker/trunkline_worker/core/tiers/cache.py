@@ -108,6 +108,7 @@ class TieredCache(KVCache):
         while self.store.is_saving:
             self.copy_pages(is_idle=True)
         self.store.copier.close()
+        self.store.totals.host.used, self.store.totals.is_disk_stalled = 0, False  # A sleeping model reports these.
 
     def _allocate(self, count: int) -> list[int]:
         pages = super()._allocate(count)

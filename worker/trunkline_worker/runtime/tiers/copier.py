@@ -65,7 +65,10 @@ class RankCopier:
         assert self._disk is not None
         entries = [(key, list(map(self._host.slot, slots))) for key, slots in zip(copy.keys, copy.slots, strict=True)]
         lane, action = (self._reader, self._disk.read) if copy.kind == "read" else (self._writer, self._disk.write)
-        return lane.submit(partial(action, entries))
+        future = lane.submit(partial(action, entries))
+        # An idle engine would not otherwise notice a failed write, or the end of a read that it gave up on.
+        future.add_done_callback(lambda _: self.on_disk_change())
+        return future
 
     def _scan(self, disk: DiskTier) -> None:
         disk.scan()
