@@ -100,3 +100,26 @@ def test_a_cancelled_request_gives_up_its_claim():
     assert later.id not in engine.step().admitted_ids
     engine.scheduler.cancel(claimant.id)
     assert engine.step().admitted_ids == [later.id]
+
+
+def test_a_tenant_that_has_every_slot_gives_one_up_once():
+    engine, hogs = engine_with(3), [request(content, 30, tenant="hog") for content in "abcde"]
+    requests = [*hogs, request("x", 10, tenant="other"), request("y", 10, tenant="other")]
+    expected = [expected_tokens(each.token_ids, each.adapter.digest, each.max_tokens) for each in requests]
+    for each in hogs:
+        engine.scheduler.add(each)
+    engine.step()
+    for each in requests[-2:]:
+        engine.scheduler.add(each)
+    assert engine.step().admitted_ids == [requests[-2].id]
+    while engine.has_work:
+        engine.step()
+    assert [each.token_ids[each.num_prompt_tokens :] for each in requests] == expected
+    assert engine.scheduler.totals.tenant_preemptions == engine.scheduler.totals.preemptions == 1
+
+
+def test_a_tenant_does_not_wait_for_the_only_slot_behind_all_of_anothers_queue():
+    engine, hogs = engine_with(1), [request(content, tenant="hog") for content in "abcdef"]
+    for each in (*hogs, other := request("x", tenant="other")):
+        engine.scheduler.add(each)
+    assert [each for _ in range(40) for each in engine.step().admitted_ids].index(other.id) == 1

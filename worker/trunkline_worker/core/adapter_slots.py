@@ -1,7 +1,8 @@
 """Assigns the runner's LoRA slots to the adapters of the running sequences."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trunkline_worker.core.running import RunningSequence
 from trunkline_worker.core.sequence import Sequence
@@ -17,14 +18,16 @@ class _Slot:
     number: int
     digest: str = ""
     num_running: int = 0
+    users: Counter[tuple[bool, str]] = field(default_factory=Counter)  # The running sequences, by pool and tenant.
 
 
 @dataclass(eq=False, slots=True)
 class _Claim:
-    """The sequence that has waited longest for a slot, and the slot that is being emptied for it."""
+    """The sequence that is next in turn for a slot, and the slot that is being emptied for it."""
 
     sequence: Sequence
     slot: _Slot
+    share: float  # Its tenant's, when the claim was made.
     num_missed_steps: int = 0
     last_missed_step: int = 0
 
@@ -33,11 +36,15 @@ def _order(sequence: Sequence) -> tuple[bool, int, int]:
     return sequence.is_batch, sequence.arrival_step, sequence.id
 
 
+def _user(sequence: Sequence) -> tuple[bool, str]:
+    return sequence.is_batch, sequence.tenant
+
+
 class AdapterSlots:
     """An adapter stays in its slot until another needs it. The least recently used idle one is evicted first.
 
     Busy adapters could keep every slot for ever. So the oldest sequence that finds none claims the least busy one,
-    which then takes no newer sequence.
+    which then takes no newer sequence. Between tenants, the one with fewer slots for its weight goes first.
     """
 
     def __init__(self, num_slots: int, default: PackedAdapter | None = None) -> None:
@@ -56,8 +63,8 @@ class AdapterSlots:
             claim.num_missed_steps = 0
         if self._find(sequence) is not None:
             return True
-        if claim is None or _order(sequence) < _order(claim.sequence):
-            self._claim = _Claim(sequence, min(self._slots, key=lambda slot: slot.num_running))
+        if claim is None or self._precedes(sequence, claim):
+            self._claim = _Claim(sequence, min(self._slots, key=lambda slot: slot.num_running), self._share(sequence))
         elif not claim.slot.num_running and claim.last_missed_step != step:
             claim.num_missed_steps, claim.last_missed_step = claim.num_missed_steps + 1, step
             if claim.num_missed_steps > _RESERVED_STEPS:  # It is too far back in its queue, behind those turned away.
@@ -65,14 +72,32 @@ class AdapterSlots:
         return False
 
     def displaced_by(self, sequence: Sequence, running: Iterable[RunningSequence]) -> list[RunningSequence]:
-        """Return the batch-priority sequences that must give up their slot to a waiting interactive one."""
-        if sequence.is_batch or self._idle or self._find(sequence) is not None:
+        """Return the sequences that must give up their slot to a waiting one, which then has the claim to it.
+
+        They have batch priority, or their tenants keep at least the share that the newcomer's gets.
+        """
+        if self._idle or self._find(sequence) is not None:
             return []
-        users: dict[int, list[RunningSequence]] = {}
+        claim = self._claim
+        if claim is not None and claim.sequence is not sequence and not self._precedes(sequence, claim):
+            return []
+        groups: dict[int, list[RunningSequence]] = {}
         for each in running:
-            users.setdefault(each.adapter_slot, []).append(each)
-        groups = (group for slot, group in users.items() if slot and all(each.sequence.is_batch for each in group))
-        return min(groups, key=len, default=[])
+            if each.adapter_slot:
+                groups.setdefault(each.adapter_slot, []).append(each)
+        others = {_user(each.sequence): each.sequence for group in groups.values() for each in group}
+        share = self._share(sequence, 1)
+        yielding = {
+            user
+            for user, other in others.items()
+            if (self._share(other, -1) >= share if other.is_batch == sequence.is_batch else other.is_batch)
+        }
+        slots = [slot for slot in self._slots if slot.users.keys() <= yielding - {_user(sequence)}]
+        if not slots:
+            return []
+        slot = min(slots, key=lambda slot: (not all(is_batch for is_batch, _ in slot.users), slot.num_running))
+        self._claim = _Claim(sequence, slot, self._share(sequence))
+        return groups[slot.number]
 
     def take(self, sequence: Sequence, totals: Totals) -> int:
         """Return the slot of a sequence that is being admitted. The next plan loads its adapter, if need be."""
@@ -89,13 +114,15 @@ class AdapterSlots:
             del self._idle[slot]
             self.running |= {slot.digest}
         slot.num_running += 1
+        slot.users[_user(sequence)] += 1
         self.withdraw(sequence.id)
         return slot.number
 
-    def release(self, number: int) -> None:
-        if number:
-            slot = self._slots[number - 1]
+    def release(self, running: RunningSequence) -> None:
+        if running.adapter_slot:
+            slot = self._slots[running.adapter_slot - 1]
             slot.num_running -= 1
+            slot.users -= Counter([_user(running.sequence)])
             if not slot.num_running:
                 self._idle[slot] = None
                 self.running -= {slot.digest}
@@ -109,11 +136,21 @@ class AdapterSlots:
         loads, self._loads = self._loads, {}
         return tuple(loads.values())
 
+    def _share(self, sequence: Sequence, change: int = 0) -> float:
+        """The slots that the sequence's tenant uses in its pool, for the tenant's weight."""
+        user = _user(sequence)
+        return (sum(user in slot.users for slot in self._slots) + change) / sequence.weight
+
+    def _precedes(self, sequence: Sequence, claim: _Claim) -> bool:
+        if sequence.is_batch == claim.sequence.is_batch and sequence.tenant != claim.sequence.tenant:
+            return self._share(sequence) < claim.share
+        return _order(sequence) < _order(claim.sequence)
+
     def _find(self, sequence: Sequence) -> _Slot | None:
-        """Return the slot that has the sequence's adapter, or else one to evict, unless an older sequence claims it."""
+        """Return the slot that has the sequence's adapter, or else one to evict, unless another sequence claims it."""
         assert sequence.adapter is not None
         claim, digest, closed = self._claim, sequence.adapter.digest, None
-        if claim is not None and _order(sequence) > _order(claim.sequence):
+        if claim is not None and not self._precedes(sequence, claim):
             assert claim.sequence.adapter is not None
             closed = None if claim.sequence.adapter.digest == digest else claim.slot
         if (slot := self._by_digest.get(digest)) is not None:

@@ -208,8 +208,7 @@ class Scheduler:
                 continue  # Another sequence is computing the same prefix, so wait and take it from the cache.
             if sequence.adapter is not None:
                 for victim in self.adapters.displaced_by(sequence, self.running.values()) if may_preempt else ():
-                    self._preempt(victim)
-                    self.totals.admission_preemptions += 1
+                    self._displace(plan, pool, victim)
                 if not self.adapters.may_admit(sequence, self._step):
                     continue
             while not plan.token_budget or (running := self._admit(sequence)) is None:
@@ -226,16 +225,17 @@ class Scheduler:
         """Preempt one sequence that has less right to its place than this waiting one. False if there is none."""
         if not plan.token_budget and not plan.is_full_of_decodes:
             return False  # Prefill has taken the budget, and will soon give it back.
-        if plan.token_budget and pool is self._interactive and self._batch.num_running:
-            self._preempt(self._batch.victim())
-            self.totals.admission_preemptions += 1
-            return True
-        if (victim := pool.displaced_by(sequence, lacks_pages=bool(plan.token_budget and self._free_rows))) is None:
-            return False
+        takes_batch = plan.token_budget and pool is self._interactive and self._batch.num_running
+        lacks_pages = bool(plan.token_budget and self._free_rows)
+        if victim := self._batch.victim() if takes_batch else pool.displaced_by(sequence, lacks_pages):
+            self._displace(plan, pool, victim)
+        return victim is not None
+
+    def _displace(self, plan: PlanBuilder, pool: Pool, victim: RunningSequence) -> None:
         plan.remove(victim)
         self._preempt(victim)
-        self.totals.tenant_preemptions += 1
-        return True
+        self.totals.tenant_preemptions += self._pool_of(victim.sequence) is pool
+        self.totals.admission_preemptions += self._pool_of(victim.sequence) is not pool
 
     def _count_cached_pages(self, sequence: Sequence) -> int:
         page_size = self.cache.page_size
@@ -294,7 +294,7 @@ class Scheduler:
         del self.running[running.sequence.id]
         self._pool_of(running.sequence).stop(running)
         self._free_rows.append(running.row)
-        self.adapters.release(running.adapter_slot)
+        self.adapters.release(running)
         self.cache.close(running.table)
         if self.speculator is not None:
             self.speculator.forget(running.sequence)

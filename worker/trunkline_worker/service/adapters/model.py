@@ -45,7 +45,8 @@ class ModelAdapters:
         self._finder = AdapterFinder(sources)
         self._threads = threads
         self._on_change = on_change
-        self._cache = HostCache(sources.num_host_adapters, on_change)
+        group_limit = (sources.num_slots + sources.num_host_adapters) // 2  # Any group can still fill every slot.
+        self._cache = HostCache(sources.num_host_adapters, group_limit, on_change)
         self._hashing: dict[object, asyncio.Future[Content]] = {}  # By the files' stamps.
         self._listing: asyncio.Future[adapters_pb2.ListAdaptersResponse] | None = None
         self._running: frozenset[str] = frozenset()
@@ -92,7 +93,8 @@ class ModelAdapters:
     def lease(self, submit: worker_pb2.Submit) -> Lease:
         given = submit.adapter
         adapter = worker_pb2.Adapter(name=given.name, path=given.path, digest=given.digest)  # It outlives the request.
-        return self._cache.lease(adapter.name, adapter.digest.hex(), partial(self._load, adapter), submit.background)
+        tenant = None if submit.background else submit.tenant
+        return self._cache.lease(adapter.name, adapter.digest.hex(), partial(self._load, adapter), tenant)
 
     def observe(self, report: StepReport) -> None:
         self._totals = report.totals
