@@ -37,6 +37,7 @@ ADAPTED = {
     "LoRA on latent attention, with the GPU's runner": ("deepseek-v3", {"device": "cuda:0", "kernels": "torch"}),
     "LoRA on act-order": ("llama 2", {"kernels": "torch", "dtype": "float32"}),
 }
+AS_MODEL = "an adapter as the model"
 TARGETS = r".*attn\.\w*proj\w*", r".*(embed_tokens|lm_head|o_proj)", ["mlp.up_proj", "mlp.down_proj"]
 
 
@@ -58,6 +59,8 @@ def models(tmp_path_factory):
         if "act-order" in name:
             packers.gptq(reference_model(base), base, 4, 8, act_order=True)
         found[name] = base, options | {"enable_lora": True, "max_loras": 2, "lora_modules": modules}
+    base = make_checkpoint(tmp_path_factory.mktemp("base"))
+    found[AS_MODEL] = make_adapter(base, tmp_path_factory.mktemp("adapter")), {"kernels": "torch"}
     return found
 
 
@@ -66,7 +69,7 @@ def together(models, tmp_path_factory):
     return run_group("tests.support.rank", tmp_path_factory.mktemp("group"), models, 2, 2, "")
 
 
-@pytest.mark.parametrize("name", [*MODELS, *ADAPTED])
+@pytest.mark.parametrize("name", [*MODELS, *ADAPTED, AS_MODEL])
 def test_two_stages_of_two_ranks_give_the_logits_of_one_process(models, together, name):
     expected, _, revision = exercise(load_model(config_of(*models[name]), driver_for(models[name][1])))
     found, _, its_revision = together[name]

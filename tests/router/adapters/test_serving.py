@@ -55,6 +55,14 @@ async def test_more_adapters_than_slots_or_host_memory_are_all_served(cluster, t
     assert 'code="OK",model_name="fake"} 37' in text
 
 
+async def test_another_base_model_is_logged_once(cluster, tmp_path, caplog):
+    client = await start(cluster, tmp_path)
+    for name, base in (("own", "org/fake"), ("first", "org/other"), ("second", "org/other")):
+        write_adapter(tmp_path / name, name, base)
+        await check(client, name, name)
+    assert [each.args[0] for each in caplog.records if "was made for" in each.msg] == ["first"]
+
+
 async def test_every_front_takes_an_adapter_and_lists_it_with_its_parent(cluster, tmp_path):
     write_adapter(tmp_path / "dir/org/sql", "sql")
     modules = {"module": write_adapter(tmp_path / "elsewhere", "module")}

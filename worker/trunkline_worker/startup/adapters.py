@@ -13,7 +13,14 @@ from trunkline_worker.core.step import PackedAdapter
 from trunkline_worker.lora_flags import LoraModule, OwnAdapter
 from trunkline_worker.model_flags import HubOptions
 from trunkline_worker.models.costs import model_costs
-from trunkline_worker.models.lora.files import CONFIG_NAME, WEIGHT_NAMES, AdapterError, base_model_of, content_digest
+from trunkline_worker.models.lora.files import (
+    CONFIG_NAME,
+    WEIGHT_NAMES,
+    AdapterError,
+    base_model_of,
+    content_digest,
+    warn_of_other_base,
+)
 from trunkline_worker.models.lora.layout import LoraLimits, store_bytes
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.hub import fetch, fetch_more
@@ -112,6 +119,7 @@ def find_sources(config: EngineConfig) -> AdapterSources | None:
             if _is_for_this_model(module, folder, names, config.other_models):
                 _fetch_weights(module.path, folder, hub)
                 modules[module.name] = folder.absolute()
+                warn_of_other_base(module.name, module.base_model_name or base_model_of(folder) or "", names)
     return AdapterSources(
         num_slots=config.max_loras,
         num_host_adapters=config.num_host_loras,

@@ -17,7 +17,13 @@ from tests.support.checkpoints import edit_config, make_checkpoint
 from tests.support.families import VARIANTS
 from trunkline_worker.config import ProcessSlot, StartupError
 from trunkline_worker.models.lora import options
-from trunkline_worker.models.lora.files import CONFIG_NAME, AdapterError, base_model_of, content_digest
+from trunkline_worker.models.lora.files import (
+    CONFIG_NAME,
+    AdapterError,
+    base_model_of,
+    content_digest,
+    warn_of_other_base,
+)
 from trunkline_worker.models.lora.patterns import Patterns
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -167,6 +173,8 @@ def test_a_bad_file_is_named_without_its_path(read, folder, change, message):
         lambda f: edit_factors(f, renamed("model.model.model.", "model.model.language_model.model.")),
         lambda f: edit_factors(f, lambda t: t.update({key: each.half() for key, each in t.items()})),
         lambda f: edit_config(f, file=CONFIG_NAME, target_modules="all-linear", an_option_of_tomorrow=None),
+        lambda f: edit_config(f, file=CONFIG_NAME, task_type="SEQ_2_SEQ_LM", enable_lora=None, merge_weights=False),
+        lambda f: edit_factors(f, lambda t: t.update({EMBEDDING: t[EMBEDDING].bfloat16().float()})),
         lambda f: (f / CONFIG_NAME).write_text(json.dumps(json.loads((f / CONFIG_NAME).read_text())), "utf-8-sig"),
     ],
 )
@@ -176,6 +184,21 @@ def test_other_forms_give_the_same_slot_under_another_digest(base, read, saved, 
     assert (found.images, found.rank) == (expected.images, 4)
     assert content_digest(folder) == found.digest != expected.digest
     assert base_model_of(folder) == str(base)
+
+
+@pytest.mark.parametrize(
+    ("named", "is_other"),
+    [
+        ("org/Model-1B", True),
+        ("mirror/model-1b-instruct", False),
+        ("D:\\models\\Model-1B-Instruct\\", False),
+        ("/hub/models--org--Model-1B-Instruct/snapshots/0a1b", False),
+        ("", False),
+    ],
+)
+def test_another_base_is_logged_but_a_copy_is_not(caplog, named, is_other):
+    warn_of_other_base("sql", named, ["org/Model-1B-Instruct"])
+    assert ("'sql' was made for" in caplog.text) == is_other
 
 
 def test_peft_on_experts_is_refused(tmp_path):

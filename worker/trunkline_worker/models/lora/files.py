@@ -3,11 +3,15 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+
+logger = logging.getLogger(__name__)
 
 CONFIG_NAME = "adapter_config.json"
 WEIGHT_NAMES = "adapter_model.safetensors", "adapter_model.bin"  # The first that exists is used.
@@ -26,6 +30,17 @@ def is_adapter(folder: Path) -> bool:
 def base_model_of(folder: Path) -> str | None:
     name = parse_config(read_file(folder / CONFIG_NAME, MAX_ADAPTER_CONFIG_BYTES)).get("base_model_name_or_path")
     return name if isinstance(name, str) and name else None
+
+
+def warn_of_other_base(name: str, base: str, model_names: Collection[str]) -> None:
+    """Copies of a model differ in their owner or folder, so only the last parts of the names are compared."""
+
+    def last_part(model: str) -> str:
+        return re.split(r"[/\\]|--", re.sub(r"[/\\]snapshots[/\\].*", "", model).rstrip("/\\"))[-1].casefold()
+
+    if base and last_part(base) not in map(last_part, model_names):
+        problem = "The adapter %a was made for %.256a, but is served on %s. If those differ, its answers will be wrong"
+        logger.warning(problem, name, base, " or ".join(sorted(model_names)))
 
 
 def content_digest(folder: Path) -> str:

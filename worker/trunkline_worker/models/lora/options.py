@@ -43,7 +43,7 @@ REFUSED = {
 _PLAIN_INITIALIZATIONS = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", None),
+    "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", None),  # Some trainers give the second for a model that reads images.
     "bias": ("none", None),
     "init_lora_weights": _PLAIN_INITIALIZATIONS,
 }

@@ -24,6 +24,7 @@ from trunkline_worker.models.weights.targets import Piece, Use
 # Beside its factors, a file may have names, and factors for the layers that read images and audio.
 _SPARE_BYTES, _SPARE_FACTOR = 16 << 20, 2
 _COMPARED_ROWS = 4096
+_HALVES = torch.float16, torch.bfloat16
 _LAYER = re.compile(r"\.\d+\.")
 _OTHER_BASE = "the adapter was made for another base model"
 
@@ -166,7 +167,8 @@ class AdapterReader:
         except Exception as error:  # It is quantized, or the checkpoint is gone.
             raise AdapterError(f"the tensor {key!r} cannot be compared with the base model's weights") from error
         for found, expected in zip(torch.split(copy, _COMPARED_ROWS), torch.split(own, _COMPARED_ROWS), strict=True):
-            if not torch.equal(found, expected.to(found.dtype)):
+            # QLoRA loads a table in 16 bits and then widens it, so it may have been rounded on the way.
+            if not any(torch.equal(found, expected.to(each).to(found.dtype)) for each in (found.dtype, *_HALVES)):
                 raise AdapterError(f"the tensor {key!r} replaces the base model's weights, which is not supported")
 
     def _convert(self, key: str, factor: Tensor) -> Tensor:

@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 from trunkline_protos.adapters import MAX_PATH_BYTES, is_valid_name
 from trunkline_worker.core.step import PackedAdapter
-from trunkline_worker.models.lora.files import CONFIG_NAME, AdapterError, base_model_of, content_digest, weights_path
+from trunkline_worker.models.lora.files import (
+    CONFIG_NAME,
+    AdapterError,
+    base_model_of,
+    content_digest,
+    warn_of_other_base,
+    weights_path,
+)
 from trunkline_worker.startup.loaded import AdapterSources
 
 MAX_LISTED = 4096
@@ -56,6 +63,7 @@ class AdapterFinder:
         self._lock = threading.Lock()
         self._contents: dict[object, Content] = {}  # By the files' stamps.
         self._failures: dict[object, str] = {}  # By digest, so that a bad adapter is read only once.
+        self._seen_bases: dict[object, str] = {}  # The first adapter that named each, so that it is logged once.
 
     def locate(self, name: str, path: str) -> Files:
         """`path` is from a run-time load. A path that leads outside the folder is reported like one that is missing."""
@@ -103,7 +111,7 @@ class AdapterFinder:
     def read(self, name: str, path: str, digest: str, read: Callable[[Path], PackedAdapter]) -> PackedAdapter:
         """Load the adapter, if its files still have this digest."""
         try:
-            adapter = read(self.locate(name, path).folder)
+            adapter = read((files := self.locate(name, path)).folder)
         except AdapterError as error:
             if not self._has_digest(name, path, digest):
                 raise MissingAdapterError(_REPLACED) from None
@@ -114,6 +122,8 @@ class AdapterFinder:
             raise
         if adapter.digest != digest:
             raise MissingAdapterError(_REPLACED)
+        if path or name not in self.sources.modules:  # Those were checked at start-up.
+            self._check_base(name, files.folder)
         return adapter
 
     def names_model(self, name: str, base_model: str) -> bool:
@@ -128,6 +138,13 @@ class AdapterFinder:
             with contextlib.suppress(AdapterError):
                 if not self.names_other_model(name, base_model := base_model_of(folder) or ""):
                     yield name, self.names_model(name, base_model)
+
+    def _check_base(self, name: str, folder: Path) -> None:
+        with contextlib.suppress(AdapterError):
+            if (base := (base_model_of(folder) or "")[:MAX_PATH_BYTES]) not in self._seen_bases:
+                self._seen_bases[base] = name
+                _forget_oldest(self._seen_bases)
+                warn_of_other_base(name, base, self.sources.model_names)
 
     def _has_digest(self, name: str, path: str, digest: str) -> bool:
         try:
