@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import threading
+from functools import partial
 
 import grpc
 import pytest
@@ -192,10 +193,18 @@ async def test_a_stream_keeps_its_content_and_moves_only_to_a_worker_that_has_it
 async def test_an_adapters_requests_stay_on_the_worker_that_has_loaded_it(cluster, tmp_path):
     for name in "abcd":
         write_adapter(tmp_path / name, name)
-    client, other = await start(cluster, tmp_path, workers=3), (await cluster.add_router()).client
+    for _ in range(3):  # With a slot for each adapter, a late report of those in use changes no cost.
+        await add_lora_worker(cluster, tmp_path, slots=4)
+    routers = [await cluster.add_router() for _ in range(2)]
+
+    def have_heard_of(count):
+        held = (router.dispatcher.adapters.links.held["fake"].values() for router in routers)
+        return all(sum(len(each.loaded) for each in workers) >= count for workers in held)
+
     for index in range(16):
-        await (client, other)[index // 4 % 2].generate([index + 5] * 20, model="abcd"[index % 4], max_tokens=1)
+        await routers[index // 4 % 2].client.generate([index + 5] * 20, model="abcd"[index % 4], max_tokens=1)
         await until(cluster.is_idle)
+        await until(partial(have_heard_of, min(index + 1, 4)))
     loads = [(await read_metrics(each.endpoint.http_address))["trunkline_lora_loads_total"] for each in cluster.workers]
     assert sum(loads) == 4
 
