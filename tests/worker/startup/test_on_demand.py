@@ -56,6 +56,15 @@ def test_a_model_that_has_slept_gives_the_bits_of_one_that_never_does(folders, f
     assert "still in use" not in caplog.text
 
 
+def test_only_the_first_load_shows_its_progress_and_describes_the_model(folders, capsys, caplog):
+    caplog.set_level("INFO")
+    (model,) = open_models(folders[0]).on_demand
+    assert "Loading weights" in capsys.readouterr().err
+    model.wake()
+    assert "Loading weights" not in capsys.readouterr().err
+    assert caplog.text.count("KV capacity") == 1
+
+
 async def test_a_sleep_gives_the_weights_and_the_kv_cache_back(cluster, folders, tmp_path, caplog):
     large = make_checkpoint(tmp_path, hidden_size=512, intermediate_size=8192)  # 100 MiB
     small, process = str(folders[0]), psutil.Process()

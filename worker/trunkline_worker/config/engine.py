@@ -186,6 +186,7 @@ class EngineConfig(ModelFlags, LoraFlags, OffloadingFlags):
     )
     slot: ProcessSlot = field(default_factory=ProcessSlot)
     gpu_cache_bytes: int | None = None  # Replaces the measured room for a KV cache, so that a wake gets the same.
+    is_wake: bool = False  # The model has been loaded before, so its progress and description are not logged again.
     is_draft: bool = False  # The model drafts tokens for another.
     measures_peaks: bool = False  # Find a CPU's peak bandwidth and FLOP/s for the metrics. A first start measures them.
 

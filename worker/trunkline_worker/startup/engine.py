@@ -64,7 +64,8 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
         scheduler.prefill_limiter = PrefillLimiter(config.itl_p95)
     if config.speculative:
         scheduler.speculator = make_speculator(loaded, draft, can_look_up=rank.looks_up_drafts)
-    _log_loaded(config, plan, loaded)
+    if not config.is_wake:
+        _log_loaded(config, plan, loaded)
     return loaded
 
 

@@ -115,6 +115,7 @@ def _pinned(config: EngineConfig, model: LoadedModel) -> EngineConfig:
         model=str(model.folder),
         served_model_name=(model.name, *model.aliases),
         revision=(),
+        is_wake=True,
         speculative=draft,
         lora_modules=(),  # They were found at start-up. A missing adapter must not keep its base model from waking.
         lora_dir=None,

@@ -81,7 +81,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         logger.info("Only the text model is served; the weights for images and audio are not loaded")
     skips = plan.scheme.skips if plan.scheme else None
     files = plan.source.weight_files(plan.model.unused_prefixes)
-    checkpoint = Checkpoint(files, skips, takes_samples=plan.shard.tensor_rank == 0)
+    checkpoint = Checkpoint(files, skips, takes_samples=plan.shard.tensor_rank == 0, is_quiet=config.is_wake)
 
     # 2. Join the other ranks, if there are any.
     group = connect(plan.shard, plan.gpu_share is not None) if connect else None
@@ -95,7 +95,8 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
     lora = lora_limits(config)
     spare_bytes = memory_beside_store(lora, plan, placement, _memory_beside_weights(plan, placement, precision))
     spare_bytes = memory_beside_host_copies(config, plan, placement, spare_bytes)
-    logger.info("Preparing the kernels; a first start compiles them")
+    if not config.is_wake:
+        logger.info("Preparing the kernels; a first start compiles them")
     peaks = find_peaks(config, placement, precision)  # Before the weights, so that its buffer never adds to them.
     if group is not None:
         _check_ranks_agree(config, plan, placement, checkpoint, gather)

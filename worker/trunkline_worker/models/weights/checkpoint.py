@@ -43,10 +43,15 @@ def _open(path: Path) -> Any:
 
 class Checkpoint:
     def __init__(
-        self, files: list[Path], skips: Callable[[str], bool] | None = None, takes_samples: bool = True
+        self,
+        files: list[Path],
+        skips: Callable[[str], bool] | None = None,
+        takes_samples: bool = True,
+        is_quiet: bool = False,
     ) -> None:
         """`skips` is given for a quantized checkpoint, and names the tensors that are not needed."""
         self._takes_samples = takes_samples  # For the revision. One rank of each stage does it.
+        self._progress_delay = math.inf if is_quiet else 0
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
         self._unread: dict[str, int] = {}
@@ -97,7 +102,8 @@ class Checkpoint:
         if tensor.dtype not in (kinds := kinds or tuple(_DTYPES.values())):
             raise StartupError(f"{path.name}: {key} is {tensor.dtype}; expected {' or '.join(map(str, kinds))}")
         if self._progress is None and self._takes_samples:
-            self._progress = tqdm(desc="Loading weights", total=sum(self._unread.values()), unit="", unit_scale=True)
+            total, delay = sum(self._unread.values()), self._progress_delay
+            self._progress = tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, delay=delay)
         count = self._unread.pop(name, 0)
         if self._progress is not None and name not in self._samples:
             self._progress.update(count)
