@@ -22,3 +22,5 @@ class Residency(NamedTuple):
     displaces_busy_model: bool = False
     is_wanted: bool = False
     error: str = ""
+    displaces_batch_work: bool = False
+    refuses_batch: bool = False

@@ -710,6 +710,8 @@ class Residency(google.protobuf.message.Message):
     DISPLACES_BUSY_MODEL_FIELD_NUMBER: builtins.int
     IS_WANTED_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    DISPLACES_BATCH_WORK_FIELD_NUMBER: builtins.int
+    REFUSES_BATCH_FIELD_NUMBER: builtins.int
     state: trunkline_protos.v1.inference_pb2.ModelState.ValueType
     wake_seconds: builtins.float
     """How long the model's wakes have taken."""
@@ -718,11 +720,15 @@ class Residency(google.protobuf.message.Message):
     displaced_seconds: builtins.float
     """What the model that would have to sleep is expected to lose by it. 0 if there is a free place."""
     displaces_busy_model: builtins.bool
-    """That model has requests now, and is not spare."""
+    """That model has interactive requests now, and is not spare."""
     is_wanted: builtins.bool
     """The model is waking or waiting for its turn, so a further request displaces nothing more."""
     error: builtins.str
     """Why its last wake failed, in MODEL_STATE_FAILED."""
+    displaces_batch_work: builtins.bool
+    """That model has requests now, all of the batch pool, and is not spare."""
+    refuses_batch: builtins.bool
+    """Interactive requests use every place, so a request of the batch pool cannot wake the model, and is sent back."""
     def __init__(
         self,
         *,
@@ -733,8 +739,10 @@ class Residency(google.protobuf.message.Message):
         displaces_busy_model: builtins.bool = ...,
         is_wanted: builtins.bool = ...,
         error: builtins.str = ...,
+        displaces_batch_work: builtins.bool = ...,
+        refuses_batch: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["displaced_seconds", b"displaced_seconds", "displaces_busy_model", b"displaces_busy_model", "error", b"error", "is_wanted", b"is_wanted", "state", b"state", "wait_seconds", b"wait_seconds", "wake_seconds", b"wake_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["displaced_seconds", b"displaced_seconds", "displaces_batch_work", b"displaces_batch_work", "displaces_busy_model", b"displaces_busy_model", "error", b"error", "is_wanted", b"is_wanted", "refuses_batch", b"refuses_batch", "state", b"state", "wait_seconds", b"wait_seconds", "wake_seconds", b"wake_seconds"]) -> None: ...
 
 global___Residency = Residency
 

@@ -140,7 +140,7 @@ class Balancer:
             admission.admit(ticket, chosen, queue, self._config, self.forecast, self._clock(), wake)
         except admission.RefusalError as refusal:
             # Otherwise a model whose clients all have short deadlines would sleep forever.
-            if refusal.reason == "deadline" and not any(map(placement.is_awake, views)):
+            if refusal.reason == "deadline" and not ticket.is_batch and not any(map(placement.is_awake, views)):
                 placement.claim(chosen[0])
                 placement.copies[chosen[0]].ask_to_wake()
             raise
@@ -191,7 +191,7 @@ class Balancer:
             waits = {
                 view: 0.0 if view.has_room(ticket) else waited + (1 + num_waiting_for[view]) * slot_seconds(view)
                 for view in views
-                if view.may_run(ticket) and not (ticket.is_batch and self._has_interactive_demand(view))
+                if view.may_run(ticket) and not (ticket.is_batch and self._has_interactive_demand(ticket, view))
             }
             if is_blocked or all(waits.values()):
                 if owing := {view: 0.0 for view in waits if view.owes_share(ticket)}:
@@ -226,8 +226,8 @@ class Balancer:
     def _has_surplus(self) -> bool:
         return any(view.has_surplus for view in self.views)
 
-    def _has_interactive_demand(self, view: WorkerView) -> bool:
-        return not view.capacity.batch_pool and bool(self.queues[False])
+    def _has_interactive_demand(self, ticket: Ticket, view: WorkerView) -> bool:
+        return self.placement.refuses(ticket, view) or (not view.capacity.batch_pool and bool(self.queues[False]))
 
     def _fail(self, ticket: Ticket, error: TrunklineError) -> None:
         handler = self._handlers[ticket]

@@ -34,6 +34,10 @@ class Copy:
         """The seconds that sending it a request costs, to that request and to the model that must make room."""
         return self.residency.wait_seconds + (0.0 if self.residency.is_wanted else self.residency.displaced_seconds)
 
+    def would_interrupt(self, ticket: Ticket) -> bool:
+        """Whether a wake would displace work that matters as much as this request."""
+        return self.residency.displaces_busy_model or (ticket.is_batch and self.residency.displaces_batch_work)
+
 
 class Placement:
     def __init__(self, forecast: Forecast) -> None:
@@ -51,12 +55,17 @@ class Placement:
         copy = self.copies.get(view)
         return (copy.residency.error if copy else "") or ticket.wake_errors.get(view.boot_id, "")
 
+    def refuses(self, ticket: Ticket, view: WorkerView) -> bool:
+        """Whether it is a batch request that would displace a model that interactive requests use."""
+        return ticket.is_batch and (copy := self.copies.get(view)) is not None and copy.residency.refuses_batch
+
     def choose(self, ticket: Ticket, views: Sequence[WorkerView], num_queued: int) -> list[WorkerView]:
         """Narrow the workers that could run the request to those that it should choose from."""
         awake = [view for view in views if self.is_awake(view)]
         sleeping = [view for view in views if not self.is_awake(view) and not self.wake_error(ticket, view)]
-        if not sleeping:
-            return awake
+        if all(self.refuses(ticket, view) for view in sleeping):
+            return awake or sleeping  # The balancer keeps a request in its queue while these refuse it.
+        sleeping = [view for view in sleeping if not self.refuses(ticket, view)]
         wanted = self._cheapest([view for view in sleeping if self.copies[view].residency.is_wanted])
         if not awake:
             best = self._cheapest(sleeping)
@@ -65,7 +74,7 @@ class Placement:
             return [best if is_better or wanted is None else wanted]
         # A further copy must pay for itself, comes one at a time, and never displaces a model that is busy. Otherwise
         # two overloaded models would keep taking each other's workers.
-        extra = wanted or self._cheapest([v for v in sleeping if not self.copies[v].residency.displaces_busy_model])
+        extra = wanted or self._cheapest([view for view in sleeping if not self.copies[view].would_interrupt(ticket)])
         if extra is None or not extra.has_room(ticket):
             return awake
         delay = min(self._delay(ticket, view, num_queued / len(awake)) for view in awake)

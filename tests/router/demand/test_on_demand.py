@@ -206,6 +206,45 @@ async def test_a_stream_that_outlasts_its_turn_resumes_with_the_same_tokens(clus
     assert worker.fakes["a"].num_wakes == 2
 
 
+async def test_a_batch_request_gives_way_at_once_and_waits_in_the_router_for_a_quiet_worker(cluster, monkeypatch):
+    for name in ("MIN_TURN_SECONDS", "MIN_FINISH_SECONDS", "QUIET_SECONDS"):
+        monkeypatch.setattr(turns, name, 1e9)
+    worker = await add_fake_worker(cluster)
+    router = await cluster.add_router()
+    runner = worker.fakes["a"].runner
+    runner.close_at = runner.num_steps + 5
+    batch = asyncio.create_task(ask(cluster.client, "a", 30, pool="batch"))
+    await until(lambda: runner.num_steps == runner.close_at)
+    interactive = asyncio.create_task(ask(cluster.client, "b"))
+    await until(lambda: worker.service.model_services[0]._counts.interrupted)
+    runner.gate.set()
+    await interactive
+    await until_known(router, a="ASLEEP")
+    await ask(cluster.client, "b")
+    assert (cluster.num_waiting(), num_held(worker, 0), worker.loaded) == (1, 0, {"b"})
+    monkeypatch.setattr(turns, "QUIET_SECONDS", 0)
+    await batch
+
+
+async def test_a_batch_request_that_a_worker_holds_moves_when_interactive_ones_take_its_place(cluster, monkeypatch):
+    for name in ("MIN_TURN_SECONDS", "QUIET_SECONDS"):
+        monkeypatch.setattr(turns, name, 1e9)
+    first = await add_fake_worker(cluster)
+    router = await cluster.add_router()
+    first.fakes["a"].gate.clear()
+    running = asyncio.create_task(ask(cluster.client, "a", pool="batch"))
+    await until(lambda: first.service.model_services[0].num_sequences)
+    held = asyncio.create_task(ask(cluster.client, "b", pool="batch"))
+    await until(lambda: num_held(first, 1))
+    interactive = asyncio.create_task(ask(cluster.client, "a"))
+    await until(lambda: not num_held(first, 1))
+    second = await add_fake_worker(cluster)
+    router.add_worker(second.endpoint.grpc_address)
+    assert (await held).routing.worker == second.endpoint.grpc_address
+    first.fakes["a"].gate.set()
+    await asyncio.gather(running, interactive)
+
+
 async def test_a_deadline_shorter_than_a_wake_is_refused_but_wakes_the_model(cluster):
     worker = await add_fake_worker(cluster)
     worker.service.on_demand.turns.models[1].wake_seconds = 500

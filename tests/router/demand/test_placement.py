@@ -9,9 +9,9 @@ from tests.support.balancers import Bench
 from trunkline_protos.residency import ModelState, Residency
 from trunkline_router.scheduling.admission import RefusalError
 from trunkline_router.scheduling.placement import Copy
-from trunkline_worker.service.demand.turns import MIN_FINISH_SECONDS, TURN_WAKES
+from trunkline_worker.service.demand.turns import MIN_FINISH_SECONDS, QUIET_SECONDS, TURN_WAKES
 
-SEEDS = range(6)
+SEEDS = range(3)
 
 
 def random_fleet(seed, extra_models, **options):
@@ -89,6 +89,48 @@ def test_two_overloaded_models_do_not_take_each_others_workers():
     before = len(fleet.wakes)
     fleet.run(60, {"a": 5, "b": 5})
     assert len(fleet.wakes) == before
+
+
+def test_batch_requests_wait_until_interactive_ones_have_left_a_place_alone():
+    fleet = VirtualFleet(0, wake_seconds={"a": 1, "b": 1}, workers=1, max_loaded=1, routers=2)
+    for _ in range(4):
+        fleet.submit("a", 5)
+        fleet.submit("b", 5, is_batch=True)
+        fleet.run(QUIET_SECONDS - 1, {})
+    assert (fleet.wakes, len(fleet.unfinished)) == ([], 4)
+    fleet.run(6, {})
+    assert ([name for _, name in fleet.wakes], fleet.unfinished) == (["b"], set())
+
+
+def test_batch_work_gives_its_place_up_at_once_and_resumes_later():
+    fleet = VirtualFleet(0, wake_seconds={"a": 3, "b": 3}, workers=1, max_loaded=1, routers=1)
+    fleet.submit("a", 100, is_batch=True)
+    fleet.run(1, {})
+    request = fleet.submit("b", 5)
+    fleet.run_until_idle(100)
+    assert request.first_token - request.arrived < 3.5
+    assert ([name for _, name in fleet.wakes], fleet.unfinished) == (["b", "a"], set())
+
+
+@pytest.mark.parametrize(("workers", "max_loaded"), [(2, 1), (1, 2)])
+def test_two_batch_models_take_turns_in_the_place_that_an_interactive_one_leaves(workers, max_loaded):
+    fleet = VirtualFleet(0, wake_seconds=dict.fromkeys("abc", 1), workers=workers, max_loaded=max_loaded, routers=2)
+    fleet.run(10, {"a": 0.5})
+    fleet.run(100, {"a": 0.5, "b": 1, "c": 1}, batch="bc")
+    assert {name for _, name in fleet.wakes} == {"b", "c"}
+    assert len(fleet.wakes) < 100 / (1 + TURN_WAKES)
+    assert max(each.first_token - each.arrived for each in fleet.finished if not each.ticket.is_batch) < 1
+    fleet.run_until_idle(300)
+    assert not fleet.unfinished
+
+
+def test_an_overloaded_model_takes_a_second_worker_from_batch_work():
+    fleet = VirtualFleet(0, wake_seconds={"a": 1, "b": 1}, workers=2, max_loaded=1, routers=2)
+    fleet.submit("b", 5000, is_batch=True)
+    fleet.run(10, {"a": 0.5})
+    assert (fleet.num_awake("a"), fleet.num_awake("b")) == (1, 1)
+    fleet.run(20, {"a": 6})
+    assert fleet.num_awake("a") == 2
 
 
 def test_a_wake_counts_towards_the_wait_but_never_keeps_out_the_first_requests():

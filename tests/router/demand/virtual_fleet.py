@@ -34,7 +34,7 @@ class Request:
     def start(self, view, request_id):
         self.link, self.has_advanced = self.fleet.links[view], False
         model = self.link.model
-        model.place.count_request(self.fleet.now)
+        model.place.count_request(self.fleet.now, is_batch=self.ticket.is_batch)
         (model.running if model.place.state is ModelState.AWAKE else model.held).append(self)
 
     def fail(self, error):
@@ -61,6 +61,10 @@ class Link:
     in_transit: deque = field(default_factory=deque)
 
 
+def _is_all_batch(requests):
+    return bool(requests) and all(each.ticket.is_batch for each in requests)
+
+
 class VirtualFleet:
     """Every worker starts with the same first models awake, as real ones do."""
 
@@ -83,12 +87,12 @@ class VirtualFleet:
                 for model in models:
                     self._connect(f"{seed} {number}", turns, model, router[model.place.name], index * TICK, is_blind)
 
-    def run(self, seconds, rates, tokens=(5, 40)):
-        """Requests arrive at random, at each model's rate a second."""
+    def run(self, seconds, rates, tokens=(5, 40), batch=()):
+        """Requests arrive at random, at each model's rate a second. The models in `batch` get batch requests."""
         for _ in range(round(seconds / TICK)):
             for name, rate in rates.items():
                 if self.rng.random() < rate * TICK:
-                    self.submit(name, self.rng.randint(*tokens))
+                    self.submit(name, self.rng.randint(*tokens), name in batch)
             self._tick()
 
     def run_until_idle(self, max_seconds):
@@ -96,11 +100,12 @@ class VirtualFleet:
         while self.unfinished and self.now < end:
             self._tick()
 
-    def submit(self, name, max_tokens):
-        ticket = Ticket(hashes=[], prompt_tokens=10, max_tokens=max_tokens, may_stop_early=False)
+    def submit(self, name, max_tokens, is_batch=False):
+        ticket = Ticket(hashes=[], prompt_tokens=10, max_tokens=max_tokens, may_stop_early=False, is_batch=is_batch)
         request = Request(self, self.rng.choice(self.routers)[name], ticket, self.now)
         self.unfinished.add(request)
         request.balancer.submit(ticket, request)
+        return request
 
     def num_awake(self, name):
         places = (place for turns, _ in self.workers for place in turns.models)
@@ -142,27 +147,31 @@ class VirtualFleet:
             place = model.place
             if place.state is ModelState.AWAKE:
                 model.running, model.held = model.running + model.held, []
-            self._step(model, turns.is_overdue(place, self.now))
+            self._step(model, turns.is_overdue(place, self.now), turns.is_preempted(place))
             place.is_busy, place.is_spare = bool(model.running), all(link.is_spare for link in model.links)
             place.wanted_since = (place.wanted_since or self.now) if model.held else None
+            place.runs_only_batch, place.holds_only_batch = _is_all_batch(model.running), _is_all_batch(model.held)
         if (move := turns.advance(self.now)) and move.is_wake:
             self.wakes.append((self.now, move.model.name))
         assert sum(place.state is not ModelState.ASLEEP for place in turns.models) <= turns.max_loaded
         for model in models:
             residency, count = turns.residency(model.place, self.now), len(model.running)
-            news = residency.state, residency.is_wanted, residency.displaces_busy_model, count
+            news = residency._replace(wake_seconds=0, wait_seconds=0, displaced_seconds=0), count
+            while residency.refuses_batch and _is_all_batch(model.held):
+                request = model.held.pop()
+                request.balancer.requeue(request.ticket, crashed=False)
             if news != model.reported or self.ticks % 10 == 0:  # On a change, and with each heartbeat.
                 model.reported = news
                 load = Load(running_sequences=min(count, SLOTS), waiting_sequences=max(0, count - SLOTS))
                 for link in model.links:
                     link.in_transit.append((self.now + link.delay, residency, load, link.acknowledged))
 
-    def _step(self, model, is_overdue):
+    def _step(self, model, is_overdue, is_preempted):
         assert not model.running or model.place.state in (ModelState.AWAKE, ModelState.YIELDING)
         for position, request in enumerate(list(model.running)):
             ticket = request.ticket
             request.link.acknowledged = max(request.link.acknowledged, ticket.request_id)
-            if is_overdue and request.has_advanced:
+            if is_preempted or (is_overdue and request.has_advanced):
                 model.running.remove(request)
                 request.balancer.requeue(ticket, crashed=False)
             elif position < SLOTS:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -62,6 +62,7 @@ class OnDemandService(ModelService):
         self._is_asked_to_wake = False
         self._spare_for: set[RouterStream] = set()
         self._advanced: set[int] = set()  # The running sequences that have had a token since the wake.
+        self._interactive: set[tuple[RouterStream, int]] = set()  # The running requests outside the batch pool.
         self._reported: tuple[object, ...] = ()
         self._counts = _Counts()
         # These describe the model while it sleeps.
@@ -106,7 +107,11 @@ class OnDemandService(ModelService):
         place = self.place
         if self.engine.loaded.done() and self.engine.ended.done():
             self.engine.ended.result()
+        self._interactive = {(router, each) for router, each in self._interactive if each in router.requests}
         place.is_busy = bool(self._requests.owners)
+        place.runs_only_batch = place.is_busy and not self._interactive
+        has_interactive = self._is_asked_to_wake or not all(submit.background for submit in self._held.values())
+        place.holds_only_batch = bool(self._held) and not has_interactive
         place.is_spare = bool(self._spare_for) and self._spare_for >= self._routers
         if not (self._held or self._is_asked_to_wake):
             place.wanted_since = None
@@ -118,16 +123,26 @@ class OnDemandService(ModelService):
         """Act on the state that `Turns` has given the model."""
         now = time.monotonic()
         residency = self._turns.residency(self.place, now)
-        if (news := (residency.state, residency.is_wanted, residency.displaces_busy_model)) != self._reported:
+        # A router of an earlier release would send them straight back, so its batch requests wait here.
+        batch = (key for key, submit in self._held.items() if submit.background and key[0].reads_residency)
+        refused = list(batch) if residency.refuses_batch else []
+        news = residency._replace(wake_seconds=0, wait_seconds=0, displaced_seconds=0)  # Times go with the heartbeats.
+        if refused or news != self._reported:
             self._reported = news
             self._send_residency(*self._routers)
+        for key in refused:
+            if self._held.pop(key, None) is not None:  # A send can end the router's stream.
+                self._send_back(*key)
         if residency.state in (ModelState.AWAKE, ModelState.FAILED):
             held, self._held, self._is_asked_to_wake = self._held, {}, False
             for (router, request_id), submit in held.items():
                 if router in self._routers:
                     self.engine.send(self._accept(router, request_id, submit))
+        elif self._turns.is_preempted(self.place):
+            self._interrupt(self._requests.owners)
         elif self._turns.is_overdue(self.place, now):
-            self._interrupt()
+            # A request that has had no token in this turn stays, or one with a long prefill might never get any.
+            self._interrupt(self._advanced)
 
     def metrics_snapshot(self) -> EngineSnapshot | None:
         snapshot = super().metrics_snapshot() or self._last_snapshot
@@ -198,7 +213,7 @@ class OnDemandService(ModelService):
     def _on_command(self, router: RouterStream, command: worker_pb2.Command) -> list[Command]:
         key = router, command.request_id
         if command.HasField("submit"):
-            self.place.count_request(time.monotonic())
+            self.place.count_request(time.monotonic(), is_batch=command.submit.background)
             return self._accept(*key, command.submit)
         if command.HasField("cancel") and (submit := self._held.get(key)):
             cancel = command.cancel
@@ -212,6 +227,8 @@ class OnDemandService(ModelService):
     def _accept(self, router: RouterStream, request_id: int, submit: worker_pb2.Submit) -> list[Command]:
         """Run, hold or refuse a request."""
         if self.place.state is ModelState.AWAKE and (model := self.model) is not None:
+            if not submit.background:
+                self._interactive.add((router, request_id))
             return self._submit(router, request_id, submit, model)
         if self.place.state is ModelState.FAILED:
             # A retry delay makes a router look for another worker. An older one would keep returning to this one.
@@ -224,13 +241,10 @@ class OnDemandService(ModelService):
             self._held[router, request_id] = submit
         return []
 
-    def _interrupt(self) -> None:
-        """Hand running requests back to their routers, which resume them as after a failover.
-
-        A request that has had no token in this turn stays, or one with a long prefill might never get any.
-        """
-        advanced = filter(None, map(self._requests.owners.get, self._advanced))
-        for router, request_id in {(owner.router, owner.request_id) for owner in advanced}:
+    def _interrupt(self, sequence_ids: Iterable[int]) -> None:
+        """Hand these sequences' requests back to their routers, which resume them as after a failover."""
+        owners = filter(None, map(self._requests.owners.get, sequence_ids))
+        for router, request_id in {(owner.router, owner.request_id) for owner in owners}:
             self._counts.interrupted += 1
             self.engine.send(self._cancel(router.sequence_ids(request_id)))
             self._send_back(router, request_id)
