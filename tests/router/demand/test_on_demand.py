@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import time
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -15,7 +17,8 @@ from trunkline_protos import errors
 from trunkline_protos.residency import ModelState
 from trunkline_protos.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from trunkline_worker import server
-from trunkline_worker.service.demand import service, turns
+from trunkline_worker.service import engine_thread
+from trunkline_worker.service.demand import models, service, turns
 
 pytestmark = pytest.mark.usefixtures("fast_workers")
 PROMPT = list(range(3, 40))
@@ -243,6 +246,17 @@ async def test_a_batch_request_that_a_worker_holds_moves_when_interactive_ones_t
     assert (await held).routing.worker == second.endpoint.grpc_address
     first.fakes["a"].gate.set()
     await asyncio.gather(running, interactive)
+
+
+async def test_the_calibration_at_start_up_is_not_part_of_the_wake_time(cluster, monkeypatch):
+    calibrate, delays = engine_thread.calibrate, []
+    monkeypatch.setattr(engine_thread, "calibrate", lambda *arguments: delays.append(1000) or calibrate(*arguments))
+    for module in (models, service):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(delays)))
+    await add_fake_worker(cluster, "ab")
+    await cluster.add_router()
+    assert len(delays) == 2
+    assert all(0 < model.workers[0].wake_seconds < 1000 for model in await cluster.client.list_models())
 
 
 async def test_a_deadline_shorter_than_a_wake_is_refused_but_wakes_the_model(cluster):

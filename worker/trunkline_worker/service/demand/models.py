@@ -37,6 +37,7 @@ class OnDemandModels:
             await self._make(self.turns.begin(service.place, is_wake=True, now=time.monotonic()))
             if service.place.error:
                 raise StartupError(service.place.error)
+            service.place.wake_seconds = service.load_seconds
             if index >= self.turns.max_loaded:
                 await self._make(self.turns.begin(service.place, is_wake=False, now=time.monotonic()))
 

@@ -54,6 +54,7 @@ class OnDemandService(ModelService):
     ) -> None:
         super().__init__(self._wake_source, worker, one_shots)
         self.place = Place(name=source.name)
+        self.load_seconds = 0.0  # Of the last wake, without the calibration that only the first one has.
         self._gpu_uuid = ""
         self._source = source
         self._turns = turns
@@ -80,7 +81,6 @@ class OnDemandService(ModelService):
 
     async def wake(self) -> str:
         """Load the model. Returns why that failed, or an empty string."""
-        began = time.monotonic()
         self.engine.start()
         problem = await self._load_problem()
         if (model := self.model) is None:
@@ -88,7 +88,7 @@ class OnDemandService(ModelService):
             await self._release()
             return f"{self.place.name} could not be woken: {problem}"
         self._counts.wakes += 1
-        self._counts.wake_seconds.add(time.monotonic() - began)
+        self._counts.wake_seconds.add(self.load_seconds)
         if not self._tokenizer_files:
             self._description, self._tokenizer_files = super()._hello(), model.tokenizer_files
             self._gpu_uuid = model.gpu_uuid
@@ -161,7 +161,9 @@ class OnDemandService(ModelService):
 
     def _wake_source(self) -> LoadedModel:
         """Runs on the engine thread."""
+        began = time.monotonic()
         model = self._source.wake()
+        self.load_seconds = time.monotonic() - began
         model.engine.scheduler.totals = replace(self.totals, tiers=model.engine.scheduler.totals.tiers)
         # With the same bytes object, the grammar compiler finds its index of the vocabulary at once.
         return replace(model, tokenizer_files=self._tokenizer_files or model.tokenizer_files)
