@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import time
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -15,7 +17,8 @@ from trunkline_protos import errors
 from trunkline_protos.residency import ModelState
 from trunkline_protos.v1 import inference_pb2, worker_pb2, worker_pb2_grpc
 from trunkline_worker import server
-from trunkline_worker.service.demand import service, turns
+from trunkline_worker.service import engine_thread
+from trunkline_worker.service.demand import models, service, turns
 
 pytestmark = pytest.mark.usefixtures("fast_workers")
 PROMPT = list(range(3, 40))
@@ -204,6 +207,56 @@ async def test_a_stream_that_outlasts_its_turn_resumes_with_the_same_tokens(clus
     runner.gate.set()
     await asyncio.gather(long, short)
     assert worker.fakes["a"].num_wakes == 2
+
+
+async def test_a_batch_request_gives_way_at_once_and_waits_in_the_router_for_a_quiet_worker(cluster, monkeypatch):
+    for name in ("MIN_TURN_SECONDS", "MIN_FINISH_SECONDS", "QUIET_SECONDS"):
+        monkeypatch.setattr(turns, name, 1e9)
+    worker = await add_fake_worker(cluster)
+    router = await cluster.add_router()
+    runner = worker.fakes["a"].runner
+    runner.close_at = runner.num_steps + 5
+    batch = asyncio.create_task(ask(cluster.client, "a", 30, pool="batch"))
+    await until(lambda: runner.num_steps == runner.close_at)
+    interactive = asyncio.create_task(ask(cluster.client, "b"))
+    await until(lambda: worker.service.model_services[0]._counts.interrupted)
+    runner.gate.set()
+    await interactive
+    await until_known(router, a="ASLEEP")
+    await ask(cluster.client, "b")
+    assert (cluster.num_waiting(), num_held(worker, 0), worker.loaded) == (1, 0, {"b"})
+    monkeypatch.setattr(turns, "QUIET_SECONDS", 0)
+    await batch
+
+
+async def test_a_batch_request_that_a_worker_holds_moves_when_interactive_ones_take_its_place(cluster, monkeypatch):
+    for name in ("MIN_TURN_SECONDS", "QUIET_SECONDS"):
+        monkeypatch.setattr(turns, name, 1e9)
+    first = await add_fake_worker(cluster)
+    router = await cluster.add_router()
+    first.fakes["a"].gate.clear()
+    running = asyncio.create_task(ask(cluster.client, "a", pool="batch"))
+    await until(lambda: first.service.model_services[0].num_sequences)
+    held = asyncio.create_task(ask(cluster.client, "b", pool="batch"))
+    await until(lambda: num_held(first, 1))
+    interactive = asyncio.create_task(ask(cluster.client, "a"))
+    await until(lambda: not num_held(first, 1))
+    second = await add_fake_worker(cluster)
+    router.add_worker(second.endpoint.grpc_address)
+    assert (await held).routing.worker == second.endpoint.grpc_address
+    first.fakes["a"].gate.set()
+    await asyncio.gather(running, interactive)
+
+
+async def test_the_calibration_at_start_up_is_not_part_of_the_wake_time(cluster, monkeypatch):
+    calibrate, delays = engine_thread.calibrate, []
+    monkeypatch.setattr(engine_thread, "calibrate", lambda *arguments: delays.append(1000) or calibrate(*arguments))
+    for module in (models, service):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(delays)))
+    await add_fake_worker(cluster, "ab")
+    await cluster.add_router()
+    assert len(delays) == 2
+    assert all(0 < model.workers[0].wake_seconds < 1000 for model in await cluster.client.list_models())
 
 
 async def test_a_deadline_shorter_than_a_wake_is_refused_but_wakes_the_model(cluster):
