@@ -11,7 +11,7 @@ from trunkline_router.api.sse import encode_named_events
 
 
 def test_the_rest_of_a_call_comes_before_the_text_and_calls_that_arrive_with_it():
-    reply = MessageReply(None, SimpleNamespace(request=SimpleNamespace(model=SimpleNamespace(name="fake"))))
+    reply = MessageReply(None, SimpleNamespace(request=SimpleNamespace(model_name="fake")))
     first = pb.Choice(reasoning="r", text="a", tool_calls=[pb.ToolCall(id="1", name="f", arguments='{"x"')])
     calls = [pb.ToolCall(arguments=": 1}"), pb.ToolCall(index=1, id="2", name="g", arguments="{}")]
     added = [
