@@ -5,10 +5,12 @@ import threading
 import zlib
 
 from tests.support import vocabularies
-from tests.support.cluster import ANY_PORTS, GatedRunner, fake_model
+from tests.support.cluster import ANY_PORTS, GatedRunner, fake_model, until
 from trunkline_worker.config import ServiceConfig, StartupError
 from trunkline_worker.server import Worker
 from trunkline_worker.startup.loaded import Models
+
+PROMPT = list(range(3, 40))
 
 
 def answer(name, prompt, count):
@@ -65,3 +67,24 @@ async def add_fake_worker(cluster, names="abc", max_loaded=1, step_seconds=0.0, 
         cluster.stack.callback(fake.may_wake.set)
         cluster.stack.callback(fake.gate.set)
     return worker
+
+
+async def ask(client, name, count=4, prompt=PROMPT, **options):
+    reply = await client.generate(prompt, model=name, max_tokens=count, ignore_eos=True, **options)
+    assert list(reply.choices[0].token_ids) == answer(name, prompt, count)
+    return reply
+
+
+def copies(router, name):
+    return list(router.dispatcher.registry.models[name].balancer.placement.copies.values())
+
+
+async def until_known(router, **states):
+    """Each model has its own stream, so news of one may come after another's tokens."""
+    await until(
+        lambda: all(each.residency.state.name == states[name] for name in states for each in copies(router, name))
+    )
+
+
+def num_held(worker, index):
+    return len(worker.service.model_services[index]._held)

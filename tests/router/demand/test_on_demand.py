@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import vocabularies
 from tests.support.cluster import collect, http_get, joined, read_metrics, until
-from tests.support.on_demand import add_fake_worker, answer
+from tests.support.on_demand import PROMPT, add_fake_worker, answer, ask, num_held, until_known
 from trunkline import TrunklineError
 from trunkline_protos import errors
 from trunkline_protos.residency import ModelState
@@ -21,28 +21,6 @@ from trunkline_worker.service import engine_thread
 from trunkline_worker.service.demand import models, service, turns
 
 pytestmark = pytest.mark.usefixtures("fast_workers")
-PROMPT = list(range(3, 40))
-
-
-async def ask(client, name, count=4, prompt=PROMPT, **options):
-    reply = await client.generate(prompt, model=name, max_tokens=count, ignore_eos=True, **options)
-    assert list(reply.choices[0].token_ids) == answer(name, prompt, count)
-    return reply
-
-
-def copies(router, name):
-    return list(router.dispatcher.registry.models[name].balancer.placement.copies.values())
-
-
-async def until_known(router, **states):
-    """Each model has its own stream, so news of one may come after another's tokens."""
-    await until(
-        lambda: all(each.residency.state.name == states[name] for name in states for each in copies(router, name))
-    )
-
-
-def num_held(worker, index):
-    return len(worker.service.model_services[index]._held)
 
 
 def test_the_plain_states_are_the_protos():
@@ -207,45 +185,6 @@ async def test_a_stream_that_outlasts_its_turn_resumes_with_the_same_tokens(clus
     runner.gate.set()
     await asyncio.gather(long, short)
     assert worker.fakes["a"].num_wakes == 2
-
-
-async def test_a_batch_request_gives_way_at_once_and_waits_in_the_router_for_a_quiet_worker(cluster, monkeypatch):
-    for name in ("MIN_TURN_SECONDS", "MIN_FINISH_SECONDS", "QUIET_SECONDS"):
-        monkeypatch.setattr(turns, name, 1e9)
-    worker = await add_fake_worker(cluster)
-    router = await cluster.add_router()
-    runner = worker.fakes["a"].runner
-    runner.close_at = runner.num_steps + 5
-    batch = asyncio.create_task(ask(cluster.client, "a", 30, pool="batch"))
-    await until(lambda: runner.num_steps == runner.close_at)
-    interactive = asyncio.create_task(ask(cluster.client, "b"))
-    await until(lambda: worker.service.model_services[0]._counts.interrupted)
-    runner.gate.set()
-    await interactive
-    await until_known(router, a="ASLEEP")
-    await ask(cluster.client, "b")
-    assert (cluster.num_waiting(), num_held(worker, 0), worker.loaded) == (1, 0, {"b"})
-    monkeypatch.setattr(turns, "QUIET_SECONDS", 0)
-    await batch
-
-
-async def test_a_batch_request_that_a_worker_holds_moves_when_interactive_ones_take_its_place(cluster, monkeypatch):
-    for name in ("MIN_TURN_SECONDS", "QUIET_SECONDS"):
-        monkeypatch.setattr(turns, name, 1e9)
-    first = await add_fake_worker(cluster)
-    router = await cluster.add_router()
-    first.fakes["a"].gate.clear()
-    running = asyncio.create_task(ask(cluster.client, "a", pool="batch"))
-    await until(lambda: first.service.model_services[0].num_sequences)
-    held = asyncio.create_task(ask(cluster.client, "b", pool="batch"))
-    await until(lambda: num_held(first, 1))
-    interactive = asyncio.create_task(ask(cluster.client, "a"))
-    await until(lambda: not num_held(first, 1))
-    second = await add_fake_worker(cluster)
-    router.add_worker(second.endpoint.grpc_address)
-    assert (await held).routing.worker == second.endpoint.grpc_address
-    first.fakes["a"].gate.set()
-    await asyncio.gather(running, interactive)
 
 
 async def test_the_calibration_at_start_up_is_not_part_of_the_wake_time(cluster, monkeypatch):
