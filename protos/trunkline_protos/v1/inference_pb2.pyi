@@ -216,21 +216,25 @@ class TemplateOptions(google.protobuf.message.Message):
     VARIABLES_JSON_FIELD_NUMBER: builtins.int
     ADD_GENERATION_PROMPT_FIELD_NUMBER: builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
+    IMAGE_OPTIONS_JSON_FIELD_NUMBER: builtins.int
     variables_json: builtins.str
     """A JSON object of further variables for the template, such as {"enable_thinking": false}."""
     add_generation_prompt: builtins.bool
     """End the prompt with the start of an assistant turn. Default: true, unless continue_final_message is set."""
     continue_final_message: builtins.bool
     """Leave the last message open, so that the model continues it."""
+    image_options_json: builtins.str
+    """A JSON object of options for the model's image processor, as in vLLM's mm_processor_kwargs."""
     def __init__(
         self,
         *,
         variables_json: builtins.str = ...,
         add_generation_prompt: builtins.bool | None = ...,
         continue_final_message: builtins.bool = ...,
+        image_options_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "variables_json", b"variables_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "image_options_json", b"image_options_json", "variables_json", b"variables_json"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
 
 global___TemplateOptions = TemplateOptions
@@ -402,6 +406,7 @@ class ChatMessage(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     """Usually "system", "user", "assistant" or "tool". The model's template decides what it accepts."""
     content: builtins.str
@@ -414,6 +419,10 @@ class ChatMessage(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The tool calls of an assistant message, as an earlier response returned them."""
 
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContentPart]:
+        """In place of content, for a message with images."""
+
     def __init__(
         self,
         *,
@@ -423,10 +432,59 @@ class ChatMessage(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         reasoning: builtins.str = ...,
+        parts: collections.abc.Iterable[global___ContentPart] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
+
+@typing.final
+class ContentPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    @property
+    def image(self) -> global___Image: ...
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        image: global___Image | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text", "image"] | None: ...
+
+global___ContentPart = ContentPart
+
+@typing.final
+class Image(google.protobuf.message.Message):
+    """A JPEG, PNG, WebP, GIF or BMP file of up to 20 MiB."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    url: builtins.str
+    """A data URL, or an HTTP URL on a host that the router's --allowed-media-domains lists."""
+    detail: builtins.str
+    """"low" shrinks the image to about 512 by 512 pixels. Default, "auto", "high" or "original": the model's own size."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        url: builtins.str = ...,
+        detail: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "source", b"source", "url", b"url"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["data", "url"] | None: ...
+
+global___Image = Image
 
 @typing.final
 class SamplingParams(google.protobuf.message.Message):
@@ -1543,6 +1601,7 @@ class Model(google.protobuf.message.Message):
     ALIASES_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     IS_SLEEPING_FIELD_NUMBER: builtins.int
+    MAX_IMAGES_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
     """The context length: the maximum tokens in a prompt plus its output, or in one text of a one-shot model."""
@@ -1561,6 +1620,8 @@ class Model(google.protobuf.message.Message):
     """For a LoRA adapter, the name of its base model, whose entry lists the workers."""
     is_sleeping: builtins.bool
     """No worker has it in memory, so a request first waits for a wake. See --max-loaded-models."""
+    max_images: builtins.int
+    """The most images in one request. 0 for a model that reads only text."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
         """The workers that take new requests."""
@@ -1582,8 +1643,9 @@ class Model(google.protobuf.message.Message):
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         parent: builtins.str = ...,
         is_sleeping: builtins.bool = ...,
+        max_images: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "has_chat_template", b"has_chat_template", "is_sleeping", b"is_sleeping", "max_model_len", b"max_model_len", "name", b"name", "parent", b"parent", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "has_chat_template", b"has_chat_template", "is_sleeping", b"is_sleeping", "max_images", b"max_images", "max_model_len", b"max_model_len", "name", b"name", "parent", b"parent", "task", b"task", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___Model = Model
 

@@ -15,6 +15,133 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class PutImageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    data: builtins.bytes
+    """The file as the client sent it."""
+    def __init__(
+        self,
+        *,
+        digest: builtins.bytes = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "digest", b"digest"]) -> None: ...
+
+global___PutImageRequest = PutImageRequest
+
+@typing.final
+class PutImageResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PutImageResponse = PutImageResponse
+
+@typing.final
+class ImageLayout(google.protobuf.message.Message):
+    """The settings of a model's image processor that decide how many tokens an image becomes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAMILY_FIELD_NUMBER: builtins.int
+    TOKEN_ID_FIELD_NUMBER: builtins.int
+    START_TOKEN_ID_FIELD_NUMBER: builtins.int
+    END_TOKEN_ID_FIELD_NUMBER: builtins.int
+    CELL_PIXELS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    MIN_PIXELS_FIELD_NUMBER: builtins.int
+    MAX_PIXELS_FIELD_NUMBER: builtins.int
+    LONGEST_EDGE_FIELD_NUMBER: builtins.int
+    SPLITS_FIELD_NUMBER: builtins.int
+    family: builtins.str
+    """"idefics3" (SmolVLM too), "qwen3_vl" (Qwen3.5 too), "gemma3" or "gemma4"."""
+    token_id: builtins.int
+    """The token whose positions take the image's embeddings."""
+    start_token_id: builtins.int
+    """The tokens around an image. Not for idefics3."""
+    end_token_id: builtins.int
+    cell_pixels: builtins.int
+    """The side of a tile for idefics3, and of the square that becomes one token for qwen3_vl and gemma4."""
+    tokens: builtins.int
+    """The tokens of a tile for idefics3, of an image for gemma3, and the most of an image for gemma4."""
+    min_pixels: builtins.int
+    """For qwen3_vl: the range of the resized image's area."""
+    max_pixels: builtins.int
+    longest_edge: builtins.int
+    """For idefics3: the resized image's long side, and whether it is split into tiles."""
+    splits: builtins.bool
+    def __init__(
+        self,
+        *,
+        family: builtins.str = ...,
+        token_id: builtins.int = ...,
+        start_token_id: builtins.int = ...,
+        end_token_id: builtins.int = ...,
+        cell_pixels: builtins.int = ...,
+        tokens: builtins.int = ...,
+        min_pixels: builtins.int = ...,
+        max_pixels: builtins.int = ...,
+        longest_edge: builtins.int = ...,
+        splits: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cell_pixels", b"cell_pixels", "end_token_id", b"end_token_id", "family", b"family", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "splits", b"splits", "start_token_id", b"start_token_id", "token_id", b"token_id", "tokens", b"tokens"]) -> None: ...
+
+global___ImageLayout = ImageLayout
+
+@typing.final
+class PromptImage(google.protobuf.message.Message):
+    """One image of a prompt, without its bytes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    HEIGHT_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    ORIENTATION_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    """Covers the file, the layout and the cache namespace. Images with equal digests have equal embeddings."""
+    start: builtins.int
+    """Its embeddings go to the positions from start, up to but not including end, that hold the layout's token_id."""
+    end: builtins.int
+    width: builtins.int
+    """Its size once it is upright."""
+    height: builtins.int
+    orientation: builtins.int
+    """The EXIF orientation, 1 to 8, that makes it upright."""
+    field: builtins.str
+    """The request's field to name if it cannot be decoded."""
+    @property
+    def layout(self) -> global___ImageLayout:
+        """The worker's own layout, or one of no more tokens that the request chose."""
+
+    def __init__(
+        self,
+        *,
+        digest: builtins.bytes = ...,
+        start: builtins.int = ...,
+        end: builtins.int = ...,
+        width: builtins.int = ...,
+        height: builtins.int = ...,
+        layout: global___ImageLayout | None = ...,
+        orientation: builtins.int = ...,
+        field: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "end", b"end", "field", b"field", "height", b"height", "layout", b"layout", "orientation", b"orientation", "start", b"start", "width", b"width"]) -> None: ...
+
+global___PromptImage = PromptImage
+
+@typing.final
 class InferStreamRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -422,6 +549,7 @@ class Submit(google.protobuf.message.Message):
     TENANT_WEIGHT_FIELD_NUMBER: builtins.int
     BAD_WORDS_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     cache_namespace: builtins.str
     """Requests share cached pages only within one namespace."""
     priority: builtins.int
@@ -463,6 +591,10 @@ class Submit(google.protobuf.message.Message):
         request with FAILED_PRECONDITION, and the router tries another.
         """
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PromptImage]:
+        """In the prompt's order. Sent only to workers with LanguageModel.image_layout."""
+
     def __init__(
         self,
         *,
@@ -479,9 +611,10 @@ class Submit(google.protobuf.message.Message):
         tenant_weight: builtins.float = ...,
         bad_words: collections.abc.Iterable[global___BadWord] | None = ...,
         adapter: global___Adapter | None = ...,
+        images: collections.abc.Iterable[global___PromptImage] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["adapter", b"adapter", "grammar", b"grammar", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "background", b"background", "bad_words", b"bad_words", "cache_namespace", b"cache_namespace", "choices", b"choices", "grammar", b"grammar", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace_headers", b"trace_headers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "background", b"background", "bad_words", b"bad_words", "cache_namespace", b"cache_namespace", "choices", b"choices", "grammar", b"grammar", "images", b"images", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "suspect", b"suspect", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "trace_headers", b"trace_headers"]) -> None: ...
 
 global___Submit = Submit
 
@@ -796,6 +929,8 @@ class LanguageModel(google.protobuf.message.Message):
     ALIASES_FIELD_NUMBER: builtins.int
     DEFAULTS_FIELD_NUMBER: builtins.int
     ADDED_PARAMETERS_FIELD_NUMBER: builtins.int
+    IMAGE_LAYOUT_FIELD_NUMBER: builtins.int
+    MAX_IMAGES_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
     """The context length on this worker, which may be less than the model's if the KV cache is small."""
@@ -809,6 +944,8 @@ class LanguageModel(google.protobuf.message.Message):
     """A digest of the model's architecture and weights, and of the flags that change its answers. A request fails over
     only between workers with the same one.
     """
+    max_images: builtins.int
+    """The most images in one request."""
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -825,6 +962,10 @@ class LanguageModel(google.protobuf.message.Message):
         that it does not know, so a request that sets one goes only to workers that list it.
         """
 
+    @property
+    def image_layout(self) -> global___ImageLayout:
+        """Absent if the worker serves only text."""
+
     def __init__(
         self,
         *,
@@ -840,9 +981,11 @@ class LanguageModel(google.protobuf.message.Message):
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         defaults: global___RequestDefaults | None = ...,
         added_parameters: collections.abc.Iterable[builtins.str] | None = ...,
+        image_layout: global___ImageLayout | None = ...,
+        max_images: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cache_shape", b"cache_shape", "defaults", b"defaults"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["added_parameters", b"added_parameters", "aliases", b"aliases", "cache_shape", b"cache_shape", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "name", b"name", "page_size", b"page_size", "revision", b"revision", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cache_shape", b"cache_shape", "defaults", b"defaults", "image_layout", b"image_layout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["added_parameters", b"added_parameters", "aliases", b"aliases", "cache_shape", b"cache_shape", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_layout", b"image_layout", "max_images", b"max_images", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "name", b"name", "page_size", b"page_size", "revision", b"revision", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___LanguageModel = LanguageModel
 
@@ -1028,6 +1171,7 @@ class Output(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    WANTED_IMAGES_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     choice: builtins.int
     cached_tokens: builtins.int
@@ -1047,6 +1191,12 @@ class Output(google.protobuf.message.Message):
     def error(self) -> trunkline_protos.v1.inference_pb2.Error:
         """Ends the choice. With a retry delay, the whole request was refused and may go elsewhere."""
 
+    @property
+    def wanted_images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The digests of the request's images that the worker needs and lacks, at any time until the request ends. The router
+        calls PutImage for each. Such an output has nothing else but request_id.
+        """
+
     def __init__(
         self,
         *,
@@ -1058,9 +1208,10 @@ class Output(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         finish_reason: trunkline_protos.v1.inference_pb2.FinishReason.ValueType = ...,
         error: trunkline_protos.v1.inference_pb2.Error | None = ...,
+        wanted_images: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "choice", b"choice", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "choice", b"choice", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids", "wanted_images", b"wanted_images"]) -> None: ...
 
 global___Output = Output
 

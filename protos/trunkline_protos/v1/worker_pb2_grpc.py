@@ -66,6 +66,11 @@ class WorkerServiceStub(object):
                 request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.ReadMetricsRequest.SerializeToString,
                 response_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.Metrics.FromString,
                 _registered_method=True)
+        self.PutImage = channel.unary_unary(
+                '/trunkline.v1.WorkerService/PutImage',
+                request_serializer=trunkline__protos_dot_v1_dot_worker__pb2.PutImageRequest.SerializeToString,
+                response_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.PutImageResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -115,6 +120,14 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutImage(self, request, context):
+        """Delivers an image that the worker asked for in Output.wanted_images, on the second connection. It returns before
+        the image is decoded, and succeeds even if no request wants the image any more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -147,6 +160,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ReadMetrics,
                     request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.ReadMetricsRequest.FromString,
                     response_serializer=trunkline__protos_dot_v1_dot_worker__pb2.Metrics.SerializeToString,
+            ),
+            'PutImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImage,
+                    request_deserializer=trunkline__protos_dot_v1_dot_worker__pb2.PutImageRequest.FromString,
+                    response_serializer=trunkline__protos_dot_v1_dot_worker__pb2.PutImageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -312,6 +330,33 @@ class WorkerService(object):
             '/trunkline.v1.WorkerService/ReadMetrics',
             trunkline__protos_dot_v1_dot_worker__pb2.ReadMetricsRequest.SerializeToString,
             trunkline__protos_dot_v1_dot_worker__pb2.Metrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.WorkerService/PutImage',
+            trunkline__protos_dot_v1_dot_worker__pb2.PutImageRequest.SerializeToString,
+            trunkline__protos_dot_v1_dot_worker__pb2.PutImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,14 @@ class WorkerServiceStub:
         trunkline_protos.v1.worker_pb2.Metrics,
     ]
 
+    PutImage: grpc.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.worker_pb2.PutImageRequest,
+        trunkline_protos.v1.worker_pb2.PutImageResponse,
+    ]
+    """Delivers an image that the worker asked for in Output.wanted_images, on the second connection. It returns before
+    the image is decoded, and succeeds even if no request wants the image any more.
+    """
+
 class WorkerServiceAsyncStub:
     """The service through which a router drives a worker. Clients use InferenceService."""
 
@@ -100,6 +108,14 @@ class WorkerServiceAsyncStub:
         trunkline_protos.v1.worker_pb2.ReadMetricsRequest,
         trunkline_protos.v1.worker_pb2.Metrics,
     ]
+
+    PutImage: grpc.aio.UnaryUnaryMultiCallable[
+        trunkline_protos.v1.worker_pb2.PutImageRequest,
+        trunkline_protos.v1.worker_pb2.PutImageResponse,
+    ]
+    """Delivers an image that the worker asked for in Output.wanted_images, on the second connection. It returns before
+    the image is decoded, and succeeds even if no request wants the image any more.
+    """
 
 class WorkerServiceServicer(metaclass=abc.ABCMeta):
     """The service through which a router drives a worker. Clients use InferenceService."""
@@ -153,5 +169,15 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         request: trunkline_protos.v1.worker_pb2.ReadMetricsRequest,
         context: _ServicerContext,
     ) -> typing.Union[trunkline_protos.v1.worker_pb2.Metrics, collections.abc.Awaitable[trunkline_protos.v1.worker_pb2.Metrics]]: ...
+
+    @abc.abstractmethod
+    def PutImage(
+        self,
+        request: trunkline_protos.v1.worker_pb2.PutImageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[trunkline_protos.v1.worker_pb2.PutImageResponse, collections.abc.Awaitable[trunkline_protos.v1.worker_pb2.PutImageResponse]]:
+        """Delivers an image that the worker asked for in Output.wanted_images, on the second connection. It returns before
+        the image is decoded, and succeeds even if no request wants the image any more.
+        """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

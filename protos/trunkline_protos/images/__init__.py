@@ -1,0 +1,1 @@
+"""What routers and workers share about the images of a chat."""
