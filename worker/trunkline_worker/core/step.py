@@ -7,7 +7,7 @@ created for every token are named tuples, which are three times as fast to build
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trunkline_worker.core.bad_words import BadWords
 
@@ -50,6 +50,38 @@ class Logprob:
     rank: int = 0  # 0 unless it was asked for.
 
 
+class ImageSpan(NamedTuple):
+    """A run of placeholder tokens in a prompt. An image that is cut into tiles has one for each tile."""
+
+    start: int
+    length: int
+    grid: tuple[int, int] = (0, 0)  # Its rows and columns of tokens. Only multimodal RoPE needs them.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+class ImageEmbeddings(NamedTuple):
+    """What replaces the embeddings of a row's placeholder tokens, from position `start` on."""
+
+    row: int
+    start: int
+    values: Any  # A tensor [tokens, `ModelConfig.image_width`], on the host or on rank 0's device.
+
+
+def chunk_end(images: Sequence[ImageSpan], start: int, end: int) -> int:
+    """Return where a chunk may end, if attention is bidirectional inside these images.
+
+    A token needs the keys of its whole image, so `end` moves back to the start of the image that it would cut. If that
+    leaves nothing, it moves forward to the image's end. A chunk may start inside an image, as after a cache hit.
+    """
+    for image in images:
+        if image.start < end < image.end:
+            return image.start if image.start > start else image.end
+    return end
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NewSequence:
     """Assigns a sequence to a row of the runner, which keeps its tokens and appends the ones that it samples."""
@@ -60,6 +92,7 @@ class NewSequence:
     sampling: Sampling
     state_pages: tuple[int, ...] = ()  # A snapshot of recurrent state, to copy into the row before the step runs.
     adapter_slot: int = 0  # The slot of its LoRA adapter, from 1. The base model is 0.
+    images: tuple[ImageSpan, ...] = ()  # All of the prompt's, in order, including those in cached pages.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -132,12 +165,14 @@ class StepPlan:
     # with it. That one ends with the chunk's first position if it samples, and then moves back with it.
     draft_chunks: tuple[tuple[int, Chunk], ...] = ()
     adapter_loads: tuple[AdapterLoad, ...] = ()
+    # They cover every image position in the chunks. What lies outside the row's chunk is ignored.
+    image_embeddings: tuple[ImageEmbeddings, ...] = ()
 
 
 def without_sampling(plan: StepPlan) -> StepPlan:
     """Return the plan for a pipeline stage other than the last, which computes no logits."""
     chunks = tuple(chunk._replace(samples=False, num_scored=0, num_drafts=0) for chunk in plan.chunks)
-    return StepPlan(plan.new_sequences, chunks, adapter_loads=plan.adapter_loads)
+    return StepPlan(plan.new_sequences, chunks, adapter_loads=plan.adapter_loads, image_embeddings=plan.image_embeddings)
 
 
 class ChunkResult(NamedTuple):

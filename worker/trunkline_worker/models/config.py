@@ -24,6 +24,16 @@ LayerSpec = tuple[SublayerSpec, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageInput:
+    """How a decoder reads image embeddings. None of it affects text, so it is not part of the revision."""
+
+    is_bidirectional: bool = False  # In some layers, a token attends to its whole image.
+    rope_axes: tuple[int, ...] = ()  # For multimodal RoPE, each rotated pair's axis: 0 is time, 1 rows and 2 columns.
+    num_deepstack: int = 0  # How many of the first layers have more image features added to their output.
+    token_id: int = 0  # What an image's tokens look up in the embedding tables.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """Always the whole model. partition.py and the specs say which part of it one rank holds."""
 
@@ -41,12 +51,18 @@ class ModelConfig:
     unused_prefixes: tuple[str, ...] = ()  # Of tensors that a checkpoint may have, and that the model does not need.
     # The same weights with the RoPE that a context beyond `max_positions` needs, for models with LongRoPE.
     long_context: "ModelConfig | None" = None
+    images: ImageInput | None = None  # None if it cannot read images.
 
     def for_context(self, max_model_len: int | None) -> "ModelConfig":
         """The variant to serve. It is chosen once, because cached keys are valid for one RoPE only."""
         if self.long_context and max_model_len and max_model_len > self.max_positions:
             return self.long_context
         return self
+
+    @property
+    def image_width(self) -> int:
+        """The values for one image token: its embedding, and then each deepstack feature."""
+        return self.hidden_size * (1 + self.images.num_deepstack) if self.images else 0
 
     @property
     def blocks(self) -> list[BlockSpec]:
