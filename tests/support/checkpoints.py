@@ -22,6 +22,8 @@ _LLAMA = {
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
 _VISION_TOWERS = {
+    "idefics3": _VISION | {"image_size": 28, "patch_size": 14},
+    "smolvlm": _VISION | {"image_size": 28, "patch_size": 14},
     "gemma3": _VISION | {"image_size": 28, "patch_size": 14},
     "mistral3": _VISION | {"model_type": "pixtral", "head_dim": 8, "image_size": 28},
     "qwen3_vl": _QWEN_VISION,
@@ -55,15 +57,19 @@ def make_checkpoint(folder, model_type="llama", dtype=torch.float32, shard_size=
         if "text_type" in overrides:
             settings["text_config"]["model_type"] = settings["text_config"].pop("text_type")
     model = _model_class(model_type).from_config(transformers.AutoConfig.for_model(model_type, **settings))
+    perturb(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return vocabularies.write_files(folder, vocabularies.files_of(vocabularies.byte_level()))
+
+
+def perturb(model):
+    """The usual start, with zero biases, unit norms and flat attention, would hide most mistakes."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        # The usual start, with zero biases, unit norms and flat attention, would hide most mistakes.
         buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(_BUFFERS)]
         for name, parameter in [*model.named_parameters(), *buffers]:
             is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
             parameter.normal_(float(is_scale), 0.2, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    return vocabularies.write_files(folder, vocabularies.files_of(vocabularies.byte_level()))
+    return model
 
 
 def edit_config(folder, remove=(), file="config.json", **values):

@@ -111,6 +111,8 @@ VARIANTS = {
     "ministral3 with vision": ("mistral3", MINISTRAL3 | {"text_type": "ministral3"}),
     "mistral3": ("mistral3", {"sliding_window": None, "head_dim": 16, "tie_word_embeddings": False}),
     "qwen3-vl": ("qwen3_vl", {"head_dim": 16, "rope_parameters": MROPE}),
+    "idefics3": ("idefics3", {}),
+    "smolvlm": ("smolvlm", {}),
     "olmo2": ("olmo2", {}),
     "muse glimmer": ("muse_glimmer", MUSE_GLIMMER),
     "gemma4 e2b": ("gemma4_text", GEMMA4_SMALL),

@@ -172,7 +172,9 @@ class StepPlan:
 def without_sampling(plan: StepPlan) -> StepPlan:
     """Return the plan for a pipeline stage other than the last, which computes no logits."""
     chunks = tuple(chunk._replace(samples=False, num_scored=0, num_drafts=0) for chunk in plan.chunks)
-    return StepPlan(plan.new_sequences, chunks, adapter_loads=plan.adapter_loads, image_embeddings=plan.image_embeddings)
+    return StepPlan(
+        plan.new_sequences, chunks, adapter_loads=plan.adapter_loads, image_embeddings=plan.image_embeddings
+    )
 
 
 class ChunkResult(NamedTuple):

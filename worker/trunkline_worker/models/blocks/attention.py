@@ -53,6 +53,7 @@ class SelfAttentionSpec:
     rope: Rope | None = None
     query_scaling: QueryScaling | None = None
     shares_kv: bool = False  # It has only queries. Its `SublayerSpec` says whose KV cache it reads.
+    sees_whole_images: bool = False  # Attention is bidirectional inside an image.
 
     # Where the weights are in the checkpoint.
     prefix: str

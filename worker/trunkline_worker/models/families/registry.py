@@ -23,7 +23,14 @@ from trunkline_worker.models.families import (
     qwen3_5,
     smollm3,
 )
-from trunkline_worker.models.families.multimodal import text_model
+from trunkline_worker.models.families.multimodal import (
+    causal_images,
+    gemma3_images,
+    gemma4_images,
+    qwen3_5_images,
+    qwen3_vl_images,
+    text_model,
+)
 from trunkline_worker.models.families.unread import parse_strictly, refuse_sparse_attention
 from trunkline_worker.models.settings import Settings
 
@@ -34,6 +41,7 @@ class Family:
     parse: Callable[[Settings], ModelConfig]
 
 
+_SMOLVLM = text_model(is_tied=False, images=causal_images, llama=llama.parse)
 FAMILIES = {  # By config.json's model_type.
     "llama": Family("LlamaForCausalLM", llama.parse),
     "mistral": Family("MistralForCausalLM", mistral.parse),
@@ -56,14 +64,18 @@ FAMILIES = {  # By config.json's model_type.
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", deepseek_v3.parse_glm4_moe_lite),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek_v3.parse),
     "minimax_m2": Family("MiniMaxM2ForCausalLM", minimax_m2.parse),
-    "gemma4": Family("Gemma4ForConditionalGeneration", text_model(is_tied=True, gemma4_text=gemma4.parse)),
+    "gemma4": Family(
+        "Gemma4ForConditionalGeneration", text_model(is_tied=True, images=gemma4_images, gemma4_text=gemma4.parse)
+    ),
     "gemma4_unified": Family(
         "Gemma4UnifiedForConditionalGeneration", text_model(is_tied=True, gemma4_unified_text=gemma4.parse_unified)
     ),
     "muse_glimmer": Family(
         "MuseGlimmerForConditionalGeneration", text_model(is_tied=False, muse_glimmer_text=muse_glimmer.parse)
     ),
-    "gemma3": Family("Gemma3ForConditionalGeneration", text_model(is_tied=True, gemma3_text=gemma3.parse)),
+    "gemma3": Family(
+        "Gemma3ForConditionalGeneration", text_model(is_tied=True, images=gemma3_images, gemma3_text=gemma3.parse)
+    ),
     "mistral3": Family(
         "Mistral3ForConditionalGeneration",
         text_model(is_tied=True, mistral=mistral.parse, ministral3=mistral.parse_ministral3),
@@ -73,14 +85,23 @@ FAMILIES = {  # By config.json's model_type.
     "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_5.parse_next),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5.parse),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5.parse_moe),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", text_model(is_tied=False, qwen3_5_text=qwen3_5.parse)),
+    "qwen3_5": Family(
+        "Qwen3_5ForConditionalGeneration", text_model(is_tied=False, images=qwen3_5_images, qwen3_5_text=qwen3_5.parse)
+    ),
     "qwen3_5_moe": Family(
-        "Qwen3_5MoeForConditionalGeneration", text_model(is_tied=False, qwen3_5_moe_text=qwen3_5.parse_moe)
+        "Qwen3_5MoeForConditionalGeneration",
+        text_model(is_tied=False, images=qwen3_5_images, qwen3_5_moe_text=qwen3_5.parse_moe),
     ),
-    "qwen3_vl": Family("Qwen3VLForConditionalGeneration", text_model(is_tied=False, qwen3_vl_text=qwen.parse_qwen3_vl)),
+    "qwen3_vl": Family(
+        "Qwen3VLForConditionalGeneration",
+        text_model(is_tied=False, images=qwen3_vl_images, qwen3_vl_text=qwen.parse_qwen3_vl),
+    ),
     "qwen3_vl_moe": Family(
-        "Qwen3VLMoeForConditionalGeneration", text_model(is_tied=False, qwen3_vl_moe_text=qwen.parse_qwen3_vl_moe)
+        "Qwen3VLMoeForConditionalGeneration",
+        text_model(is_tied=False, images=qwen3_vl_images, qwen3_vl_moe_text=qwen.parse_qwen3_vl_moe),
     ),
+    "idefics3": Family("Idefics3ForConditionalGeneration", _SMOLVLM),
+    "smolvlm": Family("SmolVLMForConditionalGeneration", _SMOLVLM),
 }
 # These are read as their publisher writes them. transformers has no `kimi_k2`, and saves `kimi_k25` with other names.
 _PUBLISHED = {

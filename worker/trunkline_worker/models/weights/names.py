@@ -3,8 +3,16 @@
 import re
 
 # The prefix depends on the class that was saved, and for a multimodal one on the version of transformers.
-_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?|model\.|transformer\.|backbone\.|")
-_OTHER_MODALITIES = ("vision_", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.")
+_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?|model\.text_model\.|model\.|transformer\.|backbone\.|")
+_OTHER_MODALITIES = (
+    "vision_",
+    "visual.",
+    "multi_modal_projector.",
+    "connector.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+)
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # Old checkpoints stored these constants.
 
 
