@@ -16,6 +16,7 @@ from trunkline_kernels.recurrent import Recurrence, StateLayer
 PAGE_SIZE = 16
 INVALID_TOKEN = -1
 NO_NORMALIZING = -1.0
+OWN_ANGLES = 1  # See `ForwardBatch.rope_shifts`.
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 # SplitMix64's constants. Every implementation draws the same noise from them.
@@ -179,7 +180,7 @@ class Spans:
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardBatch:
-    """A step's tokens, all int32. Each sequence's tokens are adjacent and in order."""
+    """A step's tokens, all int32 but the angles. Each sequence's tokens are adjacent and in order."""
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -188,6 +189,12 @@ class ForwardBatch:
     spans: Spans | None = None  # Given on a GPU.
     # [rows, 2], for models with recurrent state: how many positions a row's state covers before this pass, and after.
     state_positions: Tensor | None = None
+    # The rest are for images, and latent attention takes none of them.
+    # [tokens]: how many later tokens each attends to. They are in the batch, and none sees less far than it does.
+    lookahead: Tensor | None = None
+    # [tokens]: zero or less, added to the position for RoPE. With OWN_ANGLES, the token's row of `rope_angles` is used.
+    rope_shifts: Tensor | None = None
+    rope_angles: Tensor | None = None  # float32 [tokens, rotary_dim], like rows of `AttentionSpec.rope_table`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -319,7 +326,7 @@ class Kernels(Protocol):
         """
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor) -> None:
-        """out = causal attention of the queries in qkv over the cached keys and values
+        """out = causal attention of the queries in qkv over the cached keys and values, plus `batch.lookahead`
 
         Slots that are not yet written may hold any bytes. So may the pages that the table lists wholly behind the
         window of a sequence's first token in the batch.

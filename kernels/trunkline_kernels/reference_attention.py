@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm, Spans
+from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm, Spans
 from trunkline_kernels.quantized import quantize_rows
 
 _GATHERED_ELEMENTS = 1 << 27  # The most key elements that one attention call copies out of their pages.
@@ -27,7 +27,7 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 def store_kv(qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
     all_heads = qkv.view(len(qkv), -1, spec.head_dim)
-    angles = None if spec.rope_table is None else spec.rope_table[batch.positions]
+    angles = None if spec.rope_table is None else _angles(spec.rope_table, batch)
     queries = _norm_and_rotate(all_heads[:, : spec.num_heads], spec.query_norm, angles)
     if spec.query_scales is not None:
         queries = queries * spec.query_scales[batch.positions][:, None, None]
@@ -37,6 +37,13 @@ def store_kv(qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLay
     keys, values = all_heads[:, spec.num_heads :].chunk(2, dim=1)
     keys, values = _norm_and_rotate(keys, spec.key_norm, angles), _norm_and_rotate(values, spec.value_norm, None)
     _write(((cache.keys, keys), (cache.values, values)), batch, cache)
+
+
+def _angles(table: Tensor, batch: ForwardBatch) -> Tensor:
+    if batch.rope_shifts is None or batch.rope_angles is None:
+        return table[batch.positions]
+    shifted = table[batch.positions + batch.rope_shifts.clamp(max=0)]
+    return torch.where((batch.rope_shifts == OWN_ANGLES)[:, None], batch.rope_angles, shifted)
 
 
 def store_latent(
@@ -87,7 +94,8 @@ def attend(qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer
             part.to(qkv.dtype).transpose(0, 1).expand(-1, queries.shape[2], -1, -1)
             for part in _gather(cache, pages, length - skipped, spec.latent_rank)
         )
-        visible = _visible(batch.positions[tokens] - skipped, length - skipped, window)
+        lookahead = 0 if batch.lookahead is None else batch.lookahead[tokens, None]
+        visible = _visible(batch.positions[tokens] - skipped, length - skipped, window, lookahead)
         own_queries, own_sinks = queries[tokens].permute(1, 2, 0, 3), None if sinks is None else sinks[..., None]
         heads[tokens] = _attention(own_queries, keys, values, visible, spec.scale, own_sinks).permute(2, 0, 1, 3)
         start += size
@@ -135,9 +143,9 @@ def _gather(cache: KVLayer, pages: Tensor, length: int, rank: int) -> list[Tenso
     return [part.flatten(1, 2)[:, :length].transpose(1, 2) for part in parts]
 
 
-def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
+def _visible(positions: Tensor, length: int, window: int | None, lookahead: Tensor | int = 0) -> Tensor:
     distance = positions[:, None] - torch.arange(length, dtype=positions.dtype, device=positions.device)
-    return (distance >= 0) & (distance < (window or length))
+    return (distance >= -lookahead) & (distance < (window or length))
 
 
 def _norm_and_rotate(heads: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:

@@ -130,7 +130,15 @@ _GEMMA4 = _Kind(
         "video_token_id": "<|video|>",
         "audio_token_id": "<|audio|>",
     },
-    token_names={"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"},
+    token_names={
+        "image_token": "<|image|>",
+        "boi_token": "<|image>",
+        "eoi_token": "<image|>",
+        "audio_token": "<|audio|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
+    },
+    other_tokens=("<|audio>", "<audio|>"),
 )
 _QWEN_VL = {"head_dim": 16, "rope_parameters": MROPE | {"rope_theta": 100.0}}
 _QWEN3_5 = DELTA_NET | {"rope_parameters": QWEN_MROPE | {"rope_theta": 100.0}}

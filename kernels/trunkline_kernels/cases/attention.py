@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cases.common import Setup, Step, make_batch
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, KVLayer, Norm
+from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm
 
 
 class Leftovers(Enum):
@@ -55,6 +55,8 @@ class PagedCase:
     has_extras: bool = False  # A norm of the values, and a scale for each position's queries.
     shares_kv: bool = False  # After each write, a second layer with queries alone attends to the pages.
     leftovers: Leftovers = Leftovers.NAN
+    # The start and end of each image, in every sequence that is longer. No step may end inside one.
+    images: tuple[tuple[int, int], ...] = ()
 
     def steps(self) -> list[Step]:
         return three_steps(self.lengths, self.num_cached)
@@ -77,6 +79,8 @@ class PagedCase:
                 for row, start, _ in step:
                     page_table[row, : max(0, start + 1 - self.window) // PAGE_SIZE] = 0
             batch = make_batch(setup, step, page_table)
+            if self.images:
+                batch = self._with_images(setup, step, batch, spec.rotary_dim)
             kernels.store_kv(qkv, spec, batch, cache)
             if self.shares_kv:
                 qkv = qkv[:, : spec.query_size].clone(memory_format=torch.contiguous_format)
@@ -88,6 +92,21 @@ class PagedCase:
 
         outputs = {span: part for step in steps or self.steps() for span, part in zip(step, compute(step), strict=True)}
         return torch.cat([outputs[span] for span in sorted(outputs)])
+
+    def _with_images(self, setup: Setup, step: Step, batch: ForwardBatch, rotary_dim: int) -> ForwardBatch:
+        """An image's tokens see all of it and have angles of their own. Each image shifts the RoPE of later text."""
+        lookahead, shifts = [], []
+        for row, start, end in step:
+            images = [image for image in self.images if image[1] < self.lengths[row]]
+            for position in range(start, end):
+                ahead = [stop - 1 - position for first, stop in images if first <= position < stop]
+                lookahead.append(sum(ahead))
+                shifts.append(OWN_ANGLES if ahead else -sum(stop <= position for _, stop in images))
+        positions = torch.cat([torch.arange(start, end) for _, start, end in step])
+        angles = (positions[:, None] * torch.arange(1, rotary_dim + 1)).float().cos()
+        return replace(
+            batch, lookahead=setup.ints(lookahead), rope_shifts=setup.ints(shifts), rope_angles=setup.place(angles)
+        )
 
     def _spec(self, setup: Setup) -> AttentionSpec:
         def norm(eps: float) -> Norm | None:
@@ -128,6 +147,7 @@ def all_options_case(head_dim: int) -> PagedCase:
         has_sinks=True,
         has_extras=True,
         shares_kv=True,
+        images=((19, 39),),
     )
 
 

@@ -19,7 +19,7 @@ from trunkline_kernels.cpu.jit.primitives import (
 )
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Vector
 from trunkline_kernels.cpu.jit.vectors import euclidean_norm, exp, largest_magnitude, load_two, load_up_to, store_up_to
-from trunkline_kernels.operations import PAGE_SIZE, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 CAP_CHUNK = 8192  # The values in one task of `soft_cap`.
 _SILU, _SIGMOID, _CLAMPED = int(Activation.SILU), int(Activation.SIGMOID), int(Activation.CLAMPED_SWIGLU)
@@ -183,11 +183,17 @@ def store_kv(
     scales: Floats,
     spec: Longs,
     limit_bits: int,
+    rope_shifts: Ints,
+    rope_angles: Floats,
 ) -> None:
     """qkv: [tokens, input heads, head_dim]. scratch: [LANES]. attention/paged.py has the pages' layout."""
     num_heads, num_kv_heads = spec[word.NUM_HEADS], spec[word.NUM_KV_HEADS]
     head_dim, padded_dim, rotary_dim = spec[word.HEAD_DIM], spec[word.PADDED_DIM], spec[word.ROTARY_DIM]
     position = positions[task]
+    shift = 0 if is_null(rope_shifts) else rope_shifts[task]
+    angles = floats_at(spec[word.ROPE_TABLE]) + (position + shift) * rotary_dim
+    if shift == OWN_ANGLES:
+        angles = rope_angles + task * rotary_dim
     num_inputs = spec[word.NUM_INPUT_HEADS]
     heads = qkv + task * num_inputs * head_dim
     for index in range(num_inputs):
@@ -196,7 +202,7 @@ def store_kv(
         if head_norm[0] != 0:
             normalize(head, floats_at(head_norm[0]), null_floats(), float_from_bits(head_norm[1]), head, head_dim)
         if rotary_dim > 0 and not is_value:
-            rotate(head, floats_at(spec[word.ROPE_TABLE]) + position * rotary_dim, head, rotary_dim // 2)
+            rotate(head, angles, head, rotary_dim // 2)
     if spec[word.QUERY_SCALES] != 0:
         _multiply(heads, num_heads * head_dim, floats_at(spec[word.QUERY_SCALES])[position])
     if num_inputs == num_heads:

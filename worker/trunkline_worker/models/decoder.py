@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import torch
@@ -12,6 +12,7 @@ from trunkline_kernels.operations import ForwardBatch, Kernels, Matrix, Norm
 from trunkline_worker.models.blocks.base import EMBEDDED, Block, Cache, Scratch
 from trunkline_worker.models.config import ModelConfig, SublayerSpec
 from trunkline_worker.models.costs import ModelCosts, model_costs
+from trunkline_worker.models.image_tokens import ImageTokens
 from trunkline_worker.models.lora.store import AdapterStore
 from trunkline_worker.models.partition import stage_layers
 from trunkline_worker.models.weights.loader import NO_NORM, Loader, NormSpec, multiplier
@@ -26,6 +27,7 @@ class Sublayer:
     post_norms: tuple[Norm, ...]
     residual_scalar: Norm | None
     cache_index: int  # Its own place among the sublayers, unless it shares an earlier one's KV cache.
+    deepstack_index: int | None = None  # The image features that are added after it.
 
 
 class Workspace:
@@ -87,24 +89,32 @@ class Decoder:
         return sum(each.num_bytes for each in self.matrices)
 
     def forward(
-        self, batch: ForwardBatch, caches: Sequence[Cache], space: Workspace, page_tables: Sequence[Tensor] = ()
+        self,
+        batch: ForwardBatch,
+        caches: Sequence[Cache],
+        space: Workspace,
+        page_tables: Sequence[Tensor] = (),
+        images: ImageTokens | None = None,
     ) -> None:
         """Update `caches` with the batch's tokens, and leave each token's final state in `space.hidden`.
 
-        If the blocks do not all use the batch's page table, `page_tables` has one for each.
+        If the blocks do not all use the batch's page table, `page_tables` has one for each. `images` is given only for
+        a pass with image tokens.
         """
         kernels, count = self.kernels, len(batch.token_ids)
         residual, hidden, delta = space.residual[:count], space.hidden[:count], space.delta[:count]
         scratch = space.scratch(count)
         if self.adapters is not None:
             self.adapters.select_tokens(batch.rows)
+        if images is not None:
+            kernels.in_order(partial(images.replace_ids, batch.token_ids))
 
         # A block's output stays in `delta` until the next norm adds it to the residual, which saves a kernel.
         pending = None
         if self.is_first_stage:
-            self._embed(batch, residual)
+            self._embed(batch, images, residual)
         if EMBEDDED in self.costs.scratch_widths:
-            self._embed(batch, scratch(EMBEDDED, self.config.hidden_size))
+            self._embed(batch, images, scratch(EMBEDDED, self.config.hidden_size))
         if self.position_embedding is not None:
             kernels.embed(batch.positions, self.position_embedding, delta)
             pending = delta
@@ -114,6 +124,8 @@ class Decoder:
             sublayer.block.forward(kernels, hidden, delta, own, caches[sublayer.cache_index], scratch)
             for post_norm in sublayer.post_norms:
                 kernels.norm(delta, None, post_norm, delta)
+            if images is not None and sublayer.deepstack_index is not None:
+                kernels.in_order(partial(images.add_deepstack, sublayer.deepstack_index, delta))
             pending = delta
             if sublayer.residual_scalar is not None:
                 kernels.norm(residual, delta, sublayer.residual_scalar, residual)
@@ -139,11 +151,13 @@ class Decoder:
         if self.config.logit_cap is not None:
             self.kernels.soft_cap(out, self.config.logit_cap)
 
-    def _embed(self, batch: ForwardBatch, out: Tensor) -> None:
+    def _embed(self, batch: ForwardBatch, images: ImageTokens | None, out: Tensor) -> None:
         assert self.embedding is not None
         self.kernels.embed(batch.token_ids, self.embedding, out)
         if self.embedding_norm is not None:
             self.kernels.norm(out, None, self.embedding_norm, out)
+        if images is not None:  # After the norm: a tower's output is already scaled.
+            self.kernels.in_order(partial(images.replace_embeddings, out))
 
 
 def load_decoder(config: ModelConfig, loader: Loader) -> Decoder:
@@ -156,13 +170,15 @@ def load_decoder(config: ModelConfig, loader: Loader) -> Decoder:
     def optional_norm(spec: NormSpec | None) -> Norm | None:
         return None if spec is None or spec == NO_NORM else loader.norm(spec, width)
 
-    def load_sublayer(index: int, spec: SublayerSpec) -> Sublayer:
+    def load_sublayer(index: int, layer: int, spec: SublayerSpec) -> Sublayer:
+        has_deepstack = config.images and layer < config.images.num_deepstack and spec is config.layers[layer][-1]
         return Sublayer(
             norm=loader.norm(spec.norm, width),
             block=spec.block.load(loader),
             post_norms=tuple(filter(None, map(optional_norm, (spec.post_norm, multiplier(spec.multiplier))))),
             residual_scalar=loader.scalar(spec.residual_scalar_name, width) if spec.residual_scalar_name else None,
             cache_index=index if spec.kv_layer is None else cache_indices[spec.kv_layer],
+            deepstack_index=layer if has_deepstack else None,
         )
 
     has_embedding = shard.is_first or config.reuses_embedding
@@ -172,7 +188,7 @@ def load_decoder(config: ModelConfig, loader: Loader) -> Decoder:
     position_embedding = None
     if config.position_embedding_name and shard.is_first:
         position_embedding = loader.table(config.position_embedding_name, config.max_positions, width)
-    sublayers = [load_sublayer(index, spec) for index, (_, spec) in enumerate(specs)]
+    sublayers = [load_sublayer(index, layer, spec) for index, (layer, spec) in enumerate(specs)]
     return Decoder(
         config=config,
         costs=model_costs(config, shard),

@@ -36,6 +36,8 @@ _MESSAGES: dict[tuple[str, str], Any] = {
         "NewSequence",
         "Chunk",
         "ChunkResult",
+        "ImageEmbeddings",
+        "ImageSpan",
         "Logprob",
         "PackedAdapter",
         "Sampling",

@@ -1,8 +1,36 @@
 """Rank 0 sends each plan to the other ranks, and every rank runs it on its own part of the model."""
 
-from trunkline_worker.core.step import Masks, Runner, StepPlan, StepResult, without_sampling
+from dataclasses import replace
+
+import torch
+
+from trunkline_worker.core.step import ImageEmbeddings, Masks, Runner, StepPlan, StepResult, without_sampling
 from trunkline_worker.core.tiers.copies import Copier, Exchange
 from trunkline_worker.parallel.group import Group
+from trunkline_worker.runtime.images import clip_embeddings
+
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+
+
+def _pack_images(plan: StepPlan) -> StepPlan:
+    """A message cannot hold a tensor, so the embeddings that the chunks need travel as bytes."""
+    if not plan.image_embeddings:
+        return plan
+    packed = []
+    for each in clip_embeddings(plan):
+        data = each.values.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+        packed.append(each._replace(values=(data, _FLOATS.index(each.values.dtype), len(each.values))))
+    return replace(plan, image_embeddings=tuple(packed))
+
+
+def _unpack_images(plan: StepPlan) -> StepPlan:
+    if not plan.image_embeddings:
+        return plan
+    unpacked = []
+    for row, start, (data, kind, count) in plan.image_embeddings:
+        values = torch.frombuffer(bytearray(data), dtype=_FLOATS[kind]).view(count, -1)
+        unpacked.append(ImageEmbeddings(row, start, values))
+    return replace(plan, image_embeddings=tuple(unpacked))
 
 
 class _Follower:
@@ -42,7 +70,7 @@ class GroupRunner:
         self._samplers = range(group.size - shard.tensor_size, group.size)
 
     def launch(self, plan: StepPlan) -> None:
-        self._group.post(plan, range(1, self._group.size))
+        self._group.post(_pack_images(plan), range(1, self._group.size))
         self._own.launch(plan)
 
     def sample_tokens(self, masks: Masks) -> None:
@@ -60,7 +88,7 @@ def follow(runner: Runner, group: Group, copier: Copier | None = None) -> None:
     follower = _Follower(runner, group)
     while (message := group.take(0)) is not None:
         if isinstance(message, StepPlan):
-            follower.launch(message)
+            follower.launch(_unpack_images(message))
         elif isinstance(message, Exchange) and copier is not None:
             group.post(copier.exchange(message), [0])
         else:

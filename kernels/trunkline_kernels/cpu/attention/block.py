@@ -34,6 +34,7 @@ TILE_WIDTH = TILE_VECTORS * LANES
 LOG2_E = math.log2(math.e)
 _LINE_VALUES = 32  # 16-bit values in a cache line.
 
+Tokens = tuple[Ints, Ints]  # Each token's position, and its lookahead, which may be null.
 Work = tuple[Floats, Floats, Floats, Floats, Longs, Floats]  # Queries, outputs, states, and three kinds of scratch.
 # A head's keys, values and scales, the number of KV heads, and the sizes of a key, a padded key and a value.
 Cache = tuple[Stored, Stored, Floats, int, int, int, int]
@@ -95,12 +96,20 @@ def value_sums(
 
 
 @helper
-def visible_range(positions: Ints, count: int, block: int, window: int) -> tuple[int, int]:
+def visible_bounds(tokens: Tokens, index: int, block: int, window: int) -> tuple[int, int]:
+    """The positions that a token attends to, counted from the start of a block."""
+    positions, lookahead = tokens
+    stop = positions[index] + 1 - block
+    return stop - window, stop if is_null(lookahead) else stop + lookahead[index]
+
+
+@helper
+def visible_range(tokens: Tokens, count: int, block: int, window: int) -> tuple[int, int]:
     """The part of a block that any of `count` tokens attends to."""
     first, end = BLOCK, 0
     for index in range(count):
-        first = min(first, max(positions[index] + 1 - window - block, 0))
-        end = max(end, min(positions[index] + 1 - block, BLOCK))
+        start, stop = visible_bounds(tokens, index, block, window)
+        first, end = min(first, max(start, 0)), max(end, min(stop, BLOCK))
     return first, end
 
 
@@ -150,7 +159,7 @@ def rescale(scores: Floats, num_queries: int, scales: Floats, pages: Ints, page_
 @helper
 def weigh_block(
     values: Stored,
-    positions: Ints,
+    tokens: Tokens,
     count: int,
     group: int,
     block: int,
@@ -163,10 +172,10 @@ def weigh_block(
 ) -> None:
     """Mask the scores of `count` tokens, and replace them with weights of the type that `values` are multiplied by."""
     for index in range(count):
-        stop = positions[index] + 1 - block
+        start, stop = visible_bounds(tokens, index, block, window)
         for query in range(index * group, (index + 1) * group):
             row, output = scores + query * BLOCK, outputs + query * padded_dim
-            softmax.mask(row, width, stop - window, stop)
+            softmax.mask(row, width, start, stop)
             if values_per_element(values) == 2:
                 softmax.weigh_in_pairs(values, row, width, states + query * softmax.STATE_FLOATS, output, padded_dim)
             else:
@@ -175,7 +184,7 @@ def weigh_block(
 
 @helper
 def attend_block(
-    positions: Ints,
+    tokens: Tokens,
     count: int,
     group: int,
     block: int,
@@ -190,7 +199,7 @@ def attend_block(
     keys, values, scales, num_kv_heads, head_dim, padded_dim, _ = cache
     per_element = values_per_element(keys)
     num_queries, page_stride = count * group, num_kv_heads * PAGE_SIZE * padded_dim // per_element
-    first, end = visible_range(positions, count, block, window)
+    first, end = visible_range(tokens, count, block, window)
     if first >= end:
         return
 
@@ -200,7 +209,7 @@ def attend_block(
         score_rows(0, num_queries, (scores + column, (queries, keys, values, offsets, depth, padded_dim)))
     if not is_null(scales):
         rescale(scores, num_queries, scales, pages, num_kv_heads * 2 * PAGE_SIZE, end)
-    weigh_block(values, positions, count, group, block, window, width, scores, states, outputs, padded_dim)
+    weigh_block(values, tokens, count, group, block, window, width, scores, states, outputs, padded_dim)
     if not is_null(scales):
         rescale(scores, num_queries, scales + PAGE_SIZE, pages, num_kv_heads * 2 * PAGE_SIZE, end)
 

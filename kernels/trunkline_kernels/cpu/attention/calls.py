@@ -46,10 +46,12 @@ class AttentionCalls:
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> KernelCall:
         leading = self._leading_arguments(qkv, spec, batch, cache, spec.num_kv_heads)
+        shifts = None if batch.rope_shifts is None else ints(batch.rope_shifts, len(qkv))
+        angles = optional(batch.rope_angles, len(qkv), spec.rotary_dim)
         return KernelCall(
             address=self._address(rowwise.store_kv, pointer_type(cache.keys, self._dots)),
             num_tasks=len(qkv),
-            arguments=(*leading, _KV_LIMITS.get(cache.keys.dtype)),
+            arguments=(*leading, _KV_LIMITS.get(cache.keys.dtype), shifts, angles),
             scratch_floats=LANES,
         )
 
@@ -78,6 +80,7 @@ class AttentionCalls:
             paged.tokens_per_task(group),
             paged.sequences_per_task(group, num_tasks, self._num_threads),
             checked(out, len(qkv), spec.output_size),
+            None if batch.lookahead is None else ints(batch.lookahead, len(qkv)),
         )
         return KernelCall(
             address=self._address(kernel, pointer_type(cache.keys, self._dots)),

@@ -16,10 +16,12 @@ from trunkline_kernels.cpu.attention.block import (
     TILE_VECTORS,
     TILE_WIDTH,
     Cache,
+    Tokens,
     Work,
     locate_keys,
     score_sums,
     value_sums,
+    visible_bounds,
     visible_range,
 )
 from trunkline_kernels.cpu.attention.softmax import STATE_FLOATS
@@ -100,7 +102,7 @@ _add_values_one_vector = over_rows(_add_values, 2, 1)
 
 @helper
 def attend_block(
-    positions: Ints,
+    tokens: Tokens,
     count: int,
     group: int,
     block: int,
@@ -113,7 +115,7 @@ def attend_block(
     queries, outputs, states, scores, offsets, block_scales = work
     keys, values, scales, num_kv_heads, head_dim, padded_dim, _ = cache
     num_queries, page_stride = count * group, num_kv_heads * PAGE_SIZE * padded_dim // 2
-    first, end = visible_range(positions, count, block, window)
+    first, end = visible_range(tokens, count, block, window)
     if first >= end:
         return
 
@@ -124,10 +126,10 @@ def attend_block(
         of_scores = (queries, keys, values, offsets, (head_dim + 1) // 2, padded_dim)
         _score_rows(0, num_queries, (scores + column, states, block_scales + column, of_scores))
     for index in range(count):
-        stop = positions[index] + 1 - block
+        start, stop = visible_bounds(tokens, index, block, window)
         for query in range(index * group, (index + 1) * group):
             row, state = scores + query * BLOCK, states + query * STATE_FLOATS
-            softmax.mask(row, width, stop - window, stop)
+            softmax.mask(row, width, start, stop)
             softmax.follow_peak(row, width, state, outputs + query * padded_dim, padded_dim)
             _weigh(values, row, width, state, block_scales + BLOCK)
 

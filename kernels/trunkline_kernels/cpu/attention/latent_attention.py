@@ -11,6 +11,7 @@ from trunkline_kernels.cpu.attention.block import (
     TILE_VECTORS,
     TILE_WIDTH,
     Cache,
+    Tokens,
     Work,
     locate_keys,
     rescale,
@@ -92,7 +93,7 @@ def _add_scores(scores: Floats, others: Floats, num_queries: int, end: int) -> N
 
 @helper
 def attend_block(
-    positions: Ints,
+    tokens: Tokens,
     count: int,
     group: int,
     block: int,
@@ -106,7 +107,7 @@ def attend_block(
     keys, _, scales, _, head_dim, padded_dim, rank = cache
     per_element = values_per_element(keys)
     num_queries, page_stride = count * group, PAGE_SIZE * padded_dim // per_element
-    first, end = visible_range(positions, count, block, window)
+    first, end = visible_range(tokens, count, block, window)
     if first >= end:
         return
 
@@ -122,7 +123,7 @@ def attend_block(
             rescale(target, num_queries, scales + part * PAGE_SIZE, pages, 2 * PAGE_SIZE, end)
     if is_scaled:
         _add_scores(scores, spare, num_queries, end)
-    weigh_block(keys, positions, count, group, block, window, width, scores, states, outputs, padded_dim)
+    weigh_block(keys, tokens, count, group, block, window, width, scores, states, outputs, padded_dim)
     if is_scaled:
         rescale(scores, num_queries, scales, pages, 2 * PAGE_SIZE, end)
 

@@ -109,6 +109,7 @@ def _over_blocks(
         run_length: int,
         max_sequences: int,
         out: Floats,
+        lookahead: Ints,
     ) -> None:
         """out: [tokens, heads, value_dim]. A task is one KV head for a run of up to `run_length` tokens.
 
@@ -127,6 +128,8 @@ def _over_blocks(
         while _joins_run(token + count, run_length, max_sequences, places, num_tokens):
             earliest, latest = min(earliest, positions[token + count]), max(latest, positions[token + count])
             count += 1
+        if not is_null(lookahead):
+            latest += lookahead[token + count - 1]
 
         group = num_heads // num_kv_heads
         num_queries = count * group
@@ -166,7 +169,8 @@ def _over_blocks(
                 _list_next_pages(pages, block, positions[last], following, table_width, next_pages)
                 state = states + query * softmax.STATE_FLOATS
                 work = (queries + query * padded_dim, outputs + query * padded_dim, state, scores, offsets, spare)
-                own, block_pages = positions + (token + start), pages + block // PAGE_SIZE
+                own = positions + (token + start), lookahead if is_null(lookahead) else lookahead + (token + start)
+                block_pages = pages + block // PAGE_SIZE
                 attend_block(own, stop - start, group, block, window, block_pages, next_pages, work, cache)
                 start = stop
 

@@ -12,11 +12,12 @@ tile that is masked for a row leaves it exactly as it was. Batch invariance rest
 
 import math
 
+from trunkline_kernels.cuda.attention import plan
 from trunkline_kernels.cuda.attention.tiles import PADDING, row_pitch, tile_rows
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.floats import fma
-from trunkline_kernels.cuda.jit.primitives import WARP, Halves, Registers, advance, divide, f32, i32
+from trunkline_kernels.cuda.jit.primitives import WARP, Halves, Ints, Registers, advance, divide, f32, i32
 from trunkline_kernels.cuda.jit.reductions import lanes_max
 
 BAND = 16
@@ -25,6 +26,7 @@ MAX_SUMS, MAX_SCORES, MAX_LANE_ROWS = _MAX_COLUMNS // 2, 64, 4  # In one lane.
 INITIAL_MAX = -1e30  # It is finite so that a fully masked row does not compute inf - inf.
 
 Layout = tuple[int, int, int, int]  # head_dim, value_dim, warp_rows, tile_keys
+Reach = tuple[int, Ints, Ints]  # The window, the batch's lookahead or null, and the task.
 
 
 def shared_bytes(head_dim: int, value_dim: int, block_rows: int, tile_keys: int) -> int:
@@ -108,15 +110,18 @@ def score(like: Halves, tile: int, scores: Registers, layout: Layout) -> None:
 
 
 @helper
-def mask(scores: Registers, distance: int, first_row: int, group: int, window: int, layout: Layout) -> None:
+def mask(scores: Registers, distance: int, first_row: int, group: int, reach: Reach, layout: Layout) -> None:
     """Apply the causal and sliding-window masks. `distance` is the position of row 0 minus the tile's first."""
-    _, value_dim, warp_rows, tile_keys = layout
+    (_, value_dim, warp_rows, tile_keys), (window, lookahead, task) = layout, reach
     for index in range(warp_rows // 8):
-        token = divide(first_row + own_row(index, value_dim, warp_rows), group)
+        row = i32(first_row + own_row(index, value_dim, warp_rows))
+        token, nearest = divide(row, group), i32(0)
+        if ptx.is_given(lookahead) and row < task[plan.NUM_ROWS]:
+            nearest = i32(-lookahead[task[plan.FIRST_TOKEN] + token])
         own, own_distance = _row_scores(scores, index, tile_keys), i32(distance + token - 2 * (ptx.thread_index() & 3))
         for i in range(tile_keys // 4):
             behind = i32(own_distance - (i >> 1) * 8 - (i & 1))
-            if (behind < 0) | (behind >= window):
+            if (behind < nearest) | (behind >= window):
                 own[(i >> 1) * 4 + (i & 1)] = f32(-math.inf)
 
 

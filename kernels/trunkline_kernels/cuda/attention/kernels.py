@@ -31,6 +31,7 @@ def _run_task(
     group: int,
     scale: float,
     window: int,
+    lookahead: Ints,
     tasks: Ints,
     slots: Ints,
     partials: Floats,
@@ -103,7 +104,7 @@ def _run_task(
             tile = first_tile if is_quantized else arriving
             flash.score(keys, tile, scores, layout)
             if (next_start > earliest) | (i32(latest - start) >= window):
-                flash.mask(scores, i32(position - start), first_row, group, window, layout)
+                flash.mask(scores, i32(position - start), first_row, group, (window, lookahead, task), layout)
             flash.online_softmax(scores, sums, highest, totals, scale, layout)
             flash.accumulate(keys, tile, scores, sums, layout)
         start, arriving, spare = next_start, spare, arriving

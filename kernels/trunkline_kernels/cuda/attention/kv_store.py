@@ -17,7 +17,7 @@ from trunkline_kernels.cuda.jit.primitives import (
 )
 from trunkline_kernels.cuda.jit.reductions import lanes_max, lanes_sum
 from trunkline_kernels.cuda.rowwise import normalize, sum_of_squares
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE
 from trunkline_kernels.quantized import KV_LIMITS
 
 _INT8_LIMIT, _FP8_LIMIT = KV_LIMITS.values()
@@ -74,6 +74,8 @@ def store_kv(
     group: int,
     angles: Floats,
     rotary_dim: int,
+    rope_shifts: Ints,
+    own_angles: Floats,
     query_scales: Floats,
     query_weight: Floats,
     key_weight: Floats,
@@ -120,7 +122,9 @@ def store_kv(
             normalize(low, f32(0), inverse, weight, column)
             normalize(high, f32(0), inverse, weight, column + gap)
         if is_rotated & (head < first_value):
-            _rotate(low, high, advance(angles, position * rotary_dim + column), gap)
+            shift = rope_shifts[token] if ptx.is_given(rope_shifts) else i32(0)
+            table, row = (own_angles, i32(token)) if shift == OWN_ANGLES else (angles, i32(position + shift))
+            _rotate(low, high, advance(table, row * rotary_dim + column), gap)
         if ptx.is_given(query_scales) & (head < first_key):
             for i in range(VECTOR):
                 low[i], high[i] = low[i] * query_scales[position], high[i] * query_scales[position]

@@ -2,7 +2,7 @@
 
 It cannot read pages of this size, so contexts are first copied out of them. A step that is launched from Python has
 their lengths on the host, and gives it each long chunk. A CUDA graph does not, and uses varlen.py. torch's kernel has
-no sinks, and takes no 8-bit or latent pages.
+no sinks or lookahead, and takes no 8-bit or latent pages.
 """
 
 from collections.abc import Callable, Iterator
@@ -141,7 +141,7 @@ class ChosenAttention(PagedAttention):
             self.planner.forget()
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor) -> None:
-        is_plain = spec.sinks is None and cache.scales is None and not spec.latent_rank
+        is_plain = spec.sinks is None and cache.scales is None and not spec.latent_rank and batch.lookahead is None
         if batch.spans is None or not is_plain or spec.head_dim > _MAX_HEAD_DIM or self._launcher.batch_invariant:
             super().attend(qkv, spec, batch, cache, out)
             return

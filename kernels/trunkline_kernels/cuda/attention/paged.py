@@ -39,7 +39,9 @@ class PagedAttention:
         weights = [launcher.floats(norm.weight if norm else None, head_dim) for norm in norms]
         epsilons = [float(norm.eps if norm else 0) for norm in norms]
         lane_bits = (head_dim // (2 * VECTOR) - 1).bit_length()
-        options = angles, spec.rotary_dim, query_scales, *weights, *epsilons
+        shifts = None if batch.rope_shifts is None else launcher.checked(batch.rope_shifts, torch.int32, len(qkv))
+        own_angles = launcher.floats(batch.rope_angles, len(qkv), spec.rotary_dim)
+        options = angles, spec.rotary_dim, shifts, own_angles, query_scales, *weights, *epsilons
         arguments = *self._leading_arguments(qkv, spec, batch, cache), *options, head_dim, lane_bits
         num_threads = (spec.qkv_size // head_dim) << lane_bits
         launcher.launch(variant, (len(qkv), ceil_div(num_threads, variant.threads), 1), arguments)
@@ -85,8 +87,9 @@ class PagedAttention:
         queries, qkv_heads, _, _, *pages = self._leading_arguments(qkv, spec, batch, cache)
         sinks = None if spec.sinks is None else launcher.checked(spec.sinks, torch.float32, spec.num_heads)
         out = launcher.vectors(out, count, spec.output_size)
+        lookahead = None if batch.lookahead is None else launcher.checked(batch.lookahead, torch.int32, count)
         plan = self.planner.plan(spec, batch, max_size, on_torch)
-        inputs = queries, qkv_heads, *pages, spec.scale * math.log2(math.e), window_of(spec)
+        inputs = queries, qkv_heads, *pages, spec.scale * math.log2(math.e), window_of(spec), lookahead
         results = plan.slots, plan.partials, plan.statistics, sinks, out
 
         for variant, tasks in ((variants.decode, plan.decode_tasks), (variants.prefill, plan.prefill_tasks)):

@@ -138,7 +138,14 @@ def _split_start(begin: int, end: int, split: int, num_splits: int, tile_keys: i
 
 @helper
 def _write_tasks(
-    task: Ints, job: _Job, shape: _Shape, row: int, splits: tuple[int, int], tile_keys: int, is_invariant: int
+    task: Ints,
+    job: _Job,
+    shape: _Shape,
+    row: int,
+    splits: tuple[int, int],
+    tile_keys: int,
+    is_invariant: int,
+    lookahead: Ints,
 ) -> None:
     """`splits` has the index of the job's first split among its tokens' splits, and the job's number of splits."""
     (token, size, position, begin, end), (group, window, _, prefill_rows) = job, shape
@@ -148,7 +155,10 @@ def _write_tasks(
         split = divide(index, tiles)
         first_row = ((split + 1) * tiles - 1 - index) * tile_rows  # The tiles with the most keys go first.
         low = max(begin, _first_key(position + divide(first_row, group), window))
-        high = i32(min(end, position + min(_ceil_div(first_row + tile_rows, group), size)))
+        reach = min(_ceil_div(first_row + tile_rows, group), size)
+        if ptx.is_given(lookahead):
+            reach = i32(reach + lookahead[token + reach - 1])
+        high = i32(min(end, position + reach))
         task[NUM_ROWS], task[FIRST_ROW], task[FIRST_TOKEN] = size * group, first_row, token
         task[POSITION], task[TABLE_ROW], task[SPLIT] = position, row, first_split + split
         task[BEGIN] = _split_start(low, high, split, num_splits, tile_keys, is_invariant)
@@ -176,6 +186,7 @@ def plan_attention(
     table_width: int,
     group: int,
     window: int,
+    lookahead: Ints,
     decode_tokens: int,
     prefill_rows: int,
     prefill_keys: int,
@@ -243,7 +254,7 @@ def plan_attention(
                         next_decode = i32(next_decode + tiles * num_splits)
                     if is_writing:
                         splits = token_splits, num_splits
-                        _write_tasks(task, job, shape, rows[job[0]], splits, tile_keys, is_invariant)
+                        _write_tasks(task, job, shape, rows[job[0]], splits, tile_keys, is_invariant, lookahead)
                 token_splits = i32(token_splits + num_splits)
             # In batch-invariant mode, even a lone task keeps its running sums in a slot.
             token_slots = token_splits if token_splits > 1 or is_invariant else i32(0)

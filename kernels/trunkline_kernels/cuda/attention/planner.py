@@ -57,7 +57,7 @@ class Planner:
             self._plans.clear()
             self._spans = batch.spans
         table = 0 if spec.window else batch.page_table.data_ptr()
-        key = spec.num_heads, spec.num_kv_heads, window_of(spec), table, max_size, on_torch
+        key = spec.num_heads, spec.num_kv_heads, window_of(spec), table, max_size, on_torch, batch.lookahead is None
         if key not in self._plans or spec in self._plans[key].users:
             self._plans.pop(key, None)  # Its memory can serve the next.
             self._plans[key] = self._make(spec, batch, max_size, on_torch)
@@ -105,7 +105,7 @@ class Planner:
         places = batch.positions, batch.rows, launcher.checked(batch.spans.starts, torch.int32, sequences + 1)
         skipped = plan.gathering.num_pages if plan.gathering else None
         sizes = tokens, sequences, max_size, skipped, batch.page_table if may_share else None, width
-        shape = group, window, decode_tokens, variants.prefill_rows, variants.prefill_keys
+        shape = group, window, batch.lookahead, decode_tokens, variants.prefill_rows, variants.prefill_keys
         scratch = new(sequences + 1), new(sequences, 3)
         outputs = plan.decode_tasks, num_decode, plan.prefill_tasks if num_prefill else None, num_prefill, plan.slots
         arguments = *places, *sizes, *shape, *budgets, max_splits, int(is_invariant), *scratch, *outputs

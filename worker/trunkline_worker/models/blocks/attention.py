@@ -1,7 +1,7 @@
 """Causal self-attention over the paged KV cache, with grouped queries, RoPE, QK norm and a sliding window."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 import torch
@@ -21,6 +21,7 @@ class SelfAttention:
     attention: AttentionSpec
     gate: Matrix | None
     output: Matrix
+    sees_whole_images: bool = False
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -34,6 +35,8 @@ class SelfAttention:
         kernels.linear(x, self.qkv, qkv)
         for start, norm in self.wide_norms:
             kernels.norm_columns(qkv, start, norm)
+        if batch.lookahead is not None and not self.sees_whole_images:
+            batch = replace(batch, lookahead=None)
         kernels.store_kv(qkv, self.attention, batch, cache)
         kernels.attend(qkv, self.attention, batch, cache, heads)
         if self.gate is not None:
@@ -148,4 +151,5 @@ class SelfAttentionSpec:
             attention=attention,
             gate=gate([self.gate_name]) if self.gate_name else None,
             output=linear([self.output_name], inputs=queries, outputs=[hidden], has_bias=self.output_bias),
+            sees_whole_images=self.sees_whole_images,
         )

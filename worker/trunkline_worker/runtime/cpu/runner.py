@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 
 import torch
@@ -14,6 +14,7 @@ from trunkline_worker.core.step import Chunk, Logprob, Masks, NewSequence, StepP
 from trunkline_worker.models.decoder import Decoder, Workspace
 from trunkline_worker.models.lora.store import fill_on_host
 from trunkline_worker.runtime.cpu.inputs import Inputs, upload
+from trunkline_worker.runtime.images import ImageInputs
 from trunkline_worker.runtime.kv_pool import KVPool
 from trunkline_worker.runtime.sampler import Sampler, edits_logits, sampling_columns
 from trunkline_worker.runtime.snapshots import restore_states, save_states
@@ -29,6 +30,7 @@ class CpuRunner:
         self._model = model
         self._kv_pool = kv_pool
         self._inputs = Inputs(kv_pool.layout, limits.max_num_seqs + 1, max_model_len, max_tokens)
+        self._images = ImageInputs(model, max_tokens, fill_on_host)
         self._space = Workspace(model, max_tokens)
         self._sampler = Sampler(kernels, self._inputs.token_table)
         self._logits = self._space.hidden.new_empty(max_logits, model.config.vocab_size)
@@ -48,9 +50,10 @@ class CpuRunner:
         if self._model.adapters is not None:
             self._model.adapters.update(plan, fill_on_host)
         ends = self._inputs.load(plan)
+        self._images.load(plan, (ends[chunk.row] for chunk in plan.chunks))
         count = max(ends.values())
         restore_states(plan, self._kv_pool, upload)
-        self._model.run_stage(self._forward(count), self._space, count)
+        self._model.run_stage(self._forward(count, bool(self._images.tokens.runs)), self._space, count)
         save_states(plan, self._kv_pool, upload)
         self._newest = plan, ends
         if not plan.has_grammar:
@@ -128,9 +131,11 @@ class CpuRunner:
         self._head(len(indices), False)()
         return self._logits[: len(indices)].float()
 
-    def _record_forward(self, num_tokens: int) -> Callable[[], None]:
-        batch, tables = self._inputs.batch(num_tokens), self._inputs.window_tables.by_block
-        return self._model.kernels.record(lambda: self._model.forward(batch, self._kv_pool.caches, self._space, tables))
+    def _record_forward(self, num_tokens: int, has_images: bool) -> Callable[[], None]:
+        batch = self._images.extend(self._inputs.batch(num_tokens), has_images=has_images)
+        tables, images = self._inputs.window_tables.by_block, self._images.tokens if has_images else None
+        forward = partial(self._model.forward, batch, self._kv_pool.caches, self._space, tables, images)
+        return self._model.kernels.record(forward)
 
     def _record_head(self, count: int, samples: bool) -> Callable[[], None]:
         indices, logits, tokens = self._indices[:count], self._logits[:count], self._tokens[:count]

@@ -32,6 +32,7 @@ from trunkline_worker.runtime.gpu.inputs import Columns, GpuInputs
 from trunkline_worker.runtime.gpu.sampler import BatchedSampler
 from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, ranges
+from trunkline_worker.runtime.images import ImageInputs
 from trunkline_worker.runtime.kv_pool import KVPool
 from trunkline_worker.runtime.sampler import Sampler, compute_ranks, compute_scores, read_scores
 from trunkline_worker.runtime.snapshots import restore_states, save_states
@@ -86,6 +87,7 @@ class GpuRunner:
         self._step_kernels = step_kernels
         self._staging = Staging(gpu, self.depth)
         self._inputs = GpuInputs(self._staging, gpu.device, kv_pool.layout, limits, max_model_len)
+        self._images = ImageInputs(model, limits.max_num_batched_tokens, self._staging.fill)
         self._space = Workspace(model, limits.max_num_batched_tokens)
         tables, token_table = self._inputs.page_tables, self._inputs.token_table
         self._forward = partial(model.forward, caches=kv_pool.caches, space=self._space, page_tables=tables)
@@ -109,6 +111,7 @@ class GpuRunner:
             self._staging.begin_step()
             self._inputs.update_rows(StepPlan((), (_PADDING,)))
             batch, _ = self._inputs.load(Columns.of([_PADDING]), np.arange(1), size)
+            batch = self._images.extend(batch, has_images=False)
             self._graphs[size] = self._model.kernels.record(partial(self._forward, batch))
             self._gpu.mark()()
         self._buckets = sorted(self._graphs)
@@ -187,10 +190,17 @@ class GpuRunner:
     def _run_forward(self, plan: StepPlan, complete: Complete) -> _Step:
         columns = Columns.of(plan.chunks)
         index = bisect_left(self._buckets, int(columns.sizes.sum()))
-        bucket = self._buckets[index] if index < len(self._buckets) else None
+        # The graphs have no image work, so that text does not pay for it.
+        bucket = self._buckets[index] if index < len(self._buckets) and not plan.image_embeddings else None
         batch, ends = self._inputs.load(columns, self._inputs.order(columns, by_prefix=bool(self._graphs)), bucket)
         complete(columns, batch, ends)
-        forward = partial(self._forward, batch) if bucket is None else self._graphs[bucket]
+        self._images.load(plan, ends)
+        if bucket is None:
+            images = self._images.tokens if self._images.tokens.runs else None
+            extended = self._images.extend(batch, has_images=images is not None)
+            forward: Callable[[], None] = partial(self._forward, extended, images=images)
+        else:
+            forward = self._graphs[bucket]
         self._model.run_stage(forward, self._space, len(batch.token_ids))
         return _Step(plan=plan, columns=columns, batch=batch, ends=ends)
 
