@@ -22,6 +22,7 @@ _EDGES = (0, 301, 509, 510, 515, 516, 540), (0, 1, 2, 20, 21, 26, 40)
 _CHUNKS = [[(row, *edges) for edges in pairwise(each)] for row, each in enumerate(_EDGES)]
 SCHEDULED = [list(step) for step in zip(*reversed(_CHUNKS), strict=True)]
 COLD = [[(0, 0, 540)], [(1, 0, 40)]]
+IMAGES = (27, 39), (330, 500), (517, 539)
 PAGED = PagedCase(heads=2, kv_heads=1, head_dim=64, rotated=True, normed=True, lengths=(540, 40))
 
 
@@ -44,7 +45,7 @@ def bits(outputs):
     ("case", "kv_dtype", "is_invariant"),
     [
         (PAGED, None, True),
-        (replace(all_options_case(128), heads=2, kv_heads=1, window=70, lengths=(540, 40)), torch.int8, True),
+        (replace(all_options_case(128), heads=2, kv_heads=1, window=70, lengths=(540, 40), images=IMAGES), torch.int8, True),
         (LatentCase(heads=2, rank=32, rope_dim=16, lengths=(540, 40)), None, True),
         (PAGED, None, False),  # This shows that the schedules can tell the modes apart.
     ],
