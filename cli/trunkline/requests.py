@@ -20,11 +20,28 @@ _FORMATS: Mapping[str, Callable[[Any], Any]] = {
 }
 
 
+class Image(TypedDict, total=False):
+    """The fields of Image: a file's bytes or its URL."""
+
+    data: bytes
+    url: str
+    detail: Literal["auto", "low", "high", "original"]
+    fallback_text: str
+
+
+class Part(TypedDict, total=False):
+    """One of these."""
+
+    text: str
+    image: Image
+
+
 class Message(TypedDict):
     """The fields of ChatMessage."""
 
     role: str
     content: NotRequired[str]
+    parts: NotRequired[Sequence[Part]]
     name: NotRequired[str]
     tool_calls: NotRequired[Sequence[pb.ToolCall]]
     tool_call_id: NotRequired[str]
@@ -81,6 +98,7 @@ class Options(Sampling, total=False):
     tools: Sequence[Tool]
     tool_choice: Literal["auto", "none", "required"] | pb.ToolChoice
     template_variables: Mapping[str, Any]
+    image_options: Mapping[str, Any]
     cache_salt: str
     priority: int
     pool: Literal["interactive", "batch"]
@@ -143,6 +161,8 @@ def _output_fields(options: dict[str, Any]) -> dict[str, Any]:
         fields["tool_choice"] = {"mode": f"TOOL_MODE_{mode}".upper()} if isinstance(mode, str) else mode
     if variables := options.pop("template_variables", None):
         fields["template"] = {"variables_json": json.dumps(variables)}
+    if image_options := options.pop("image_options", None):
+        fields["template"] = fields.get("template", {}) | {"image_options_json": json.dumps(image_options)}
     for kind, to_field in _FORMATS.items():
         if (value := options.pop(kind, None)) is not None:
             if "output_format" in fields:

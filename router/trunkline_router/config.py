@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from trunkline_protos.flags.fields import flag, validate_flags
-from trunkline_protos.flags.values import BadValueError, OneOf, integer, number, switch, token_count, utf8
+from trunkline_protos.flags.values import BadValueError, OneOf, integer, json_object, number, switch, token_count, utf8
 from trunkline_protos.transport.channels import Credentials
 from trunkline_protos.transport.limits import MAX_CONNECTIONS, MAX_INFLIGHT_BYTES, Limits, Timeouts
 from trunkline_protos.wire import MAX_REQUEST_BYTES
@@ -43,6 +44,14 @@ def _list_of(pattern: str, expected: str) -> Callable[[object], tuple[str, ...]]
         raise BadValueError(given, f"{ANY}, {expected}, or a JSON list of them")
 
     return parse
+
+
+def _media_options(given: object) -> Mapping[str, Any]:
+    """A server of text must start whatever this flag says, so a value that cannot be read only keeps out images."""
+    try:
+        return given if isinstance(given, Mapping) else json_object(given)
+    except BadValueError:
+        return {"image": given}
 
 
 @dataclass(frozen=True)
@@ -168,6 +177,19 @@ class RouterConfig:
     )
     lora_admin: tuple[str, ...] = flag(
         (), utf8, "a tenant whose keys may load and unload adapters", metavar="TENANT", default_help="every tenant"
+    )
+    allowed_media_domains: tuple[str, ...] = flag(
+        (),
+        utf8,
+        "a host from which the router fetches the images that requests give by URL",
+        metavar="HOST[:PORT]",
+        default_help="none, so images must be inline",
+    )
+    media_io_kwargs: Mapping[str, Any] | None = flag(
+        None,
+        _media_options,
+        "vLLM's options for decoding; if it has any for images, images are refused",
+        metavar="JSON",
     )
     owns_workers: bool = False  # Whether its workers have no other router, and no /metrics that anyone scrapes.
     # The keys are digests of API keys. With no accounts, the router accepts requests from anyone.

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 
 import grpc
 from opentelemetry.trace import Tracer
@@ -12,15 +13,16 @@ from opentelemetry.trace import Tracer
 from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.kserve.kserve_pb2 import ModelInferRequest
 from trunkline_protos.transport.limits import SMALL_BYTES
-from trunkline_protos.v1.inference_pb2 import GenerateRequest, TokenizeRequest
+from trunkline_protos.v1.inference_pb2 import POOL_BATCH, GenerateRequest, TokenizeRequest
 from trunkline_protos.v1.worker_pb2 import InferResponse
 from trunkline_router.caller import Caller
 from trunkline_router.config import RouterConfig
+from trunkline_router.generate.images import ImageMemory, ImageReader
 from trunkline_router.generate.job import GenerateJob
 from trunkline_router.generate.prompt import tokenize
 from trunkline_router.generate.reply_memory import MAX_ALL_REPLIES_BYTES, ReplyMemory
 from trunkline_router.generate.threads import TokenizerThreads
-from trunkline_router.generate.validation import validate
+from trunkline_router.generate.validation import cache_namespace, validate
 from trunkline_router.grammar.checker import GrammarChecker
 from trunkline_router.oneshot.job import OneShotJob, Send
 from trunkline_router.oneshot.text_options import add_text_options, needed_features, take_text_options
@@ -52,6 +54,7 @@ class Dispatcher:
         self.draining = asyncio.Event()
         self.grammars = GrammarChecker()
         self.threads = TokenizerThreads()
+        self.images = ImageReader(config, self.threads)
         self.reply_bytes = SharedBytes(MAX_ALL_REPLIES_BYTES)
         self.generate_bytes = SharedBytes(MAX_GENERATE_BYTES)
         self.one_shot_bytes = SharedBytes(MAX_ONE_SHOT_BYTES)
@@ -80,8 +83,9 @@ class Dispatcher:
             self._logged(request.model, GENERATE, "chat" if request.messages else "text_completion", caller) as log,
             _held(self.generate_bytes, caller, size, "generation") if is_counted else contextlib.nullcontext(),
             contextlib.nullcontext(memory) if memory else self.reply_memory(caller) as memory,
+            self.images.memory(caller.account.tenant) as image_memory,
         ):
-            job = await self._prepare(request, log, streaming, memory, max_tokens_cap)
+            job = await self._prepare(request, log, streaming, memory, image_memory, max_tokens_cap)
             try:
                 with self._admitted(job, job.request.model, log):
                     yield job
@@ -172,14 +176,22 @@ class Dispatcher:
 
     async def tokenize(self, request: TokenizeRequest, caller: Caller) -> list[int]:
         model, _ = await self.adapters.find(request.model)
-        return await self.threads.run(caller.account.tenant, request.ByteSize(), tokenize, request, model)
+        with self.images.memory(tenant := caller.account.tenant) as memory:
+            images = await self.images.read(request, model.image_support, "", memory)
+            return (await self.threads.run(tenant, request.ByteSize(), tokenize, request, model, images.images))[0]
 
     def fail_all(self, error: TrunklineError) -> None:
         for job in self.jobs:
             job.fail(error)
 
     async def _prepare(
-        self, request: GenerateRequest, log: RequestLog, streaming: bool, memory: ReplyMemory, cap: int | None
+        self,
+        request: GenerateRequest,
+        log: RequestLog,
+        streaming: bool,
+        memory: ReplyMemory,
+        image_memory: ImageMemory,
+        cap: int | None,
     ) -> GenerateJob:
         (model, adapter), account = await self.adapters.find(request.model), log.caller.account
         if adapter is not None:
@@ -188,7 +200,10 @@ class Dispatcher:
             raise invalid("priority", "not supported with --scheduling-policy fcfs")
         if not log.caller.earlier_charge:
             self._limiter.check(account.tenant)
-        valid = await validate(request, model, self.threads, self.grammars, account, memory, streaming, adapter)
+        support = partial(model.image_support, request.pool == POOL_BATCH)
+        images = await self.images.read(request, support, cache_namespace(account, request.cache_salt), image_memory)
+        valid = await validate(request, model, self.threads, self.grammars, account, memory, streaming, adapter, images)
+        log.on_images(valid.images.images)
         if cap is not None:
             valid.sampling.max_tokens = min(valid.sampling.max_tokens, cap)
         is_clients_choice = cap is not None or request.sampling.HasField("max_tokens")
@@ -218,7 +233,7 @@ class Dispatcher:
             self.jobs.remove(job)
             job.close()
             model.balancer.dispatch()
-            used = ticket.prompt_tokens + ticket.generated_tokens if ticket.request_id else 0
+            used = ticket.used if ticket.request_id else 0
             self._charge(ticket.tenant, used - charge)
 
     def _charge(self, tenant: str, tokens: float) -> None:

@@ -34,6 +34,7 @@ from trunkline_router.api.openai.routes import OpenAIRoutes
 from trunkline_router.api.worker_metrics import WorkerMetricsRoutes
 from trunkline_router.config import RouterConfig
 from trunkline_router.dispatch import Dispatcher
+from trunkline_router.telemetry.images import ImageMetrics
 from trunkline_router.telemetry.metrics import RouterMetrics
 from trunkline_router.text.tokenizer import TokenizerError
 from trunkline_router.workers.models import ServedLanguageModel
@@ -71,6 +72,7 @@ class Router:
         self.dispatcher = Dispatcher(config, tracer, self._changed.set)
         self.metrics = metrics = CollectorRegistry()
         metrics.register(RouterMetrics(self.dispatcher.registry, self.dispatcher.totals))
+        metrics.register(ImageMetrics(self.dispatcher.images.held_bytes))
         if self.dispatcher.vllm_metrics is not None:
             metrics.register(self.dispatcher.vllm_metrics)
         options = (
@@ -151,6 +153,7 @@ class Router:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.endpoint.stop()
             await self.dispatcher.grammars.close()
+            await self.dispatcher.images.fetcher.close()
 
     async def listen(self, config: ListenConfig) -> None:
         await self.endpoint.start(config, is_ready=self._is_ready)

@@ -71,6 +71,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: _Kwargs = None,
+        mm_processor_kwargs: _Kwargs = None,
         tokenization_kwargs: _Kwargs = None,
     ) -> list[RequestOutput]:
         """Answers a conversation, or each of several. As in vLLM, reasoning and tool calls stay in the text."""
@@ -84,6 +85,7 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
         }
 
         def build(conversation: object) -> pb.GenerateRequest:

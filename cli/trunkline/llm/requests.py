@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from trunkline.llm.images import with_inline_images
 from trunkline.llm.params import PoolingParams, SamplingParams
 from trunkline_protos.errors import invalid
 from trunkline_protos.v1 import inference_pb2 as pb
@@ -37,6 +38,8 @@ def sampling_fields(params: SamplingParams | None, vocab_size: int) -> pb.Genera
 
 def completion_request(prompt: object, tokenization: Mapping[str, Any], context: int) -> pb.GenerateRequest:
     fields = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+    if "multi_modal_data" in fields:
+        raise invalid("multi_modal_data", "not supported; put the images in the messages of `chat`")
     if others := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
         raise invalid(str(min(others)), "a prompt may have only prompt, prompt_token_ids and cache_salt")
     if "prompt_token_ids" in fields:
@@ -49,6 +52,7 @@ def completion_request(prompt: object, tokenization: Mapping[str, Any], context:
 
 
 def chat_request(fields: Mapping[str, Any], tokenization: Mapping[str, Any], context: int) -> pb.GenerateRequest:
+    fields = {**fields, "messages": with_inline_images(fields["messages"])}
     (request,) = read_chat(_body({**fields, **_tokenization(tokenization)}), context).requests
     request.ClearField("tool_choice")
     request.raw_output = True

@@ -22,6 +22,7 @@ _FLAG = re.compile(r"(--[^\s=]+|-[A-Za-z][\w.+-]*)(=|$)")
 _MAX_KEYS = 32
 _NAMES = "served-model-name"
 _LISTS = (_NAMES, "lora-modules")  # These take several values, as in vLLM.
+_SEVERAL = (*_LISTS, "allowed-media-domains")  # This one may also have none.
 
 
 class UsageError(BenchError):
@@ -144,7 +145,7 @@ class _Reader:
     def _takes(self, name: str) -> Takes | None:
         if name not in self._actions:
             return vllm.takes_of(name)
-        return Takes.SEVERAL if name in _LISTS else Takes.NONE if self._actions[name].nargs == 0 else Takes.ONE
+        return Takes.SEVERAL if name in _SEVERAL else Takes.NONE if self._actions[name].nargs == 0 else Takes.ONE
 
     def _is_well_formed(self, given: Given) -> bool:
         takes, action = self._takes(given.name), self._actions.get(given.name)

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 from trunkline_protos.images.layout import GEMMA3, GEMMA4, IDEFICS3, Grid, ImageLayout
 
-_TILE_BORDER = "<fake_token_around_image>"
+TILE_BORDER = "<fake_token_around_image>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ def expansion(layout: ImageLayout, width: int, height: int, spell: Callable[[int
         return run
     rows, columns = layout.grid(width, height)
     lines = [
-        "".join(f"{_TILE_BORDER}<row_{row}_col_{column}>{run}" for column in range(1, columns + 1))
+        "".join(f"{TILE_BORDER}<row_{row}_col_{column}>{run}" for column in range(1, columns + 1))
         for row in range(1, rows + 1)
     ]
-    return "\n".join([*lines, *([""] if rows else []), f"{_TILE_BORDER}<global-img>{run}{_TILE_BORDER}"])
+    return "\n".join([*lines, *([""] if rows else []), f"{TILE_BORDER}<global-img>{run}{TILE_BORDER}"])

@@ -468,20 +468,24 @@ class Image(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     URL_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    FALLBACK_TEXT_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     url: builtins.str
     """A data URL, or an HTTP URL on a host that the router's --allowed-media-domains lists."""
     detail: builtins.str
     """"low" shrinks the image to about 512 by 512 pixels. Default, "auto", "high" or "original": the model's own size."""
+    fallback_text: builtins.str
+    """Takes the image's place if the model reads only text. Without it, such a request is refused."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         url: builtins.str = ...,
         detail: builtins.str = ...,
+        fallback_text: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "source", b"source", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "fallback_text", b"fallback_text", "source", b"source", "url", b"url"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["data", "url"] | None: ...
 
 global___Image = Image

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from trunkline_router.api.json_body import JsonFields
 
-# These only tune the processing of images, audio and video, which are refused where a message has them.
+# These change nothing without images, audio or video. `read_image_options` reads them for a chat with images.
 MEDIA_OPTIONS = (
     *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
     *("images_config", "video_config", "max_dynamic_patch", "min_dynamic_patch", "use_audio_in_video"),

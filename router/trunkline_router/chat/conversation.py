@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +13,7 @@ from trunkline_protos.v1.inference_pb2 import ChatMessage, GenerateRequest, Toke
 from trunkline_router.chat.chat_format import ChatFormat
 from trunkline_router.chat.formats import TOOL_NAME, UNSUPPORTED
 from trunkline_router.chat.history import adapt_history
+from trunkline_router.chat.parts import ImageTokens, Parts
 from trunkline_router.chat.tool_text import describe_tools, flatten_schema
 from trunkline_router.text.cancellation import stop_if_cancelled
 from trunkline_router.text.control_tokens import Escaper
@@ -39,14 +41,19 @@ _MAX_TURN_END_CHARS = 1024
 
 
 def render(
-    request: GenerateRequest | TokenizeRequest, tokenizer: Tokenizer, chat_format: ChatFormat, max_chars: int
+    request: GenerateRequest | TokenizeRequest,
+    tokenizer: Tokenizer,
+    chat_format: ChatFormat,
+    max_chars: int,
+    image_tokens: ImageTokens | None = None,
 ) -> str:
     """Validate the messages and tools, adapt them to what the model's template accepts, and return the prompt."""
     template = tokenizer.tool_template if request.tools else tokenizer.template
     if template is None:
         raise invalid("messages", "this model has no chat template; send a prompt instead")
     _check_size(request, max_chars)
-    messages = [_message(index, message) for index, message in enumerate(request.messages)]
+    parts = Parts(image_tokens, chat_format.control_tokens)
+    messages = [_message(index, message, parts) for index, message in enumerate(request.messages)]
     variables, tools = _variables(request, template, chat_format), _tool_definitions(request.tools)
     is_continued = request.template.continue_final_message
     escaper = Escaper(chat_format.control_tokens, max_chars)
@@ -56,14 +63,15 @@ def render(
         variables["tools"] = tools
     elif tools and chat_format.tool_format is not UNSUPPORTED:
         # Add the tools to the first message whatever its role, because some templates reject a system message.
-        parts = messages[0]["content"] or "", describe_tools(tools, chat_format.tool_format)
-        messages[0]["content"] = "\n\n".join(parts if messages[0]["role"] == "system" else reversed(parts))
+        texts = messages[0]["content"] or "", describe_tools(tools, chat_format.tool_format)
+        messages[0]["content"] = "\n\n".join(texts if messages[0]["role"] == "system" else reversed(texts))
     if not is_continued:
-        return escaper.restore_breaks(_render(template, messages, variables, max_chars))
+        return escaper.restore_breaks(parts.render(messages, partial(_render, template, variables, max_chars)))
 
     # To leave the last message open, cut the prompt at a sentinel, which drops the template's end-of-turn tokens.
     messages[-1]["content"] = f"{messages[-1]['content'] or ''}{_END_SENTINEL} "
-    whole = escaper.restore_breaks(_render(template, messages, variables, max_chars + _MAX_TURN_END_CHARS))
+    max_chars += _MAX_TURN_END_CHARS
+    whole = escaper.restore_breaks(parts.render(messages, partial(_render, template, variables, max_chars)))
     text, found, rest = whole.rpartition(_END_SENTINEL)
     if not found:
         raise invalid("template.continue_final_message", "the chat template does not render the last message")
@@ -71,7 +79,7 @@ def render(
     return text if rest.startswith(" ") else text.rstrip()
 
 
-def _render(template: ChatTemplate, messages: list[_Json], variables: _Json, max_chars: int) -> str:
+def _render(template: ChatTemplate, variables: _Json, max_chars: int, messages: list[_Json]) -> str:
     """Render the chat. Some templates understand only simple schemas, so after a failure they get those."""
     try:
         return template.render(messages, variables, max_chars)
@@ -129,8 +137,9 @@ def _check_size(request: GenerateRequest | TokenizeRequest, max_chars: int) -> N
         raise invalid("messages", f"{len(request.messages)} messages exceed the limit of {MAX_MESSAGES}")
     if len(request.tools) > MAX_TOOLS:
         raise invalid("tools", f"{len(request.tools)} tools exceed the limit of {MAX_TOOLS}")
-    check_num_parts(sum(len(message.tool_calls) for message in request.messages))
+    check_num_parts(sum(len(message.tool_calls) + len(message.parts) for message in request.messages))
     check_length(((message.role, message.content) for message in request.messages), max_chars)
+    check_length(((message.role, part.text) for message in request.messages for part in message.parts), max_chars)
     # The limits on JSON apply to all of these strings together, because they are all parsed and kept.
     check_json_size("tools", (tool.parameters_json for tool in request.tools))
     check_json_size("messages", (call.arguments for message in request.messages for call in message.tool_calls))
@@ -166,7 +175,7 @@ def _tool_definitions(tools: Sequence[Tool]) -> list[_Json]:
     return list(described.values())
 
 
-def _message(index: int, message: ChatMessage) -> _Json:
+def _message(index: int, message: ChatMessage, parts: Parts) -> _Json:
     """Convert a message for the template. Empty keys are left out, because templates test whether a key is present."""
     for part in (message, *message.tool_calls):
         stop_if_cancelled()
@@ -179,7 +188,8 @@ def _message(index: int, message: ChatMessage) -> _Json:
         "tool_calls": [_call(call) for call in message.tool_calls],
         "tool_call_id": message.tool_call_id,
     }
-    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+    content = parts.content(index, message)
+    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 def _call(call: ToolCall) -> _Json:

@@ -1,15 +1,18 @@
 """One generation request, from the router's queue to its last token, including failover between workers."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Protocol
 
 import grpc
 
 from trunkline_protos import errors
 from trunkline_protos.hashes import page_hashes, root_hash
+from trunkline_protos.images.messages import image_to_proto
 from trunkline_protos.v1 import worker_pb2
 from trunkline_protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 from trunkline_router.config import RouterConfig
+from trunkline_router.generate.images import image_charge
 from trunkline_router.generate.output import OutputBuilder, TextDelta
 from trunkline_router.generate.thinking_budget import was_reached
 from trunkline_router.generate.validation import ValidatedRequest
@@ -44,6 +47,7 @@ class GenerateJob:
         self.ticket = Ticket(
             hashes=self._page_hashes(),
             prompt_tokens=len(request.prompt),
+            image_charge=image_charge(request.images.images),
             max_tokens=sampling.max_tokens,
             sequences=request.n,
             may_stop_early=bool(request.detokenizer_options.stops or sampling.stop_token_ids),
@@ -111,6 +115,7 @@ class GenerateJob:
             grammar=request.grammar,
             bad_words=[worker_pb2.BadWord(token_ids=word) for word in request.bad_words],
             adapter=self._adapter.to_proto() if self._adapter else None,
+            images=map(image_to_proto, request.images.images),
         )
         for index in self.output_builder.open_choices:
             submit.choices.add(index=index, token_ids=self.output_builder.token_ids[index])
@@ -137,6 +142,8 @@ class GenerateJob:
         builder, index = self.output_builder, output.choice
         if output.HasField("error"):
             self._on_error(connection, errors.from_proto(output.error))
+        elif output.wanted_images:
+            self._send_images(connection, output.wanted_images)
         elif (choice := builder.open_choices.get(index)) is not None:
             if self._is_prefilling:
                 self._is_prefilling = False
@@ -206,7 +213,17 @@ class GenerateJob:
         request, digest = self.request, self._adapter.wanted.digest if self._adapter else b""
         reusable = [] if request.sampling.HasField("prompt_logprobs") else request.prompt[:-1]
         root = root_hash(request.model.name, request.cache_namespace, digest)
-        return page_hashes(root, reusable, request.model.page_size)
+        return page_hashes(root, reusable, request.model.page_size, request.images.images)
+
+    def _send_images(self, connection: WorkerConnection, digests: Iterable[bytes]) -> None:
+        def on_failure(problem: str) -> None:
+            message = f"an image could not be sent to the worker: {problem}"
+            self.fail(errors.TrunklineError(grpc.StatusCode.UNAVAILABLE, message, retry_delay=1.0))
+
+        for digest in digests:
+            data = self.request.images.files.get(digest)
+            if data and connection.image_sender.send(self.ticket.request_id, digest, data, on_failure):
+                self._log.on_image_sent(len(data))
 
     def _requeue(self, crashed: bool) -> None:
         self._leave_worker()
@@ -242,6 +259,7 @@ class GenerateJob:
         self._stop_stall_timer()
         if self._connection is not None:
             del self._connection.receivers[self.ticket.request_id]
+            self._connection.image_sender.forget(self.ticket.request_id)
             self._connection = None
 
     def _send(self, **action: object) -> None:

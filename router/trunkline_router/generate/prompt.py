@@ -1,9 +1,13 @@
 """Turns a request's prompt or chat messages into token ids."""
 
+from collections.abc import Sequence
+
 from trunkline_protos.errors import context_too_long, invalid
+from trunkline_protos.images.prompt import PromptImage
 from trunkline_protos.parsing import reject_unknown_fields
 from trunkline_protos.v1.inference_pb2 import GenerateRequest, TokenizeRequest
 from trunkline_router.chat.conversation import render
+from trunkline_router.images import placing
 from trunkline_router.workers.models import ServedLanguageModel
 
 # A prompt may have this many bytes for each token of the context, and always the minimum. English takes about 4.
@@ -36,15 +40,23 @@ def max_prompt_bytes(context: int) -> int:
     return max(MIN_PROMPT_LIMIT_BYTES, PROMPT_BYTES_PER_TOKEN * context)
 
 
-def tokenize(request: GenerateRequest | TokenizeRequest, model: ServedLanguageModel) -> list[int]:
-    """Apply the chat template, if there are messages, and tokenize. Call it on a thread, as long texts are slow."""
+def tokenize(
+    request: GenerateRequest | TokenizeRequest, model: ServedLanguageModel, images: Sequence[PromptImage] = ()
+) -> tuple[list[int], list[PromptImage]]:
+    """Apply the chat template, if there are messages, and tokenize. Call it on a thread, as long texts are slow.
+
+    It returns the tokens, and the images with their places among them.
+    """
     field = prompt_field(request)
     tokenizer, context = model.tokenizer, model.max_model_len
     max_bytes = max_prompt_bytes(context)
     must_fit = isinstance(request, GenerateRequest) and not request.sampling.truncate_prompt_tokens
     is_truncated = isinstance(request, GenerateRequest) and not must_fit
     max_chars = max_bytes if is_truncated else min(max_bytes, context * tokenizer.longest_token)
-    text = render(request, tokenizer, model.chat_format, max_chars) if request.messages else request.prompt
+    image_tokens = placing.image_tokens(images[0].layout, tokenizer) if images else None
+    text = (
+        render(request, tokenizer, model.chat_format, max_chars, image_tokens) if request.messages else request.prompt
+    )
     if len(text) > max_chars:
         problem = f"{len(text)} characters cannot fit the context limit of {context} tokens"
         raise context_too_long(field, f"{problem}, which allows up to {max_chars}")
@@ -55,6 +67,8 @@ def tokenize(request: GenerateRequest | TokenizeRequest, model: ServedLanguageMo
     if size > max_bytes:
         raise context_too_long(field, f"{size} bytes of text exceed the limit of {max_bytes}")
     max_tokens = context if must_fit else max(context, MAX_TOKENIZE_TOKENS)
+    if (count := sum(image.num_tokens for image in images)) > max_tokens:
+        raise context_too_long(field, f"the images take {count} tokens, and the context limit is {context}")
     # Counting first doubles the work, so it is only for a text that is unlikely to fit.
     is_doubtful = size > max(_SHORT_BYTES, max_tokens) and (
         size > _LIKELY_BYTES_PER_TOKEN * max_tokens or tokenizer.estimate_tokens(text) > 1.25 * max_tokens
@@ -62,7 +76,10 @@ def tokenize(request: GenerateRequest | TokenizeRequest, model: ServedLanguageMo
     if is_doubtful and tokenizer.surely_exceeds(text, max_tokens):
         limit = "the context limit" if max_tokens == context else "the limit"
         raise context_too_long(field, f"the prompt's tokens exceed {limit} of {max_tokens}")
-    return tokenizer.encode(text, adds_special_tokens(request))
+    if images:
+        token_ids = tokenizer.encode(placing.expand(text, images, tokenizer), adds_special_tokens(request))
+        return placing.place(token_ids, images)
+    return tokenizer.encode(text, adds_special_tokens(request)), []
 
 
 def adds_special_tokens(request: GenerateRequest | TokenizeRequest) -> bool:

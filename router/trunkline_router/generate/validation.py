@@ -2,10 +2,11 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trunkline_protos.adapters import LORA
 from trunkline_protos.errors import context_too_long, invalid
+from trunkline_protos.images.prompt import PromptImage
 from trunkline_protos.v1.inference_pb2 import POOL_BATCH, GenerateRequest, Pool, SamplingParams
 from trunkline_protos.v1.worker_pb2 import Grammar
 from trunkline_protos.wire import ADDED_PARAMETERS
@@ -20,6 +21,7 @@ from trunkline_router.generate.threads import TokenizerThreads
 from trunkline_router.generate.truncation import check_truncation, truncate
 from trunkline_router.grammar.builder import build_grammar
 from trunkline_router.grammar.checker import GrammarChecker
+from trunkline_router.images.placing import NO_IMAGES, ChatImages
 from trunkline_router.text.detokenizer import DetokenizerOptions, prompt_tail
 from trunkline_router.workers.adapters.directory import FoundAdapter
 from trunkline_router.workers.models import ServedLanguageModel
@@ -48,6 +50,7 @@ class ValidatedRequest:
     is_batch: bool
     reply_memory: ReplyMemory
     adapter: FoundAdapter | None = None
+    images: ChatImages = NO_IMAGES
 
     @property
     def model_name(self) -> str:
@@ -64,6 +67,7 @@ async def validate(
     reply_memory: ReplyMemory,
     streaming: bool,
     adapter: FoundAdapter | None = None,
+    images: ChatImages = NO_IMAGES,
 ) -> ValidatedRequest:
     """Check and tokenize a request, and compile its grammar."""
     params = check_sampling(request.sampling, model.vocab_size, model.defaults.sampling)
@@ -78,8 +82,11 @@ async def validate(
         raise invalid("tool_choice", "this field cannot be combined with raw_output, which is not parsed for calls")
     field, tenant, size = prompt_field(request), account.tenant, request.ByteSize()
     bad_words = await threads.run(tenant, size, tokenize_bad_words, params.bad_words, model) if params.bad_words else []
-    given = request.token_ids if field == "token_ids" else await threads.run(tenant, size, tokenize, request, model)
-    prompt = truncate(given, request, model)
+    given: Sequence[int] = request.token_ids
+    placed: list[PromptImage] = []
+    if field != "token_ids":
+        given, placed = await threads.run(tenant, size, tokenize, request, model, images.images)
+    prompt, placed = truncate(given, placed, request, model)
     _fit_context(field, prompt, params, model)
     _expect_reply(reply_memory, len(prompt), params, streaming)
 
@@ -108,7 +115,7 @@ async def validate(
 
     n, detokenizer_options = params.n, _detokenizer_options(params, parse_plan, model)
     in_effect = {name: getattr(params, name) for name in ADDED_PARAMETERS} | {"thinking_token_budget": budget}
-    in_effect[LORA] = adapter
+    in_effect[LORA], in_effect[images.feature] = adapter, placed
     added_parameters = frozenset(name for name, value in in_effect.items() if value)
     _prepare_for_worker(params, model)
     return ValidatedRequest(
@@ -124,13 +131,18 @@ async def validate(
         n=n,
         detokenizer_options=detokenizer_options,
         parse_plan=parse_plan,
-        # The length prefix stops a crafted salt from spelling another account's namespace.
-        cache_namespace=f"{len(account.cache)} {account.cache}{request.cache_salt}",
+        cache_namespace=cache_namespace(account, request.cache_salt),
         priority=request.priority,
         is_batch=request.pool == POOL_BATCH,
         reply_memory=reply_memory,
         adapter=adapter,
+        images=replace(images, images=placed) if placed else NO_IMAGES,
     )
+
+
+def cache_namespace(account: Account, salt: str) -> str:
+    """The length prefix stops a crafted salt from spelling another account's namespace."""
+    return f"{len(account.cache)} {account.cache}{salt}"
 
 
 def _fit_context(field: str, prompt: Sequence[int], params: SamplingParams, model: ServedLanguageModel) -> None:

@@ -96,11 +96,14 @@ def _service_seconds(ticket: Ticket, views: Sequence[WorkerView]) -> float:
     """Estimate the request's share of the fleet's time, when all workers are busy."""
     prompt, output = ticket.prompt_tokens, ticket.expected_output
     uncached = prompt - max(view.cached_tokens(ticket) for view in views)
+    # An image in the cached part of the prompt is not encoded again.
+    image_tokens = ticket.image_charge * uncached / max(1, prompt)
     rate = 0.0
     for view in views:
         speeds = view.speeds
         each_step = speeds.step_seconds / max(1, view.sequences) + speeds.decode_seconds(1, prompt + output / 2)
-        rate += 1 / max(_EPSILON, speeds.prefill_seconds(uncached, prompt) + ticket.sequences * output * each_step)
+        prefill = speeds.prefill_seconds(uncached, prompt) + image_tokens * speeds.token_seconds
+        rate += 1 / max(_EPSILON, prefill + ticket.sequences * output * each_step)
     return 1 / rate
 
 

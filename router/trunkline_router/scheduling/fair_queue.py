@@ -156,7 +156,7 @@ class FairQueue:
             self._dequeue(tenant, ticket)
         if charge := tenant.charged.pop(ticket):
             self._add_running(tenant, -charge)
-            tenant.virtual_time += (ticket.prompt_tokens + ticket.generated_tokens - charge) / tenant.weight
+            tenant.virtual_time += (ticket.used - charge) / tenant.weight
         if not tenant.charged:
             del self._tenants[ticket.tenant]
             self._total_weight = self._total_weight - tenant.weight if self._tenants else 0.0

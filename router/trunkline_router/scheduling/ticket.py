@@ -14,6 +14,7 @@ class Ticket:
     hashes: list[bytes]  # One for each page of the prompt that may come from the prefix cache.
     prompt_tokens: int
     max_tokens: int
+    image_charge: int = 0  # The work on its images before their prefill, in tokens.
     sequences: int = 1  # The number of unfinished choices.
     may_stop_early: bool = True  # False if it always runs to max_tokens.
     tenant: str = ""
@@ -45,7 +46,12 @@ class Ticket:
     @property
     def charge(self) -> float:
         """The request's estimated size in tokens, which queue limits, fair shares and rate limits count."""
-        return self.prompt_tokens + self.sequences * self.expected_output
+        return self.prompt_tokens + self.image_charge + self.sequences * self.expected_output
+
+    @property
+    def used(self) -> int:
+        """What the charge is corrected to when the request ends."""
+        return self.prompt_tokens + self.image_charge + self.generated_tokens
 
     @property
     def is_suspect(self) -> bool:

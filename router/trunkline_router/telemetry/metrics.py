@@ -55,6 +55,10 @@ class RouterMetrics(Collector):
         yield "router_cached_tokens_total", "Prompt tokens served from the prefix cache.", totals.cached_tokens
         yield "router_predicted_cached_tokens_total", "Prompt tokens predicted to be cached.", totals.predicted_tokens
         yield "thinking_budget_reached_total", "Choices that used all of their thinking budget.", totals.budgets_reached
+        yield "router_images_total", "Images in valid requests.", totals.images
+        yield "router_image_tokens_total", "Prompt tokens that those images became.", totals.image_tokens
+        yield "router_images_sent_total", "Image files sent to workers that lacked them.", totals.images_sent
+        yield "router_image_sent_bytes_total", "Bytes of those files.", totals.image_bytes_sent
 
         models = [model for model in self._registry.revisions if model.name == name]
         views = {connection.address: view for model in models for view, connection in model.connections.items()}

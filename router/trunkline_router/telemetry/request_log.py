@@ -3,12 +3,13 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import grpc
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, format_trace_id, set_span_in_context
 
+from trunkline_protos.images.prompt import PromptImage
 from trunkline_protos.telemetry.metrics import Histogram
 from trunkline_protos.telemetry.spans import PhaseSpans, headers_of, parent_from
 from trunkline_protos.v1.inference_pb2 import (
@@ -54,6 +55,7 @@ class ModelTotals:
         self.inter_token_seconds = Histogram(_TOKEN_SECONDS)
         self.prompt_tokens = self.generated_tokens = self.cached_tokens = self.predicted_tokens = 0
         self.budgets_reached = 0
+        self.images = self.image_tokens = self.images_sent = self.image_bytes_sent = 0
 
 
 class RequestLog:
@@ -98,6 +100,15 @@ class RequestLog:
         if self._phases is not None:
             settings = {name: getattr(sampling, name) for name in ("max_tokens", "temperature", "top_p")}
             self._span.set_attributes({f"gen_ai.request.{name}": value for name, value in settings.items()})
+
+    def on_images(self, images: Iterable[PromptImage]) -> None:
+        for image in images:
+            self._totals.images += 1
+            self._totals.image_tokens += image.num_tokens
+
+    def on_image_sent(self, size: int) -> None:
+        self._totals.images_sent += 1
+        self._totals.image_bytes_sent += size
 
     def on_queued(self) -> None:
         self._is_admitted = True

@@ -21,6 +21,8 @@ from trunkline_router.text.cancellation import stop_if_cancelled
 # but some scan the whole chat for each message.
 MAX_TEMPLATE_STEPS = 5_000_000
 
+_PROBE = "a probe"
+
 
 def chat_too_long(max_chars: int) -> TrunklineError:
     problem = f"the chat has more than {max_chars} characters, which cannot fit the context limit"
@@ -103,6 +105,9 @@ class ChatTemplate:
         self._template = environment.from_string(source, {**functions, **special_tokens})
         self.source = source
         self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        # SmolVLM's template reads only lists of parts, and would leave a string out.
+        self._wants_parts = False
+        self._wants_parts = not self._renders(_PROBE) and self._renders(_as_parts(_PROBE))
 
     def render(
         self,
@@ -112,6 +117,8 @@ class ChatTemplate:
     ) -> str:
         """Return the prompt for these messages. Any error in the template is reported as INVALID_ARGUMENT."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        if self._wants_parts:
+            messages = [{**each, "content": _as_parts(each.get("content"))} for each in messages]
         token = _BUDGET.set(budget := _Budget(max_chars))
         try:
             return budget.join(self._template.generate({**defaults, **(variables or {}), "messages": messages}))
@@ -121,3 +128,13 @@ class ChatTemplate:
             raise invalid("messages", f"the chat template raised an error: {error}") from error
         finally:
             _BUDGET.reset(token)
+
+    def _renders(self, content: object) -> bool:
+        try:
+            return _PROBE in self.render([{"role": "user", "content": content}], max_chars=1 << 18)
+        except TrunklineError:
+            return False
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content

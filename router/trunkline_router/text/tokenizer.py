@@ -92,6 +92,10 @@ class Tokenizer:
         token_ids = list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         return [each for each in token_ids if each != self._break_id] if BREAK in text else token_ids
 
+    def spell(self, token_id: int) -> str:
+        """Return the text of an added token."""
+        return str(self._tokenizer.id_to_token(token_id))
+
     def estimate_tokens(self, text: str) -> float:
         """Estimate a long text's number of tokens from a few samples."""
         sample = "".join(text[start : start + 256] for start in range(0, len(text), len(text) // 16 + 1))

@@ -16,6 +16,7 @@ from trunkline_protos.v1.inference_pb2 import POOL_BATCH, WorkerInfo
 from trunkline_protos.wire import MODEL_INDEX_KEY, PROTOCOL_VERSION
 from trunkline_router.scheduling.placement import Copy
 from trunkline_router.scheduling.worker_view import Capacity, WorkerView
+from trunkline_router.workers.images import ImageSender, image_support
 from trunkline_router.workers.infer_stream import InferStream
 from trunkline_router.workers.reports import describe_worker, load_from_proto, residency_from_proto, speeds_from_proto
 
@@ -71,6 +72,8 @@ class WorkerConnection:
         self.read_metrics = partial(
             side_stub.ReadMetrics, worker_pb2.ReadMetricsRequest(), timeout=_STATISTICS_SECONDS, metadata=metadata
         )
+        self.image_support = images = image_support(model)
+        self.image_sender = ImageSender(partial(side_stub.PutImage, metadata=metadata))
         num_pages = hello.info.kv_cache_tokens // (model.page_size or 1)
         capacity = Capacity(
             max_num_seqs=model.max_num_seqs,
@@ -79,7 +82,7 @@ class WorkerConnection:
             page_size=model.page_size,
             batch_pool=hello.info.pool == POOL_BATCH,
             shape=CacheShape(**{name: getattr(model.cache_shape, name) for name in CacheShape._fields}),
-            added_parameters=frozenset(model.added_parameters),
+            added_parameters=frozenset([*model.added_parameters, *([images.feature] if images else [])]),
         )
         self.view = WorkerView(hello.boot_id, capacity, speeds_from_proto(hello.speeds))
         self.receivers: dict[int, OutputReceiver] = {}

@@ -1,6 +1,7 @@
 """The models that the router serves, as its workers describe them."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from trunkline_protos.v1.worker_pb2 import LanguageModel, RequestDefaults
@@ -10,6 +11,7 @@ from trunkline_router.scheduling.balancer import Balancer
 from trunkline_router.scheduling.worker_view import WorkerView
 from trunkline_router.text.tokenizer import Tokenizer, TokenizerError
 from trunkline_router.workers.connection import WorkerConnection
+from trunkline_router.workers.images import ImageSupport
 
 GENERATE = "generate"  # The task of a language model. Every other task is one-shot.
 
@@ -45,6 +47,13 @@ class ServedLanguageModel(ServedModel):
     tokenizer: Tokenizer
     chat_format: ChatFormat
     defaults: RequestDefaults = field(default_factory=RequestDefaults)
+
+    def image_support(self, is_batch: bool = True) -> ImageSupport | None:
+        """Return what most of the workers that read images, and that would take such a request, can do with them."""
+        views = [view for view in self.balancer.views if is_batch or not view.capacity.batch_pool]
+        found = (self.connections[view].image_support for view in views or self.connections)
+        counts = Counter(filter(None, found))
+        return max(counts, key=lambda each: (counts[each], each.feature), default=None)
 
     def limit_output(self, max_tokens: int, is_clients_choice: bool) -> int:
         """Lower a request's `max_tokens` to the `max_new_tokens` of the model's generation config, where it applies."""

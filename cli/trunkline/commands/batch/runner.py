@@ -108,7 +108,7 @@ class BatchRunner:
         return {"response": {"status_code": status, "request_id": request_id, "body": body}, "error": error, **outcome}
 
     async def _fits(self, request: dict[str, Any]) -> bool:
-        keys = "model", "prompt", "messages", "tools", "chat_template_kwargs"
+        keys = "model", "prompt", "messages", "tools", "chat_template_kwargs", "mm_processor_kwargs"
         status, _, body = await self._send("/tokenize", {key: request[key] for key in keys if key in request})
         room = request.get("max_completion_tokens") or request.get("max_tokens") or _COMPLETION_TOKENS
         return status == 200 and bool(body.get("count", 0) + room <= body.get("max_model_len", 0))

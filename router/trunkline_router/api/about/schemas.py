@@ -61,10 +61,12 @@ def build_schemas() -> dict[str, Json]:
 def _completion_schemas(shared: Json) -> dict[str, Json]:
     function = _object("name", name=_STRING, description=_STRING, parameters=_OBJECT, strict=_BOOLEAN)
     call = _object("function", id=_STRING, function=_object("name", name=_STRING, arguments=_of("string", "object")))
+    image = _object("url", url=_STRING, detail={"enum": ["auto", "low", "high", "original"]})
+    part = _object("type", type=_STRING, text=_STRING, image_url={"anyOf": [image, _STRING]})
     message = _object(
         "role",
         role=_STRING,
-        content=_of("string", "array", "null"),
+        content={"anyOf": [_of("string", "null"), _array({"anyOf": [part, _STRING]})]},
         name=_STRING,
         reasoning=_STRING,
         tool_calls=_array(call),
@@ -76,6 +78,7 @@ def _completion_schemas(shared: Json) -> dict[str, Json]:
         "reasoning_effort": _STRING,
         "enable_thinking": _BOOLEAN,
         "chat_template_kwargs": _OBJECT,
+        "mm_processor_kwargs": _OBJECT,
         **dict.fromkeys(("add_generation_prompt", "continue_final_message", "add_special_tokens"), _BOOLEAN),
     }
     generation = shared | {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent.bodies import Json, check_count
+from trunkline_router.api.content import Content, join, message_fields
 from trunkline_router.chat.conversation import MAX_TOOLS, check_length
 from trunkline_router.generate.prompt import max_prompt_bytes
 from trunkline_router.text.cancellation import stop_if_cancelled
@@ -17,7 +18,7 @@ from trunkline_router.text.cancellation import stop_if_cancelled
 class _Turn:
     role: str
     call_id: str = ""
-    texts: list[str] = field(default_factory=list)
+    contents: list[Content] = field(default_factory=list)
     reasonings: list[str] = field(default_factory=list)
     calls: list[tuple[str, str, str]] = field(default_factory=list)  # Each call's id, name and arguments.
 
@@ -30,14 +31,17 @@ class History:
 
     @property
     def ends_with_assistant_text(self) -> bool:
-        return any(turn.role == "assistant" and turn.texts and not turn.calls for turn in self._turns[-1:])
+        return any(turn.role == "assistant" and turn.contents and not turn.calls for turn in self._turns[-1:])
 
     def add_text(self, role: str, text: str) -> None:
+        self.add_content(role, [text])
+
+    def add_content(self, role: str, content: Content) -> None:
         """Many templates take only a leading system message, so a later one becomes user text where it stands."""
-        if text:
+        if any(content):
             if role in ("system", "developer"):
                 role = "user" if self._turns and self._turns[-1].role != "system" else "system"
-            self._turn(role).texts.append(text)
+            self._turn(role).contents.append(content)
         elif role == "user":
             self._turn(role)
 
@@ -48,17 +52,18 @@ class History:
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         self._turn("assistant").calls.append((call_id, name, arguments))
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._turns.append(_Turn("tool", call_id, [text]))
+    def add_result(self, call_id: str, content: Content) -> None:
+        self._turns.append(_Turn("tool", call_id, [content]))
 
     def write_to(self, request: pb.GenerateRequest, context: int) -> None:
         """Copy the messages into `request`. No model has a longer context than `context`."""
-        check_length(((turn.role, text) for turn in self._turns for text in turn.texts), max_prompt_bytes(context))
+        pieces = ((turn.role, piece) for turn in self._turns for content in turn.contents for piece in content)
+        check_length(((role, piece) for role, piece in pieces if isinstance(piece, str)), max_prompt_bytes(context))
         for turn in self._turns:
             stop_if_cancelled()
             request.messages.add(
                 role=turn.role,
-                content="\n\n".join(turn.texts),
+                **message_fields(join("\n\n", turn.contents)),
                 reasoning="\n\n".join(turn.reasonings),
                 tool_calls=[pb.ToolCall(id=id_, name=name, arguments=arguments) for id_, name, arguments in turn.calls],
                 tool_call_id=turn.call_id,
@@ -68,14 +73,6 @@ class History:
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
         return self._turns[-1]
-
-
-def left_out(what: str) -> str:
-    """Return the note that stands for media in a tool's result, from which the model can tell the user what it lacks.
-
-    The client keeps the result in its chat, so a 400 would fail every later turn too.
-    """
-    return f"[The tool returned {what}, which this model cannot see.]"
 
 
 def add_tool(request: pb.GenerateRequest, name: str, description: str, schema: Json | None, strict: bool) -> None:

@@ -16,8 +16,14 @@ class TextBlock(Typed, tag="text"):
     text: str
 
 
+class ImageSource(Struct):
+    type: str = ""
+    data: str = ""
+    url: str = ""
+
+
 class ImageBlock(Typed, tag="image"):
-    pass
+    source: ImageSource | None = None
 
 
 class DocumentSource(Struct):

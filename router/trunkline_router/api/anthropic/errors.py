@@ -20,6 +20,8 @@ _FIELDS = (
     (r"^sampling\.", ""),
     (r"^output_format(\.json_schema)?$", "output_config.format"),
     (r"^template\.variables_json$", "chat_template_kwargs"),
+    (r"^template\.image_options_json$", "mm_processor_kwargs"),
+    (r"^messages\[\d+\]\.parts.*", "messages"),
     (r"^template\.continue_final_message$", "messages"),
     (r"\.parameters_json$", ".input_schema"),
 )

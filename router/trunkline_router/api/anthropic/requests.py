@@ -9,10 +9,12 @@ from typing import TypeVar
 from trunkline_protos.errors import invalid
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent import hidden_reasoning
-from trunkline_router.api.agent.bodies import Typed, array, check_count, load, objects, refusing_surrogates
-from trunkline_router.api.agent.history import History, add_tool, left_out, set_variables
+from trunkline_router.api.agent.bodies import array, check_count, load, objects, refusing_surrogates
+from trunkline_router.api.agent.history import History, add_tool, set_variables
 from trunkline_router.api.agent.serving import Call
 from trunkline_router.api.anthropic import bodies
+from trunkline_router.api.anthropic.blocks import available, check_media, content_of, result_content
+from trunkline_router.api.content import read_image_options
 from trunkline_router.api.json_body import JsonFields, schema_text
 from trunkline_router.api.other_fields import check_other_fields
 from trunkline_router.chat.conversation import MAX_CHAT_PARTS, MAX_MESSAGES, MAX_TOOLS
@@ -39,7 +41,6 @@ _CHAT_ONLY: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("reasoning", "reasoning_effort", "enable_thinking"), ()),
     "thinking_token_budget": (-1,),
 }
-_TEXT_SOURCES = "text", "content"
 _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "any": pb.TOOL_MODE_REQUIRED}
 
 
@@ -65,6 +66,7 @@ def read_messages(fields: JsonFields, context: int) -> MessagesCall:
         sampling=sampling, cache_salt=body.cache_salt, priority=body.priority, pool=fields.pool()
     )
     tool_paths = _read_chat(body, request, context)
+    read_image_options(fields, request)
     if wanted := (body.output_config and body.output_config.format) or body.output_format:
         request.output_format.json_schema = schema_text("output_format", wanted.schema)
     if choice := body.tool_choice:
@@ -83,6 +85,7 @@ def read_count_tokens(fields: JsonFields, context: int) -> Call:
     """Read the body of /v1/messages/count_tokens."""
     request = pb.GenerateRequest()
     tool_paths = _read_chat(_load(fields, bodies.CountTokensRequest), request, context)
+    read_image_options(fields, request)
     return Call(request=request, stream=False, tool_paths=tool_paths)
 
 
@@ -135,7 +138,10 @@ def _add_message(history: History, path: str, message: _Message, removed_tools: 
     if isinstance(message.content, str):
         history.add_text(role, message.content)
         return
-    _check_media(path, message.content)
+    # Claude Code puts a file that a tool has read beside that tool's result.
+    is_from_tool = any(isinstance(block, bodies.ToolResultBlock) for block in message.content)
+    if not is_from_tool:
+        check_media(path, message.content)
     for _, run in groupby(message.content, type):
         blocks = list(run)
         if texts := [block.text for block in blocks if isinstance(block, bodies.TextBlock)]:
@@ -143,62 +149,18 @@ def _add_message(history: History, path: str, message: _Message, removed_tools: 
         for block in blocks:
             match block:
                 case bodies.ImageBlock() | bodies.DocumentBlock():
-                    history.add_text(role, _text_of(block))
+                    history.add_content(role, content_of(block, is_from_tool))
                 case bodies.ThinkingBlock():
                     history.add_reasoning(block.thinking or hidden_reasoning.unpack(path, block.signature))
                 case bodies.ToolUseBlock():
                     history.add_call(block.id, block.name, json.dumps(block.input))
                 case bodies.ToolResultBlock():
-                    history.add_result(block.tool_use_id, _result_text(block))
+                    history.add_result(block.tool_use_id, result_content(block))
                 case bodies.ToolAdditionBlock():
                     removed_tools.discard(block.tool.name)
-                    history.add_text(role, _available(block.tool.name))
+                    history.add_text(role, available(block.tool.name))
                 case bodies.ToolRemovalBlock():
                     removed_tools.add(block.tool.name)
-
-
-def _check_media(path: str, blocks: Sequence[Typed]) -> None:
-    """Refuse the user's own media. Claude Code puts a file that a tool has read beside that tool's result."""
-    if any(isinstance(block, bodies.ToolResultBlock) for block in blocks):
-        return
-    for index, block in enumerate(blocks):
-        if _is_media(block):
-            kind = block.__struct_config__.tag
-            raise invalid(f"{path}.content[{index}].type", f"{kind!r} is not supported; send text")
-        if isinstance(block, bodies.DocumentBlock) and block.citations and block.citations.enabled:
-            raise invalid(f"{path}.content[{index}].citations", "not supported; ask for quotes in the prompt")
-
-
-def _is_media(block: Typed) -> bool:
-    if not isinstance(block, bodies.DocumentBlock):
-        return isinstance(block, bodies.ImageBlock)
-    parts = block.source.content
-    return block.source.type not in _TEXT_SOURCES or (isinstance(parts, list) and any(map(_is_media, parts)))
-
-
-def _text_of(block: bodies.TextBlock | bodies.ImageBlock | bodies.DocumentBlock | bodies.ToolReferenceBlock) -> str:
-    match block:
-        case bodies.TextBlock():
-            return block.text
-        case bodies.ImageBlock():
-            return left_out("an image")
-        case bodies.DocumentBlock():
-            parts = block.source.data or block.source.content
-            text = parts if isinstance(parts, str) else "\n".join(map(_text_of, parts))
-            if block.source.type not in _TEXT_SOURCES:
-                text = left_out("a file")
-            return "\n".join(filter(None, [block.title, block.context, text]))
-        case bodies.ToolReferenceBlock():
-            return _available(block.tool_name)
-
-
-def _result_text(result: bodies.ToolResultBlock) -> str:
-    text = "\n".join(map(_text_of, result.content)) if isinstance(result.content, list) else result.content or ""
-    return f"Error: {text}" if result.is_error else text
-
-
-def _available(name: str) -> str:
-    return f"The tool {name} is now available."
 
 
 def _add_tools(request: pb.GenerateRequest, tools: Sequence[bodies.ToolDefinition], removed: set[str]) -> list[str]:

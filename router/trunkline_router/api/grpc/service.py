@@ -66,6 +66,7 @@ class InferenceService:
             if isinstance(model, ServedLanguageModel):
                 entry.vocab_size, entry.has_chat_template = model.vocab_size, model.tokenizer.template is not None
                 entry.tool_format = model.chat_format.tool_format.name if entry.has_chat_template else ""
+                entry.max_images = support.max_images if (support := model.image_support()) else 0
             for connection in map(model.connections.__getitem__, model.balancer.views):
                 entry.workers.add(address=connection.address).MergeFrom(worker_info(connection, name))
         bases = {entry.name: pb.Model.FromString(entry.SerializeToString()) for entry in response.models}

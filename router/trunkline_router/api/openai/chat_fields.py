@@ -5,7 +5,8 @@ from typing import Any, get_args
 
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent.bodies import Effort
-from trunkline_router.api.agent.history import left_out, reasoning_variables
+from trunkline_router.api.agent.history import reasoning_variables
+from trunkline_router.api.content import Content, Picture, join, left_out, message_fields, picture, read_image_options
 from trunkline_router.api.json_body import JsonFields, convert
 from trunkline_router.chat.conversation import MAX_MESSAGES, MAX_TOOLS, check_length, check_num_parts
 from trunkline_router.generate.prompt import max_prompt_bytes
@@ -15,7 +16,9 @@ MAX_PARTS = 10_000
 _MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 _MODES["any"] = pb.TOOL_MODE_REQUIRED  # Mistral's name for "required".
 _EFFORTS = get_args(Effort)
-_MEDIA = {"image_url": "an image", "input_audio": "audio", "file": "a file"}
+_MEDIA = {"input_audio": "audio", "file": "a file"}
+_IMAGES = ("image_url", "input_image")
+_TEXTS = ("text", "input_text", "output_text", "refusal")
 
 
 def read_conversation(body: JsonFields, request: pb.GenerateRequest | pb.TokenizeRequest, context: int) -> None:
@@ -39,6 +42,7 @@ def read_conversation(body: JsonFields, request: pb.GenerateRequest | pb.Tokeniz
         continue_final_message=body.flag("continue_final_message"),
     )
     request.template.CopyFrom(options)
+    read_image_options(body, request)
     if body.get("add_special_tokens", bool):
         request.add_special_tokens = True
 
@@ -114,9 +118,10 @@ def _message(message: JsonFields) -> pb.ChatMessage:
     if (role := message.require("role", str)) == "function":
         raise message.invalid("role", "the function role is not supported; use tools")
     refusal, *reasonings = (message.text(key) for key in ("refusal", "reasoning", "reasoning_content"))
+    content = _content(message)
     return pb.ChatMessage(
         role=role,
-        content=_content(message) or refusal,
+        **message_fields(content if any(content) else [refusal]),
         name=message.text("name"),
         tool_calls=map(_tool_call, message.children("tool_calls", MAX_PARTS)),
         tool_call_id=message.text("tool_call_id"),
@@ -124,24 +129,36 @@ def _message(message: JsonFields) -> pb.ChatMessage:
     )
 
 
-def _content(message: JsonFields) -> str:
-    """Return a message's text. A list of content parts is joined with newlines."""
+def _content(message: JsonFields) -> Content:
+    """Return a message's parts. Without an image, or in a tool's result, texts are joined with newlines."""
     content: Any = message.raw("content")
     if not isinstance(content, list):
-        return message.text("content")
+        return [message.text("content")]
     if all(isinstance(part, str) for part in content):
-        return convert(message.name("content"), "\n".join(content), str)
-    texts = []
-    for part in message.children("content", MAX_PARTS):
-        if (kind := part.require("type", str)) in _MEDIA and message.raw("role") == "tool":
-            part.skip(kind)
-            texts.append(left_out(_MEDIA[kind]))
-            continue
-        if kind not in ("text", "input_text", "output_text", "refusal"):
-            raise part.invalid("type", f"{kind[:40]!r} content is not supported; send text")
-        part.skip("cache_control", "prompt_cache_breakpoint")
-        texts.append(part.require("refusal" if kind == "refusal" else "text", str))
-    return "\n".join(texts)
+        return [convert(message.name("content"), "\n".join(content), str)]
+    is_from_tool = message.raw("role") == "tool"
+    parts = [_part(part, is_from_tool) for part in message.children("content", MAX_PARTS)]
+    has_image = any(isinstance(part, Picture) for part in parts)
+    return parts if has_image and not is_from_tool else join("\n", ([part] for part in parts))
+
+
+def _part(part: JsonFields, is_from_tool: bool) -> str | Picture:
+    part.skip("cache_control", "prompt_cache_breakpoint")
+    if (kind := part.require("type", str)) in _IMAGES:
+        part.skip("uuid")  # vLLM's name for an image. Here its bytes always name it.
+        if not isinstance(part.raw("image_url"), dict):
+            return picture(part.text("image_url"), part.text("detail"), is_from_tool)
+        image = part.child("image_url")
+        if not is_from_tool:
+            image.reject_unsupported({"max_dynamic_patch": (), "min_dynamic_patch": ()})
+            image.reject_unsupported({"max_pixels": (), "min_pixels": ()}, "set it in mm_processor_kwargs")
+        return picture(image.text("url"), image.text("detail"), is_from_tool)
+    if kind in _MEDIA and is_from_tool:
+        part.skip(kind)
+        return left_out(_MEDIA[kind])
+    if kind not in _TEXTS:
+        raise part.invalid("type", f"{kind[:40]!r} content is not supported; send text or image_url")
+    return part.require("refusal" if kind == "refusal" else "text", str)
 
 
 def _tool_call(call: JsonFields) -> pb.ToolCall:

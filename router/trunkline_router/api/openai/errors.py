@@ -13,10 +13,15 @@ _SAMPLING_PARAMS = tuple((rf"^sampling\.{row.name}$", row.http_name or row.name)
 _COMPLETION_PARAMS = (
     (r"^texts", "input"),
     (r"^token_ids$", "prompt"),
+    (r"\.parts\[", ".content["),
     (r"^output_format.*", "response_format"),
     (r"^(tools\[\d+\])\.(name|parameters)(_json)?$", r"\1.function.\2"),
 )
-_TEMPLATE_PARAMS = ((r"^template\.variables_json$", "chat_template_kwargs"), (r"^template\.", ""))
+_TEMPLATE_PARAMS = (
+    (r"^template\.variables_json$", "chat_template_kwargs"),
+    (r"^template\.image_options_json$", "mm_processor_kwargs"),
+    (r"^template\.", ""),
+)
 
 
 def render_error(error: HttpError, params: Sequence[tuple[str, str]] = _COMPLETION_PARAMS) -> dict[str, Any]:

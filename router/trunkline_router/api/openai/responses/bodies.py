@@ -30,7 +30,9 @@ class Refusal(Typed, tag="refusal"):
 
 
 class InputImage(Typed, tag="input_image"):
-    pass
+    image_url: str | None = None
+    file_id: str | None = None
+    detail: str | None = None
 
 
 class InputFile(Typed, tag="input_file"):
@@ -88,7 +90,7 @@ Tool = Annotated[
 
 class MessageItem(Typed, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[InputText | OutputText | PlainText | Refusal]
+    content: str | list[InputText | OutputText | PlainText | Refusal | InputImage]
 
 
 class ReasoningText(Struct):

@@ -1,7 +1,7 @@
 """Translates the request body of the Responses API into the protos."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -10,8 +10,9 @@ from trunkline_protos.errors import invalid
 from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.agent import hidden_reasoning
 from trunkline_router.api.agent.bodies import Typed, array, check_count, load, objects, refusing_surrogates
-from trunkline_router.api.agent.history import History, left_out, set_variables
+from trunkline_router.api.agent.history import History, set_variables
 from trunkline_router.api.agent.serving import Call
+from trunkline_router.api.content import Content, Picture, join, left_out, picture, read_image_options
 from trunkline_router.api.json_body import JsonFields, schema_text
 from trunkline_router.api.openai.requests import read_shared
 from trunkline_router.api.openai.responses import bodies, tools
@@ -23,7 +24,7 @@ STATELESS = "this needs stored state, and the server keeps none; send the whole 
 # A prompt that is too long is refused whatever `truncation` says, and `max_tool_calls` counts only hosted tools.
 _NO_EFFECT = ("store", "client_metadata", "stream_options", "truncation", "max_tool_calls")
 _PART_LISTS = ("content", "summary", "output", "tools")
-_MEDIA: dict[type, str] = {bodies.InputImage: "an image", bodies.InputFile: "a file", bodies.InputAudio: "audio"}
+_MEDIA: dict[type, str] = {bodies.InputFile: "a file", bodies.InputAudio: "audio"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,7 @@ def read_responses(fields: JsonFields, context: int) -> ResponsesCall:
         stop_if_cancelled()
         _add_item(history, toolbox, f"input[{index}]", item)
     history.write_to(request, context)
+    read_image_options(fields, request)
     if not request.messages:
         raise invalid("input", "expected at least one message with content")
 
@@ -124,8 +126,7 @@ def _read_format(body: bodies.ResponsesRequest, request: pb.GenerateRequest) -> 
 def _add_item(history: History, toolbox: tools.Toolbox, path: str, item: bodies.Item) -> None:
     match item:
         case bodies.MessageItem():
-            text = item.content if isinstance(item.content, str) else "\n".join(map(_part_text, item.content))
-            history.add_text(item.role, text)
+            history.add_content(item.role, _content(path, item.content, is_from_tool=False))
         case bodies.ReasoningItem():
             history.add_reasoning(
                 "\n".join(part.text for part in item.content or ())
@@ -140,16 +141,23 @@ def _add_item(history: History, toolbox: tools.Toolbox, path: str, item: bodies.
         case bodies.SearchCall():
             history.add_call(item.call_id or "", tools.SEARCH_NAME, json.dumps(item.arguments))
         case bodies.FunctionCallOutput():
-            text = item.output if isinstance(item.output, str) else "\n".join(map(_part_text, item.output))
-            history.add_result(item.call_id, text)
+            history.add_result(item.call_id, _content(path, item.output, is_from_tool=True))
         case bodies.SearchOutput():
             names = toolbox.add(f"{path}.tools", item.tools, may_repeat=True)
-            history.add_result(item.call_id or "", f"Tools found: {', '.join(names) or 'none'}")
+            history.add_result(item.call_id or "", [f"Tools found: {', '.join(names) or 'none'}"])
         case bodies.AdditionalTools():
             toolbox.add(f"{path}.tools", item.tools, may_repeat=True)
 
 
-def _part_text(part: Typed) -> str:
+def _content(path: str, given: str | Sequence[Typed], is_from_tool: bool) -> Content:
+    return [given] if isinstance(given, str) else join("\n", ([_part(path, part, is_from_tool)] for part in given))
+
+
+def _part(path: str, part: Typed, is_from_tool: bool) -> str | Picture:
+    if isinstance(part, bodies.InputImage):
+        if not part.image_url and not is_from_tool:
+            raise invalid(f"{path}.content", "an input_image needs an image_url; no files are stored for a file_id")
+        return picture(part.image_url, part.detail, is_from_tool) if part.image_url else left_out("an image")
     if isinstance(part, bodies.InputText):
         return part.text
     return part.refusal if isinstance(part, bodies.Refusal) else left_out(_MEDIA[type(part)])
