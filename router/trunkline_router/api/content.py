@@ -52,7 +52,8 @@ def join(separator: str, contents: Iterable[Content]) -> Content:
         pieces += [first, *rest]
     merged: list[str | Picture] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        merged += ["".join(map(str, run))] if is_text else run
+        same = list(run)
+        merged += ["".join(map(str, same))] if is_text else same
     return merged
 
 

@@ -83,9 +83,7 @@ class Fetcher:
     async def _follow(self, url: URL, on_bytes: Callable[[int], None]) -> bytes:
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(
-                    limit=0
-                ),  # A shared limit would let one tenant's downloads block others'.
+                connector=aiohttp.TCPConnector(limit=0),  # With a limit, one tenant could block the others.
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,
                 headers={"Accept-Encoding": "identity"},
