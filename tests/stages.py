@@ -13,7 +13,7 @@ _FOLDERS = {"e2e": "e2e", "kernels": "kernels", "worker/core": "", "worker/servi
 _FOLDERS["router/api/test_agent_frameworks.py"] = "e2e"  # It starts a process of its own.
 _FOLDERS["router/api/test_rag_frameworks.py"] = "e2e"
 _STARTS_PROCESSES = re.compile(r"(?m)^\s*from tests\.support\b.*\bprocesses\b")
-_LOADS_MODELS = re.compile(r"(?m)^\s*from tests\.support\b.*\b(checkpoints|oneshots|load|SMOLLM)\b")
+_LOADS_MODELS = re.compile(r"(?m)^\s*from tests\.support\b.*\b(checkpoints|oneshots|load|SMOLLM|vision_models)\b")
 
 # Two pytest workers take files in this order. One compiles the CPU kernels while the other runs files that need
 # none, so that it seldom waits for a compile. Long files come next, and the short ones that are left even out the end.

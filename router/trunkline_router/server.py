@@ -153,7 +153,7 @@ class Router:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.endpoint.stop()
             await self.dispatcher.grammars.close()
-            await self.dispatcher.images.fetcher.close()
+            await self.dispatcher.images.fetcher.aclose()
 
     async def listen(self, config: ListenConfig) -> None:
         await self.endpoint.start(config, is_ready=self._is_ready)

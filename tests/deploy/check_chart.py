@@ -36,6 +36,7 @@ def test_every_option_in_the_schema_reaches_its_flag():
     router |= {"maxQueueSeconds": 0.25, "maxConnectionAgeSeconds": 60}
     router |= {"maxConnections": 1000, "maxInflightMib": 256, "maxMessageMib": 64}
     router |= {"allowRuntimeLoraUpdating": True, "loraAdmin": ["ops", "ci"]}
+    router |= {"allowedMediaDomains": ["images.example", "store.example:9000"]}
     worker = {"dtype": "float16", "kvCacheDtype": "bfloat16", "kernels": "numba", "gpuMemoryUtilization": 0.85}
     worker |= {"kvCacheTokens": 2_000_000, "maxModelLen": 99, "maxNumSeqs": 7, "maxNumBatchedTokens": 64, "threads": 3}
     worker |= {"maxBatchSize": 8, "maxQueueDelayMicroseconds": 100, "instanceCount": 2}

@@ -107,8 +107,8 @@ router:
   # How long requests in flight get to finish when a pod shuts down.
   drainSeconds: 25
   # Flags of `trunkline router`: routingPolicy, schedulingPolicy, maxQueuedTokens, maxQueueSeconds,
-  # maxConnectionAgeSeconds, maxConnections, maxInflightMib, maxMessageMib, allowRuntimeLoraUpdating and loraAdmin (a
-  # list).
+  # maxConnectionAgeSeconds, maxConnections, maxInflightMib, maxMessageMib, allowRuntimeLoraUpdating, and the lists
+  # loraAdmin and allowedMediaDomains.
   options: {}
   # Maps a tenant's name, or "*" for all other tenants, to {weight, tokensPerMinute}.
   tenants: {}

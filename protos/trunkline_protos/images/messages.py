@@ -21,4 +21,5 @@ def image_to_proto(image: PromptImage) -> worker_pb2.PromptImage:
 
 def image_from_proto(message: worker_pb2.PromptImage) -> PromptImage:
     values = {each.name: getattr(message, each.name) for each in fields(PromptImage)}
-    return PromptImage(**values | {"layout": layout_from_proto(message.layout)})
+    values["layout"] = layout_from_proto(message.layout)
+    return PromptImage(**values)

@@ -54,9 +54,9 @@ def tokenize(
     is_truncated = isinstance(request, GenerateRequest) and not must_fit
     max_chars = max_bytes if is_truncated else min(max_bytes, context * tokenizer.longest_token)
     image_tokens = placing.image_tokens(images[0].layout, tokenizer) if images else None
-    text = (
-        render(request, tokenizer, model.chat_format, max_chars, image_tokens) if request.messages else request.prompt
-    )
+    text = request.prompt
+    if request.messages:
+        text = render(request, tokenizer, model.chat_format, max_chars, image_tokens)
     if len(text) > max_chars:
         problem = f"{len(text)} characters cannot fit the context limit of {context} tokens"
         raise context_too_long(field, f"{problem}, which allows up to {max_chars}")

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
@@ -16,7 +16,7 @@ MAX_PNG_CHUNKS = 100_000
 
 _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 # These classes, unlike `Image.open`, try no other format and leave the limit on pixels to us.
-_READERS = {
+_READERS: dict[bytes, Any] = {
     _JPEG: JpegImagePlugin.JpegImageFile,
     _PNG: PngImagePlugin.PngImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,

@@ -76,7 +76,7 @@ class Fetcher:
         except (aiohttp.ClientError, ValueError) as error:
             raise BadImageError(f"could not be fetched: {type(error).__name__}") from None
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._session is not None:
             await self._session.close()
 

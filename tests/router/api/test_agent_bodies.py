@@ -92,7 +92,7 @@ BAD_RESPONSES = [
     ({"input": 1}, "input: expected str | array, got int"),
     ({"input": [{"role": "user"}]}, "input[0].content: this field is required"),
     ({"input": [{"role": "robot", "content": "a"}]}, "input[0].role: 'robot' is not supported"),
-    ({"input": user({"type": "input_image"})}, "input[0].content[0].type: 'input_image' is not supported"),
+    ({"input": user({"type": "input_image"})}, "input[0].content: an input_image needs an image_url"),
     ({"input": [{"type": "compaction"}]}, "input[0].type: 'compaction' is not supported"),
     (
         {"input": [{"type": "reasoning", "encrypted_content": "trunkline:é"}]},
@@ -124,7 +124,7 @@ BAD_MESSAGES = [
     ({"max_tokens": -1}, "max_tokens: expected int >= 0"),
     ({"messages": []}, "messages: expected array of length >= 1"),
     ({"messages": user()}, "messages: expected at least one message with content"),
-    ({"messages": user({"type": "image"})}, "messages[0].content[0].type: 'image' is not supported"),
+    ({"messages": user({"type": "image"})}, "messages[0].content[0].source: expected base64 data or a url"),
     ({"messages": user({"type": "tool_result"})}, "messages[0].content[0].tool_use_id: this field is required"),
     ({"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type: 'web_search_20250305' is not"),
     ({"tools": [{"name": "f"}]}, "tools[0].input_schema: this field is required"),

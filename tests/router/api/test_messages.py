@@ -198,7 +198,7 @@ async def test_a_document_of_text_blocks_is_read_but_not_cited(cluster):
     assert model.prompts == ["<s>user\nSnow\nSnow</s><s>assistant\n"]
     with pytest.raises(anthropic.BadRequestError, match=r"content\[0\].citations: not supported"):
         await send(snow, citations={"enabled": True})
-    with pytest.raises(anthropic.BadRequestError, match="send text"):
+    with pytest.raises(anthropic.BadRequestError, match="images are not supported by this model"):
         await send(snow, image)
     document = {"type": "document", "source": {"type": "content", "content": [0] * MAX_CHAT_PARTS}}
     body = {"max_tokens": 1, "messages": [{"role": "user", "content": [document]}]}

@@ -133,7 +133,7 @@ async def test_an_image_becomes_a_note_only_in_a_tools_result(cluster):
     await served(cluster, CHAT, ASK | {"messages": [{"role": "tool", "content": content}]})
     assert "tool:[The tool returned an image, which this model cannot see.]" in model.prompt
     body = {"messages": [{"role": "user", "content": content}]}
-    assert (await refusal(cluster, CHAT, body))[0] == "messages[0].content[0].type"
+    assert (await refusal(cluster, CHAT, body))[0] == "messages[0].content[0]"
 
 
 async def test_too_many_repeated_logprobs_are_refused_before_the_model_runs(cluster):

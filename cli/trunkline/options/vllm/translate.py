@@ -52,6 +52,7 @@ OTHER_NAMES = {
     "num-speculative-tokens": "speculative-config.num_speculative_tokens",
 }
 _TRANSLATED = ("model", "data-parallel-size", "speculative-config", "structured-outputs-config", "api-server-count")
+_ROUTER_ONLY = {"allowed-media-domains": Takes.SEVERAL, "media-io-kwargs": Takes.ONE}
 _DRAFT_HEADS = (
     "(?i)eagle|medusa|mtp|speculator|dflash|-assistant"  # In the names of drafters that are not whole models.
 )
@@ -61,7 +62,7 @@ def takes_of(name: str) -> Takes | None:
     """None if vLLM has no such flag."""
     if name in _TRANSLATED:
         return Takes.ONE
-    return RULES[name].takes if name in RULES else None
+    return RULES[name].takes if name in RULES else _ROUTER_ONLY.get(name)
 
 
 class RefusalError(Exception):
@@ -91,7 +92,7 @@ class Translator:
                 return self._speculative(given)
             case "structured-outputs-config":
                 return self._structured_outputs(given)
-            case "api-server-count":
+            case "api-server-count" | "allowed-media-domains" | "media-io-kwargs":
                 return self._note(given, "it is for `trunkline serve` and `trunkline router`")
             case "tokenizer" if list(given.values) == self.models:
                 return self._note(given, "it is the model's own")

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from trunkline_loadtest.bench.isolation.images import add_tower
 from trunkline_loadtest.bench.isolation.meter import Meter
 from trunkline_loadtest.bench.isolation.models import CONTEXT_TOKENS, write_stand_in
 from trunkline_loadtest.bench.isolation.neighbor import neighbor
@@ -105,6 +106,8 @@ async def measure(
     tasks = {"generate", *(shape.task for shape in shapes)}
     async with local_servers(program, (_COSTLY, _STEADY)) as servers:
         folders = {task: str(write_stand_in(task, models[task], servers.folder / task)) for task in sorted(tasks)}
+        if any(shape.has_images for shape in shapes):
+            add_tower(servers.folder / "generate")
         progress("Starting a router and a worker")
         server = _Server(servers, folders)
         for shape in shapes:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from trunkline_loadtest.bench.isolation import requests
+from trunkline_loadtest.bench.isolation import images, requests
 from trunkline_loadtest.bench.isolation.models import CONTEXT_TOKENS
 from trunkline_loadtest.bench.isolation.requests import Target, completion, embed, kserve, rerank, tokenize, words
 from trunkline_loadtest.bench.isolation.traffic import Connections, Post, Traffic
 from trunkline_loadtest.errors import BenchError
+from trunkline_protos.images.limits import DEFAULT_CHAT_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 from trunkline_protos.wire import MAX_REQUEST_BYTES
 from trunkline_router.api.kserve import bodies as kserve_bodies
 from trunkline_router.api.openai.replies import MAX_ECHOED_LOGPROBS
@@ -39,6 +40,7 @@ class Shape:
     past: int
     make_past: Build | None = None  # Where the request that is refused is not just a larger one.
     task: str = "generate"
+    has_images: bool = False  # The language model then gets a vision tower.
     may_be_stopped: bool = False  # A budget or admission control may rightly end it below its limit.
     may_wait: bool = False  # Past its limit, the server may leave it unread in place of refusing it.
 
@@ -113,6 +115,23 @@ SHAPES = (
     Shape(
         name="chat-tools", description="tools with ten parameters",
         unit="tools", usual=MAX_TOOLS // 10, past=20 * MAX_TOOLS, make=requests.tools,
+    ),
+    Shape(
+        name="images-pixels", description="a PNG of one color, which is small until it is decoded", has_images=True,
+        unit="pixels", usual=1_000_000, near=MAX_IMAGE_PIXELS, past=4 * MAX_IMAGE_PIXELS, make=images.plain_png,
+    ),
+    Shape(
+        name="images-bytes", description="a PNG of noise", has_images=True,
+        unit="KiB", usual=300, near=(MAX_IMAGE_BYTES >> 10) - 100, past=(MAX_IMAGE_BYTES >> 10) + 1000,
+        make=images.noisy_png,
+    ),
+    Shape(
+        name="images-many", description="different photos of 640 by 480 pixels", has_images=True,
+        unit="images", usual=DEFAULT_CHAT_IMAGES // 10, past=10 * DEFAULT_CHAT_IMAGES, make=images.many_photos,
+    ),
+    Shape(
+        name="images-header", description="a JPEG whose header has many empty comments", has_images=True,
+        unit="comments", usual=400, past=4_000_000, make=images.long_header,
     ),
     Shape(
         name="responses-found-tools", description="results of tool searches that each repeat one tool 99 times",

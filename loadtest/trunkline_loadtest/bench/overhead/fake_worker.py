@@ -101,6 +101,9 @@ class InstantWorker(worker_pb2_grpc.WorkerServiceServicer):
         for name, data in self._files.items():
             yield worker_pb2.FileChunk(name=name, data=data)
 
+    async def PutImage(self, request: Any, context: Any) -> worker_pb2.PutImageResponse:
+        return worker_pb2.PutImageResponse()
+
     async def Infer(self, request: Any, context: Any) -> NoReturn:
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "the benchmark's worker supports only generation")
         raise AssertionError
