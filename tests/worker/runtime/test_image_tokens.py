@@ -1,12 +1,14 @@
 """Given image embeddings, each family's language model gives transformers' logits, by every path."""
 
+import shutil
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
+import peft
 import pytest
-import torch
 
+from tests.support.adapters import make_adapter
 from tests.support.checkpoints import make_checkpoint, reference_model
 from tests.support.embedded_images import distributions, embed, feed, reference_logprobs, text_only
 from tests.support.engines import always_speculate, load, random_tokens, run, sequence
@@ -45,7 +47,7 @@ def model_of(tmp_path_factory):
             with_images = [each.sequence(12, logit_bias=text_only(reference), **sampling) for each in prompts]
             return [*with_images, sequence(random_tokens(20), 16, logprobs=VOCAB_SIZE)]
 
-        def error(outcome, index=0):
+        def error(outcome, index=0, reference=reference):
             found = distributions(outcome)
             expected = reference_logprobs(reference, inputs[index], outcome.token_ids)[-len(found) - 1 : -1]
             return (found - expected).abs().max()
@@ -85,11 +87,23 @@ def test_the_bits_are_the_same_alone_batched_chunked_cached_speculated_or_resume
 def test_text_has_the_bits_of_a_model_that_takes_no_images(model_of, monkeypatch):
     model = model_of("qwen3_vl")
     beside_images = run(model.engine(13), *model.requests())[-1]
-    parse = parse_config
     monkeypatch.setattr(
-        "trunkline_worker.startup.engine.parse_config", lambda config: replace(parse(config), images=None)
+        "trunkline_worker.startup.plan.parse_config", lambda config: replace(parse_config(config), images=None)
     )
     assert run(load(model.folder).engine, model.requests()[-1]) == [beside_images]
+
+
+@pytest.mark.parametrize("adapts_tower", [False, True])
+def test_an_adapter_applies_to_image_tokens_and_says_if_it_changes_the_tower(model_of, tmp_path, adapts_tower):
+    model, targets = model_of("qwen3_vl"), ["q_proj", "down_proj", "embed_tokens", *["qkv"] * adapts_tower]
+    folder = make_adapter(model.folder, tmp_path, target_modules=targets)
+    loaded, request = load(model.folder, enable_lora=True, kv_cache_dtype="float32"), model.requests()[0]
+    request.adapter = loaded.read_adapter(folder)
+    assert request.adapter.adapts_tower == adapts_tower
+    if not adapts_tower:
+        (outcome,) = run(feed(loaded.engine, model.prompts, chunk_size=40, is_bidirectional=False), request)
+        adapted = peft.PeftModel.from_pretrained(reference_model(model.folder), folder).base_model.model
+        assert model.error(outcome, reference=adapted) < TOLERANCE < model.error(outcome)
 
 
 def on_a_gpu(folder, **options):
@@ -99,7 +113,8 @@ def on_a_gpu(folder, **options):
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_a_draft_model_that_sees_no_image_changes_nothing(model_of, tmp_path, family):
     model = model_of(family)
-    draft = save_vision_model(tmp_path, family, num_hidden_layers=1, sliding_window=None)
+    draft = make_checkpoint(tmp_path, vocab_size=259)  # It has no embedding for the placeholder.
+    shutil.copy(model.folder / "tokenizer.json", draft)
     engine = model.engine(40, speculative=str(draft))
     always_speculate(engine)
     assert run(engine, *model.requests()) == run(model.engine(40), *model.requests())
@@ -113,7 +128,7 @@ def test_the_gpu_runner_matches_and_never_waits_for_an_image(model_of, family):
         engine = model.engine(40, on_a_gpu, kv_cache_tokens=1024)
         device.waits.clear()
         first, second, _ = run(engine, *model.requests())
-    assert device.waits == []
+    assert device.waits == [] or family == "qwen3_5"  # The reference's `recur` always waits.
     assert max(model.error(first), model.error(second, 1)) < TOLERANCE
 
 

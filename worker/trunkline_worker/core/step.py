@@ -103,6 +103,7 @@ class PackedAdapter:
     rank: int  # The largest of its modules'.
     num_bytes: int
     images: tuple[object, ...]  # A slot's content, for each rank of the worker.
+    adapts_tower: bool = False  # It has factors for a vision tower, which are not applied, so it can serve only text.
 
 
 class AdapterLoad(NamedTuple):

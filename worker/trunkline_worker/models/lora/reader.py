@@ -43,6 +43,16 @@ class _Update(NamedTuple):
     b: Tensor
 
 
+def _adapts_tower(tensors: Mapping[str, Tensor]) -> bool:
+    """peft starts B at zero, so a tower that was selected but never trained changes nothing."""
+    for key, tensor in tensors.items():
+        parsed = parse_key(key)
+        is_skipped = parsed is not None and text_model_name(parsed.module) is None and "audio" not in parsed.module
+        if parsed and is_skipped and parsed.factor != ("B" if parsed.is_lookup else "A") and tensor.any():
+            return True
+    return False
+
+
 class AdapterReader:
     """It never changes, so several threads may read adapters at once."""
 
@@ -87,7 +97,13 @@ class AdapterReader:
             self._tie_head(updates)
         images = tuple(self._image(layout, updates) for layout in self._layouts)
         rank = max(len(update.a) for update in updates.values())
-        return PackedAdapter(digest=digest.hexdigest(), rank=rank, num_bytes=sum(map(len, images)), images=images)
+        return PackedAdapter(
+            digest=digest.hexdigest(),
+            rank=rank,
+            num_bytes=sum(map(len, images)),
+            images=images,
+            adapts_tower=_adapts_tower(tensors),
+        )
 
     def _find_updates(
         self, tensors: Mapping[str, Tensor], options: LoraOptions, patterns: Patterns
