@@ -45,7 +45,11 @@ def bits(outputs):
     ("case", "kv_dtype", "is_invariant"),
     [
         (PAGED, None, True),
-        (replace(all_options_case(128), heads=2, kv_heads=1, window=70, lengths=(540, 40), images=IMAGES), torch.int8, True),
+        (
+            replace(all_options_case(128), heads=2, kv_heads=1, window=70, lengths=(540, 40), images=IMAGES),
+            torch.int8,
+            True,
+        ),
         (LatentCase(heads=2, rank=32, rope_dim=16, lengths=(540, 40)), None, True),
         (PAGED, None, False),  # This shows that the schedules can tell the modes apart.
     ],

@@ -26,7 +26,9 @@ class EmbeddedPrompt:
 def embed(reference, inputs):
     """Take the image rows from what `reference` gives its text model."""
     given = {}
-    with reference.get_decoder().register_forward_pre_hook(lambda _, __, kwargs: given.update(kwargs), with_kwargs=True):
+    with reference.get_decoder().register_forward_pre_hook(
+        lambda _, __, kwargs: given.update(kwargs), with_kwargs=True
+    ):
         reference_logprobs(reference, inputs)
     token_ids = inputs["input_ids"][0]
     is_image = token_ids == reference.config.image_token_id

@@ -5,9 +5,8 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from tests.support.checkpoints import make_checkpoint, reference_model
+from tests.support.checkpoints import reference_model
 from tests.support.embedded_images import distributions, embed, feed, reference_logprobs, text_only
 from tests.support.engines import always_speculate, load, random_tokens, run, sequence
 from tests.support.families import TOLERANCE

@@ -6,6 +6,7 @@ from pathlib import Path
 from trunkline_protos.flags.fields import Scope, flag, validate_flags
 from trunkline_protos.flags.values import OneOf, device_name, duration, integer, number, switch, token_count, utf8
 from trunkline_protos.wire import MAX_LANGUAGE_MODELS
+from trunkline_worker.image_flags import ImageFlags
 from trunkline_worker.lora_flags import LoraFlags
 from trunkline_worker.model_flags import HubOptions, ModelFlags
 from trunkline_worker.offloading_flags import OffloadingFlags
@@ -38,7 +39,7 @@ class ProcessSlot:
 
 
 @dataclass(frozen=True)
-class EngineConfig(ModelFlags, LoraFlags, OffloadingFlags):
+class EngineConfig(ModelFlags, LoraFlags, OffloadingFlags, ImageFlags):
     """At start-up, None and "auto" are replaced by values that suit the model and the machine."""
 
     model: str

@@ -1,8 +1,9 @@
 """The engine's step: schedule a plan, run it, and update the scheduler with the result."""
 
 from collections import deque
+from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trunkline_protos.load import Load, Speeds, Work
 from trunkline_worker.core.scheduler import Scheduler
@@ -26,6 +27,8 @@ class StepReport:
     load: Load
     totals: Totals
     running_adapters: frozenset[str] = frozenset()  # Their digests.
+    tower_tokens: int = 0  # The part of `work.tokens` that stands for the vision tower's FLOPs.
+    wanted_images: Mapping[bytes, int] = field(default_factory=dict)  # See `ImageScheduler.wanted`.
 
 
 def work_of(plan: StepPlan) -> Work:
@@ -65,18 +68,19 @@ class Engine:
             self._in_flight.append(plan)
             self._needs_masks = plan.has_grammar
             self._send_masks()
+        tower_tokens, self.scheduler.totals.images = self.scheduler.images.advance(self.scheduler.totals.images)
         if not self._in_flight:
-            self.scheduler.cache.copy_pages(is_idle=True)
-            return self._report(None, [])
+            self.scheduler.cache.copy_pages(is_idle=not tower_tokens)
+            return self._report(None, [], tower_tokens)
         finished = self._in_flight.popleft()
         outputs = self.scheduler.update(self.runner.wait())
-        return self._report(finished, outputs)
+        return self._report(finished, outputs, tower_tokens)
 
     def observe(self, report: StepReport, seconds: float, speeds: Speeds) -> None:
         """Tell the prefill limiter and the speculator how long a step took. The core has no clock of its own."""
         scheduler = self.scheduler
         scheduler.cache.speeds = speeds
-        had_prefill = report.num_decoding < report.num_sequences
+        had_prefill = report.num_decoding < report.num_sequences or report.tower_tokens > 0
         if scheduler.prefill_limiter is not None:
             scheduler.prefill_limiter.observe(seconds, had_prefill, speeds)
         if scheduler.speculator is not None and report.work is not None and not had_prefill:
@@ -93,14 +97,18 @@ class Engine:
             self.runner.sample_tokens(self.scheduler.grammar_masks())
             self._needs_masks = False
 
-    def _report(self, plan: StepPlan | None, outputs: list[SequenceOutput]) -> StepReport:
+    def _report(self, plan: StepPlan | None, outputs: list[SequenceOutput], tower_tokens: int) -> StepReport:
         scheduler = self.scheduler
         chunks = plan.chunks if plan else ()
         added_ids, scheduler.added_ids = scheduler.added_ids, []
         admitted_ids, scheduler.admitted_ids = scheduler.admitted_ids, []
         stored_hashes, evicted_hashes = scheduler.cache.tree.changes.take()
+        work = work_of(plan) if plan else None
+        if tower_tokens:
+            work = work or Work(steps=0, tokens=0, context_tokens=0, attention_pairs=0)
+            work = work._replace(tokens=work.tokens + tower_tokens)
         return StepReport(
-            work=work_of(plan) if plan else None,
+            work=work,
             num_sequences=len(chunks),
             num_decoding=sum(chunk.end - chunk.start - chunk.num_drafts == 1 for chunk in chunks),
             added_ids=added_ids,
@@ -111,4 +119,6 @@ class Engine:
             load=scheduler.load(),
             totals=copy(scheduler.totals),
             running_adapters=scheduler.adapters.running,
+            tower_tokens=tower_tokens,
+            wanted_images=scheduler.images.wanted,
         )

@@ -1,11 +1,13 @@
 """Summarizes the scheduler's queues and KV cache, for the routers' load balancing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from trunkline_protos.load import Load
 from trunkline_worker.core.cache.kv_cache import KVCache
+from trunkline_worker.core.images.scheduling import ImageScheduler
 from trunkline_worker.core.pool import Pool
 from trunkline_worker.core.running import RunningSequence
+from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.waiting import WaitingQueue
 
 
@@ -49,4 +51,28 @@ def summarize_load(
         largest_tenant=largest.name,
         largest_tenant_weight=largest.weight,
         largest_tenant_surplus=largest.surplus,
+    )
+
+
+def with_images(load: Load, images: ImageScheduler, cache: KVCache) -> Load:
+    """Add the sequences that wait for an image, and the tower's work as tokens to prefill."""
+    if not (images.parked or images.queued_tokens):
+        return load
+
+    def pages_of(sequences: Iterable[Sequence]) -> int:
+        pages = sum(cache.shape.pages_for(-(-len(each.token_ids) // cache.page_size)) for each in sequences)
+        return round(pages / cache.shape.width)
+
+    parked = images.parked.values()
+    batch = [each for each in parked if each.is_batch]
+    uncached = sum(
+        len(each.token_ids) - each.num_matched_pages * cache.page_size for each in parked if not each.is_batch
+    )
+    return load._replace(
+        waiting_sequences=load.waiting_sequences + len(parked),
+        waiting_pages=load.waiting_pages + pages_of(parked),
+        context_tokens=load.context_tokens + sum(len(each.token_ids) for each in parked),
+        queued_tokens=load.queued_tokens + uncached + images.queued_tokens,
+        background_sequences=load.background_sequences + len(batch),
+        background_pages=load.background_pages + pages_of(batch),
     )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from trunkline_worker.core.cache.kv_cache import KVCache, PageTable
+from trunkline_worker.core.images.scheduling import ImageScheduler
+from trunkline_worker.core.limits import SchedulerConfig
 from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
 from trunkline_worker.core.speculation import DraftPlanner, Speculator
 from trunkline_worker.core.step import AdapterLoad, Chunk, ChunkResult, NewSequence, StepPlan
@@ -102,11 +104,12 @@ class PlanBuilder:
         self,
         step: int,
         token_budget: int,
+        limits: SchedulerConfig,
         cache: KVCache,
         waiting: Callable[[], Iterable[Sequence]],
-        *,
-        is_pipeline: bool,
+        images: ImageScheduler,
     ) -> None:
+        """An image that must be taken whole may exceed the budget, but never `limits`."""
         self.token_budget = token_budget  # What is left of it.
         self.chunks: list[tuple[RunningSequence, Chunk]] = []
         self._step = step
@@ -116,7 +119,9 @@ class PlanBuilder:
         self._new_sequences: list[NewSequence] = []
         self._draft_chunks: list[tuple[int, Chunk]] = []
         self._has_grammar = False
-        self._is_pipeline = is_pipeline
+        self._is_pipeline = limits.num_stages > 1
+        self._images = images
+        self._max_tokens = limits.max_num_batched_tokens
 
     @property
     def is_full_of_decodes(self) -> bool:
@@ -133,6 +138,7 @@ class PlanBuilder:
                 sampling=sequence.sampling,
                 state_pages=running.table.initial_state,
                 adapter_slot=running.adapter_slot,
+                images=sequence.image_spans,
             )
         )
         self.add_chunk(running)
@@ -144,6 +150,10 @@ class PlanBuilder:
         end = min(running.num_tokens, start + self.token_budget)
         if running.is_prefilling:
             end = self._cache.end_of_prefill(running.table, start, end, self._waiting())
+        if sequence.images and start < sequence.num_prompt_tokens:
+            end = self.end_beside_images(sequence, start, end)
+        if end == start:
+            return
         pages, window = running.table.take_update()
         samples = end == running.num_tokens and end < sequence.max_length
         needs_mask = samples and sequence.needs_mask(end)
@@ -165,11 +175,22 @@ class PlanBuilder:
             max_rejected=running.num_unverified,
         )
         self.chunks.append((running, chunk))
-        self.token_budget -= end - start
+        self.token_budget = max(0, self.token_budget - (end - start))
         self._has_grammar |= needs_mask
         running.num_scheduled = end
         running.num_tokens += samples
         running.last_step = self._step
+
+    def end_beside_images(self, sequence: Sequence, start: int, end: int) -> int:
+        """Return where a chunk may end, which is `start` if it must wait for a later step."""
+        allowed = self._images.end_of_chunk(sequence, start, end)
+        if (
+            allowed <= end
+            or allowed - start + sum(each.end - each.start for _, each in self.chunks) <= self._max_tokens
+        ):
+            return allowed
+        self.token_budget = 0  # Nothing more is admitted, so that the image gets its room.
+        return start
 
     def add_decodes(self, decoding: list[RunningSequence]) -> None:
         """`add_chunk` for sequences that have one uncomputed token, as far as the budget goes.
@@ -189,8 +210,8 @@ class PlanBuilder:
 
     def remove(self, running: RunningSequence) -> None:
         """Take out a sequence that is being preempted, so that its row and pages can be used in this very step."""
-        self.token_budget += sum(chunk.end - chunk.start for each, chunk in self.chunks if each is running)
         self.chunks = [entry for entry in self.chunks if entry[0] is not running]
+        self.token_budget = max(0, self._full_budget - sum(chunk.end - chunk.start for _, chunk in self.chunks))
         self._new_sequences = [each for each in self._new_sequences if each.row != running.row]
 
     def add_drafts(self, speculator: Speculator, max_logit_rows: int) -> None:
@@ -239,7 +260,9 @@ class PlanBuilder:
     def build(self, adapter_loads: tuple[AdapterLoad, ...]) -> StepPlan:
         chunks = tuple([chunk for _, chunk in self.chunks])
         new_sequences, draft_chunks = tuple(self._new_sequences), tuple(self._draft_chunks)
-        return StepPlan(new_sequences, chunks, self._has_grammar, draft_chunks, adapter_loads=adapter_loads)
+        with_images = [(running.sequence, chunk) for running, chunk in self.chunks if running.sequence.images]
+        embeddings = tuple(each for entry in with_images for each in self._images.embeddings(*entry))
+        return StepPlan(new_sequences, chunks, self._has_grammar, draft_chunks, adapter_loads, embeddings)
 
     def _add_draft_chunk(self, planner: DraftPlanner, index: int, num_drafts: int) -> bool:
         """Have the draft model catch up with a chunk. False if it has no room, or needs more steps for that."""

@@ -9,14 +9,15 @@ within each of the two pools, tenants share it as `pool.py` describes.
 
 from collections import deque
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
 
 from trunkline_protos.load import Load
 from trunkline_worker.core.adapter_slots import AdapterSlots
 from trunkline_worker.core.cache.kv_cache import KVCache
-from trunkline_worker.core.load import summarize_load
+from trunkline_worker.core.images.scheduling import ImageScheduler
+from trunkline_worker.core.limits import SchedulerConfig as SchedulerConfig
+from trunkline_worker.core.load import summarize_load, with_images
 from trunkline_worker.core.masks import ComputeMasks, MaskRequest, compute_inline
 from trunkline_worker.core.pacing import PrefillLimiter
 from trunkline_worker.core.pool import Pool
@@ -27,23 +28,6 @@ from trunkline_worker.core.step import Chunk, Masks, StepPlan, StepResult
 from trunkline_worker.core.totals import Totals
 
 
-@dataclass(frozen=True, kw_only=True)
-class SchedulerConfig:
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    num_stages: int = 1  # The pipeline-parallel size.
-
-    @property
-    def max_logit_rows(self) -> int:
-        """The most positions that a step samples. Draft tokens use the rows that the sequences leave."""
-        return max(self.max_num_seqs, 32)
-
-    @property
-    def max_tokens_in_flight(self) -> int:
-        """A GPU's runner has two steps in flight, and a pipeline has one in each stage."""
-        return max(2, self.num_stages) * self.max_num_batched_tokens
-
-
 class Scheduler:
     """Decides which tokens each step computes. Every unfinished sequence is waiting, running or paused."""
 
@@ -52,6 +36,7 @@ class Scheduler:
         self.cache = cache
         self.totals = Totals()
         self.adapters = AdapterSlots(0)
+        self.images = ImageScheduler()
         self.running: dict[int, RunningSequence] = {}
         self.paused: dict[int, Sequence] = {}
         self.speculator: Speculator | None = None
@@ -66,7 +51,7 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._interactive.waiting) + len(self._batch.waiting)
+        return len(self._interactive.waiting) + len(self._batch.waiting) + len(self.images.parked)
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > (capacity := self.cache.max_length):
@@ -91,8 +76,11 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         """Plan a step, or return None if nothing can run. Earlier steps may still be in flight."""
         self._step += 1
-        is_pipeline = self.config.num_stages > 1
-        plan = PlanBuilder(self._step, self._token_budget(), self.cache, self._waiting, is_pipeline=is_pipeline)
+        for sequence in self.images.take_ready():
+            self._pool_of(sequence).enqueue(sequence)
+        budget = self._token_budget()
+        for_tower = self.images.share_of(budget - len(self.running))
+        plan = PlanBuilder(self._step, budget - for_tower, self.config, self.cache, self._waiting, self.images)
         may_admit = self._allocate_pages()
         # A pipeline splits the running sequences over as many steps as it has stages, to keep every stage busy.
         max_running = -(-len(self.running) // self.config.num_stages)
@@ -102,6 +90,7 @@ class Scheduler:
         may_admit = self._schedule_pool(plan, self._interactive, interactive, may_admit)
         batch = [each for each in ready if each.sequence.is_batch and self._is_running(each)]
         self._schedule_pool(plan, self._batch, batch[: max_running - len(interactive)], may_admit)
+        self.images.allow(for_tower + plan.token_budget)
         if not plan.chunks:
             return None
         if self.speculator is not None:
@@ -143,7 +132,8 @@ class Scheduler:
 
     def load(self) -> Load:
         """Summarise the queues and the KV cache, for the routers' load balancing."""
-        return summarize_load(self.cache, self.running.values(), self._interactive, self._batch, len(self.paused))
+        load = summarize_load(self.cache, self.running.values(), self._interactive, self._batch, len(self.paused))
+        return with_images(load, self.images, self.cache)
 
     def _token_budget(self) -> int:
         """Return `max_num_batched_tokens`, or less if prefill would slow the decoding sequences past `--itl-p95`."""
@@ -212,9 +202,9 @@ class Scheduler:
                     self.totals.admission_preemptions += 1
                 if not self.adapters.may_admit(sequence, self._step):
                     continue
-            while not plan.token_budget or (running := self._admit(sequence)) is None:
-                if self.cache.is_loading(sequence):
-                    break  # Its prefix is on the way from a tier, so others may go first.
+            while not plan.token_budget or (running := self._admit(plan, sequence)) is None:
+                if self.cache.is_loading(sequence) or sequence.id in self.images.parked:
+                    break  # Its prefix is on the way from a tier, or its image from the tower, so others may go first.
                 if not self._make_room(plan, pool, sequence):
                     return False
             else:
@@ -241,14 +231,17 @@ class Scheduler:
         page_size = self.cache.page_size
         return self.cache.match(sequence.hashes(page_size), sequence.num_reusable_pages(page_size))
 
-    def _admit(self, sequence: Sequence) -> RunningSequence | None:
+    def _admit(self, plan: PlanBuilder, sequence: Sequence) -> RunningSequence | None:
         """Give a waiting sequence a row and pages for all its tokens, or return None if it does not fit."""
         page_size, num_tokens, totals = self.cache.page_size, len(sequence.token_ids), self.totals
         hashes, limit = sequence.hashes(page_size), sequence.num_reusable_pages(page_size)
         if not self._free_rows or (table := self.cache.open(sequence, limit, num_tokens)) is None:
             return None
         num_cached = table.num_shared * page_size
-        if sequence.num_cached_tokens is None:
+        if sequence.images and not self._may_start(plan, sequence, num_cached):
+            self.cache.close(table)
+            return None
+        if is_new := sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(num_cached, sequence.num_prompt_tokens)
             totals.prompt_tokens += sequence.num_prompt_tokens
             totals.cached_tokens += sequence.num_cached_tokens
@@ -262,8 +255,18 @@ class Scheduler:
             sequence=sequence, row=self._free_rows.pop(), table=table, num_scheduled=num_cached, num_tokens=num_tokens
         )
         running.adapter_slot = self.adapters.take(sequence, totals)
+        if sequence.images and totals.images:
+            totals.images = self.images.admit(sequence, running, totals.images, is_new=is_new)
         self._pool_of(sequence).start(running)
         return running
+
+    def _may_start(self, plan: PlanBuilder, sequence: Sequence, start: int) -> bool:
+        """A sequence is admitted only with a first chunk. It leaves its queue if that must wait for an image."""
+        if self.images.park(sequence, start):
+            self.adapters.withdraw(sequence.id)
+            self._pool_of(sequence).dequeue(sequence.id)
+            return False
+        return plan.end_beside_images(sequence, start, start + 1) > start
 
     def _preempt(self, victim: RunningSequence) -> None:
         self._pool_of(victim.sequence).enqueue(victim.sequence)
@@ -287,7 +290,7 @@ class Scheduler:
             return running.sequence
         self.adapters.withdraw(sequence_id)
         waiting = self._interactive.dequeue(sequence_id) or self._batch.dequeue(sequence_id)
-        return waiting or self.paused.pop(sequence_id, None)
+        return self.images.forget(sequence_id) or waiting or self.paused.pop(sequence_id, None)
 
     def _release(self, running: RunningSequence) -> None:
         """Free a sequence's row and pages. Finishing, cancelling, pausing and preemption all go through here."""
@@ -295,6 +298,7 @@ class Scheduler:
         self._pool_of(running.sequence).stop(running)
         self._free_rows.append(running.row)
         self.adapters.release(running.adapter_slot)
+        self.images.forget(running.sequence.id)
         self.cache.close(running.table)
         if self.speculator is not None:
             self.speculator.forget(running.sequence)

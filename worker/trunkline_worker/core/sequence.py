@@ -5,8 +5,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from trunkline_protos.hashes import page_hashes
+from trunkline_worker.core.image_parts import PlacedImage
 from trunkline_worker.core.masks import Grammar
-from trunkline_worker.core.step import ChunkResult, Logprob, PackedAdapter, Sampling
+from trunkline_worker.core.step import ChunkResult, ImageSpan, Logprob, PackedAdapter, Sampling
 
 
 class FinishReason(Enum):
@@ -46,6 +47,7 @@ class Sequence:
     is_batch: bool = False  # A batch-priority sequence uses only the capacity that interactive ones leave.
     grammar: Grammar | None = None
     adapter: PackedAdapter | None = None  # It keeps this content to its end. `root_hash` must cover it.
+    images: tuple[PlacedImage, ...] = ()
 
     max_length: int = field(init=False)
     arrival_step: int = field(default=0, init=False)
@@ -59,12 +61,17 @@ class Sequence:
         self.prompt_logprobs = None if self.sampling.prompt_logprobs is None else []
         self.max_length = self.num_prompt_tokens + self.max_tokens
 
+    @property
+    def image_spans(self) -> tuple[ImageSpan, ...]:
+        return tuple(span for each in self.images for span in each.spans)
+
     def hashes(self, page_size: int) -> list[bytes]:
         """Return the hash of each full page. Only the pages that filled up since the last call are hashed."""
         start = len(self._hashes) * page_size
         if len(self.token_ids) - start >= page_size:
             parent = self._hashes[-1] if self._hashes else self.root_hash
-            self._hashes += page_hashes(parent, self.token_ids[start:], page_size)
+            images = [each.image for each in self.images if each.image.start >= start]
+            self._hashes += page_hashes(parent, self.token_ids[start:], page_size, images, start)
         return self._hashes
 
     def share_prompt_hashes(self, first: "Sequence", page_size: int) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trunkline_worker.core.image_parts import ImageTotals
 from trunkline_worker.core.tiers.totals import TierTotals
 
 
@@ -19,6 +20,7 @@ class Totals:
     admission_preemptions: int = 0  # The preemptions of batch-priority sequences that let interactive ones start.
     tenant_preemptions: int = 0  # The preemptions that gave another tenant its share.
     tiers: TierTotals | None = None  # Shared with the cache, which keeps it.
+    images: ImageTotals | None = None  # None for a model that reads only text.
     late_masks: int = 0  # Times that a sequence sat out a step because its grammar mask was not ready.
     invalid_logits: int = 0
     draft_tokens: int = 0

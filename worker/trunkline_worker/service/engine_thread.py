@@ -1,11 +1,12 @@
 """Runs the engine on its own thread, so that the event loop stays free to serve the routers' streams."""
 
 import asyncio
+import contextlib
 import itertools
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.scheduler import Scheduler
@@ -14,6 +15,8 @@ from trunkline_worker.service.held_reports import HeldReports, TimedReport
 from trunkline_worker.startup.loaded import LoadedModel
 
 Command = Callable[[Scheduler], None]
+
+_FILE_POLL_SECONDS = 0.05  # The pace of empty steps while the engine waits for the file of an image.
 
 
 class EngineThread:
@@ -43,6 +46,7 @@ class EngineThread:
         self._steps = itertools.count()
         self._step_began = 0.0
         self._awaits_masks = False  # Nothing can run until a slow grammar mask is ready.
+        self._awaits_files = False
 
     @property
     def step_age(self) -> float:
@@ -97,6 +101,9 @@ class EngineThread:
     def _step(self, engine: Engine) -> None:
         # An idle engine blocks here until a command or a mask arrives.
         batches = [] if engine.has_work and not self._awaits_masks else [self._inbox.get()]
+        if self._awaits_files and not batches:
+            with contextlib.suppress(Empty):
+                batches.append(self._inbox.get(timeout=_FILE_POLL_SECONDS))
         while not self._inbox.empty():
             batches.append(self._inbox.get())
         if any(batches):  # A new request could make this step a long one.
@@ -112,6 +119,9 @@ class EngineThread:
             self.meter.observe(report.work, seconds)
             engine.observe(report, seconds, self.meter.speeds)
         self._awaits_masks = report.work is None and any(each.awaits_mask for each in engine.scheduler.running.values())
+        self._awaits_files = (
+            bool(report.wanted_images) and report.work is None and not engine.scheduler.cache.is_copying
+        )
         self.current_step = None
         self._report(self._held.add(report, seconds))
 

@@ -37,7 +37,7 @@ def _only_decodes(report: StepReport) -> bool:
     return (
         0 < len(report.outputs) == report.num_decoding == report.num_sequences == load.running_sequences
         and not (report.added_ids or report.admitted_ids or report.stored_hashes or report.evicted_hashes)
-        and not (load.waiting_sequences or any(output.finish for output in report.outputs))
+        and not (report.wanted_images or load.waiting_sequences or any(output.finish for output in report.outputs))
     )
 
 

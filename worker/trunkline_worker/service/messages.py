@@ -12,12 +12,14 @@ import numpy as np
 from trunkline_protos import errors
 from trunkline_protos.adapters import DIGEST_BYTES, LORA
 from trunkline_protos.hashes import files_digest, root_hash
+from trunkline_protos.images.messages import layout_to_proto
 from trunkline_protos.load import Speeds
 from trunkline_protos.v1 import inference_pb2, worker_pb2
 from trunkline_protos.wire import ADDED_PARAMETERS, PROTOCOL_VERSION
 from trunkline_worker.core.bad_words import BadWords
 from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
 from trunkline_worker.core.step import Logprob, Sampling
+from trunkline_worker.service.images import place_images
 from trunkline_worker.startup.loaded import LoadedModel, RequestDefaults
 
 _DERIVED_FIELDS = "choice", "suppressed_token_ids", "allowed_mask", "banned"
@@ -70,6 +72,9 @@ def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
         defaults=_describe_defaults(model.defaults),
         added_parameters=[*ADDED_PARAMETERS, LORA] if model.adapter_sources else ADDED_PARAMETERS,
     )
+    if model.images is not None:
+        language_model.image_layout.CopyFrom(layout_to_proto(model.images.layout))
+        language_model.max_images = model.images.max_images
     info = inference_pb2.WorkerInfo(
         device=model.device,
         kernels=model.kernels,
@@ -113,6 +118,7 @@ def make_sequences(submit: worker_pb2.Submit, model: LoadedModel, ids: Iterator[
     outputs = [list(choice.token_ids) for choice in submit.choices]
     bad_words = [list(word.token_ids) for word in submit.bad_words if word.token_ids]
     _check_bounds(prompt, outputs, bad_words, params, model)
+    images = place_images(submit, prompt, model.images)
     stop_token_ids = frozenset(params.stop_token_ids)
     # In a namespace of its own, a request finds no other's pages. Its choices still share their prompt.
     namespace = submit.cache_namespace if model.enable_prefix_caching else secrets.token_hex(16)
@@ -133,6 +139,7 @@ def make_sequences(submit: worker_pb2.Submit, model: LoadedModel, ids: Iterator[
             weight=submit.tenant_weight if submit.tenant_weight > 0 else 1.0,
             priority=submit.priority,
             is_batch=submit.background,
+            images=images,
         )
         for output, sampling in zip(outputs, samplings, strict=True)
     ]

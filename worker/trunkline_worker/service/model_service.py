@@ -25,6 +25,7 @@ from trunkline_worker.service.adapters.service import AdapterService
 from trunkline_worker.service.engine_thread import Command, EngineThread
 from trunkline_worker.service.grammar import GrammarCompiler
 from trunkline_worker.service.held_reports import TimedReport, joined_outputs
+from trunkline_worker.service.images import ImageFetcher
 from trunkline_worker.service.mask_threads import MaskThreads
 from trunkline_worker.service.outbox import joined_messages
 from trunkline_worker.service.preparing import prepare, prepare_at_once
@@ -67,7 +68,8 @@ class ModelService:
         self._worker = worker
         self._one_shots = one_shots
         self._traces = RequestTraces(worker.tracer)
-        self._requests = RequestTable(self._traces)
+        self.images = ImageFetcher(lambda command: self.engine.send([command]), self._send_output, self._fail)
+        self._requests = RequestTable(self._traces, self.images.remove)
         self._routers: set[RouterStream] = set()
         self._sequence_ids = itertools.count()
         self._grammars = GrammarCompiler()
@@ -129,6 +131,7 @@ class ModelService:
             totals=self.totals,
             utilization=self.utilization,
             step_age_seconds=self.engine.step_age,
+            image_rows=self.images.metric_rows(self.totals.images, model.images),
         )
 
     def send_heartbeat(self) -> None:
@@ -218,6 +221,7 @@ class ModelService:
             self._send_error(router, request_id, error)
             return []
         self._requests.add(router, request_id, submit, sequences)
+        self.images.add((router, request_id), sequences[0].images, submit.cache_namespace, model.images)
         if lease := self._worker.adapters.lease(model, submit):
             router.adapters[request_id] = lease
         if prepare_at_once(sequences, submit, lease):
@@ -268,6 +272,7 @@ class ModelService:
                     self._requests.remove([output.sequence_id])
         for router, step in steps.items():
             self._send_step(router, step)
+        self.images.follow(report.wanted_images)
 
     def _send_snapshot(self, router: RouterStream) -> None:
         """Send every hash in the prefix cache, for the router to rebuild its prefix index from."""
@@ -278,8 +283,15 @@ class ModelService:
             self._send(router, worker_pb2.WorkerMessage(snapshot=snapshot))
 
     def _send_error(self, router: RouterStream, request_id: int, error: errors.TrunklineError) -> None:
-        output = worker_pb2.Output(request_id=request_id, error=errors.to_proto(error))
+        self._send_output(router, worker_pb2.Output(request_id=request_id, error=errors.to_proto(error)))
+
+    def _send_output(self, router: RouterStream, output: worker_pb2.Output) -> None:
         self._send_step(router, worker_pb2.Step(outputs=[output]))
+
+    def _fail(self, router: RouterStream, request_id: int, error: errors.TrunklineError) -> None:
+        """End a request that has been accepted."""
+        self.engine.send(self._cancel(router.sequence_ids(request_id)))
+        self._send_error(router, request_id, error)
 
     def _send_step(self, router: RouterStream, step: worker_pb2.Step) -> None:
         """Add the worker's current load and status to a step message, and send it."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -65,7 +65,8 @@ def _sizes(submit: worker_pb2.Submit) -> list[int]:
 class RequestTable:
     """The unfinished generation requests of all routers. Only the event loop uses it."""
 
-    def __init__(self, traces: RequestTraces) -> None:
+    def __init__(self, traces: RequestTraces, on_end: Callable[[tuple[RouterStream, int]], None]) -> None:
+        self._on_end = on_end
         self.owners: dict[int, Owner] = {}  # By sequence id.
         self._traces = traces
         self._size = 0
@@ -124,6 +125,7 @@ class RequestTable:
             del router.requests[request_id][choice]
             if not router.requests[request_id]:
                 del router.requests[request_id]
+                self._on_end((router, request_id))
                 router.unacknowledged.pop(request_id, None)
                 if task := router.compiling.pop(request_id, None):
                     task.cancel()

@@ -79,6 +79,10 @@ class WorkerService(ModelService, worker_pb2_grpc.WorkerServiceServicer):
             for start in range(0, len(data) or 1, _FILE_CHUNK_BYTES):
                 yield worker_pb2.FileChunk(name=name, data=data[start : start + _FILE_CHUNK_BYTES])
 
+    async def PutImage(self, request: worker_pb2.PutImageRequest, context: _Context) -> worker_pb2.PutImageResponse:
+        (await self._chosen_service(context)).images.put(request.digest, request.data)
+        return worker_pb2.PutImageResponse()
+
     async def Infer(self, request: worker_pb2.InferRequest, context: _Context) -> worker_pb2.InferResponse:
         await asyncio.shield(self.ready)
         if self.draining:

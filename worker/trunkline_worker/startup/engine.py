@@ -18,6 +18,7 @@ from trunkline_worker.startup.adapters import add_adapters, find_sources, tokeni
 from trunkline_worker.startup.cache_plan import make_cache
 from trunkline_worker.startup.defaults import read_defaults, served_revision
 from trunkline_worker.startup.draft import load_draft, make_speculator
+from trunkline_worker.startup.images import add_tower, plan_tower
 from trunkline_worker.startup.loaded import LoadedModel, RequestDefaults
 from trunkline_worker.startup.placement import dtype_name
 from trunkline_worker.startup.plan import ModelPlan, plan_model
@@ -50,7 +51,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
         config = config.with_memory(max(1, (config.slot.memory_bytes or available_memory()) - taken))
 
     # Kernels, weights, KV cache, runner and warm-up.
-    rank = load_rank(config, plan, driver, connect)
+    rank = load_rank(config, plan, driver, connect, plan_tower(config, plan))
 
     # The scheduler and its options.
     scheduler = Scheduler(rank.placement.limits, make_cache(rank.kv_pool, rank.placement.limits))
@@ -60,6 +61,8 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
     loaded = _describe(config, plan, rank, engine, tokenizer_files, eos_token_ids, defaults)
     if rank.adapters is not None:
         loaded = add_adapters(loaded, config, adapter_sources, rank.adapters.read)
+    if rank.tower is not None:
+        loaded = add_tower(loaded, config, plan, rank.tower, rank.placement)
     if config.itl_p95:
         scheduler.prefill_limiter = PrefillLimiter(config.itl_p95)
     if config.speculative:

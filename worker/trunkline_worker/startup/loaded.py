@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from trunkline_protos.images.layout import ImageLayout
+from trunkline_protos.images.prompt import PromptImage
 from trunkline_worker.core.engine import Engine
+from trunkline_worker.core.image_parts import ImageJob
 from trunkline_worker.core.step import PackedAdapter
 from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.telemetry.hardware import Costs, Peaks
@@ -43,6 +46,18 @@ class AdapterSources:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageSupport:
+    """The images that a model takes. It does not refer to the tower, so holding it does not keep a model awake."""
+
+    layout: ImageLayout
+    max_images: int  # In a request.
+    max_tokens: int  # Of an image.
+    num_bytes: int  # What the memory plan gave the tower.
+    digest: str
+    prepare: Callable[[bytes, PromptImage], ImageJob]  # Decodes and resizes a file, on any thread.
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     """A language model."""
 
@@ -76,6 +91,7 @@ class LoadedModel:
     folder: Path | None = None  # Where its files are.
     decoder: "Decoder | None" = None  # For tools that read whole logits.
     kv_pool: "KVPool | None" = None
+    images: ImageSupport | None = None  # None if it reads only text.
     adapter_sources: AdapterSources | None = None  # None without --enable-lora.
     read_adapter: Callable[[Path], PackedAdapter] | None = None
 

@@ -118,6 +118,7 @@ def _pinned(config: EngineConfig, model: LoadedModel) -> EngineConfig:
         speculative=draft,
         lora_modules=(),  # They were found at start-up. A missing adapter must not keep its base model from waking.
         lora_dir=None,
+        language_model_only=model.images is None,
         max_num_seqs=config.max_num_seqs if model.device == "cpu" else model.max_num_seqs,
         gpu_cache_bytes=model.kv_pool.num_pages * model.kv_pool.layout.page_bytes,
     )

@@ -141,7 +141,7 @@ def _limits(config: EngineConfig, defaults: SchedulerConfig) -> SchedulerConfig:
 
 
 @cache
-def _shared_compiler(cache_dir: Path) -> "Compiler":
+def shared_compiler(cache_dir: Path) -> "Compiler":
     """Machine code stays in the process until it exits, so a model that wakes must not link its kernels again."""
     from trunkline_kernels.cpu.jit.compiler import Compiler
 
@@ -157,6 +157,6 @@ def _numba_kernels(config: EngineConfig, precision: Precision, threads: int) -> 
     cache_dir = config.cache_dir / "kernels"
     dots = choose_dots(cache_dir, precision.suitable_dots if may_round else ())
     try:
-        return CpuKernels(threads, cache_dir, dots, _shared_compiler(cache_dir) if config.max_loaded_models else None)
+        return CpuKernels(threads, cache_dir, dots, shared_compiler(cache_dir) if config.max_loaded_models else None)
     except UnsupportedCpuError as error:
         raise StartupError(f"{error}; use --kernels torch") from error

@@ -33,6 +33,7 @@ from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.kv_pool import PADDING_PAGE, KVPool
 from trunkline_worker.startup.adapters import adapted_revision, memory_beside_host_copies
 from trunkline_worker.startup.cache_plan import fit_cache, plan_cache
+from trunkline_worker.startup.images import TowerPlan, fit_beside_tower
 from trunkline_worker.startup.kernel_choices import describe_choices, settle_choices
 from trunkline_worker.startup.kv_size import make_gpu_runner, measure_spare_gpu_bytes
 from trunkline_worker.startup.lora_store import lora_limits, make_reader, memory_beside_store, with_store
@@ -57,6 +58,7 @@ class LoadedRank:
     kv_pool: KVPool
     runner: Runner
     tiers: RankTiers | None
+    tower: TowerPlan | None  # Given if the KV cache has left room for it.
     group: Group | None
     placement: Placement
     precision: Precision
@@ -73,12 +75,12 @@ class LoadedRank:
     adapters: "AdapterReader | None"  # With LoRA.
 
 
-def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None) -> LoadedRank:
+def load_rank(
+    config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Connect | None, tower: TowerPlan | None = None
+) -> LoadedRank:
     config = reserve_host_memory(config)
 
     # 1. Download the checkpoint and read its headers.
-    if "text_config" in plan.source.config.values and plan.shard.rank == 0:
-        logger.info("Only the text model is served; the weights for images and audio are not loaded")
     skips = plan.scheme.skips if plan.scheme else None
     files = plan.source.weight_files(plan.model.unused_prefixes)
     checkpoint = Checkpoint(files, skips, takes_samples=plan.shard.tensor_rank == 0)
@@ -109,8 +111,9 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         layout, placement = plan_cache(config, plan, placement, spare_bytes, gather)
         num_rows = placement.limits.max_num_seqs
         state_bytes = (1 + num_rows) * layout.row_bytes
+        fit = partial(fit_cache, config, plan, placement, layout, gather=gather)
         if placement.gpu is None or plan.gpu_share is None:
-            size = fit_cache(config, plan, placement, layout, spare_bytes - state_bytes, gather)
+            size, tower = fit_beside_tower(fit, spare_bytes - state_bytes, tower, placement, gather)
             decoder = _load_weights(plan, placement, precision, checkpoint, size.max_model_len, group, gather, lora)
         else:
             context, share = plan.max_model_len, plan.gpu_share.fraction
@@ -118,14 +121,14 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
             choose = partial(settle_choices, config, driver, placement, gather)
             spare_bytes = measure_spare_gpu_bytes(placement, decoder, layout, context, share, gather, choose)
             if config.gpu_cache_bytes and not config.is_draft:
-                spare_bytes = config.gpu_cache_bytes
-            size = fit_cache(config, plan, placement, layout, spare_bytes, gather)
+                spare_bytes = config.gpu_cache_bytes + (tower.num_bytes(placement) if tower else 0)
+            size, tower = fit_beside_tower(fit, spare_bytes, tower, placement, gather)
         revision = adapted_revision(checkpoint.revision(plan.model.outline(), gather), config)
         if placement.is_invariant:
             revision = _invariant_revision(revision, plan, placement, gather)
 
         # 5. Allocate the KV cache and make the runner, which captures CUDA graphs on a GPU.
-        weights_id = repr((revision, precision, plan.shard))
+        weights_id = repr((revision, precision, plan.shard)) + (tower.digest if tower else "")
         kv_pool = KVPool(decoder.kernels, layout, num_pages=size.num_pages, num_rows=num_rows, weights_id=weights_id)
         runner = make_runner(decoder, kv_pool, placement, size.max_model_len, gather)
 
@@ -138,6 +141,7 @@ def load_rank(config: EngineConfig, plan: ModelPlan, driver: Driver, connect: Co
         kv_pool=kv_pool,
         runner=runner,
         tiers=open_tiers(config, plan, placement, kv_pool, driver, gather),
+        tower=tower,
         group=group,
         placement=placement,
         precision=precision,

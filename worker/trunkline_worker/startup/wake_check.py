@@ -28,6 +28,7 @@ def take_fingerprint(model: LoadedModel) -> Fingerprint:
         "revision": model.revision,
         "tokenizer": files_digest(model.tokenizer_files),
         "list of end-of-sequence tokens": model.eos_token_ids,
+        "vision tower": model.images and (model.images.digest, model.images.layout),
         "context length": model.max_model_len,
         "batch size": model.max_num_seqs,
         "KV cache size": model.kv_cache_tokens,

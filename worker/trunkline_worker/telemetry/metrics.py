@@ -36,6 +36,7 @@ class EngineSnapshot:
     totals: Totals
     utilization: UtilizationTracker
     step_age_seconds: float
+    image_rows: Sequence[MetricRow] = ()
     on_demand_rows: Sequence[MetricRow] = ()
 
 
@@ -66,6 +67,7 @@ class WorkerMetrics(Collector):
                 *_total_rows(engine.totals),
                 *tier_rows(engine.totals.tiers),
                 *_utilization_rows(engine, gpu if engine is snapshot.engines[0] else GpuReadings()),
+                *engine.image_rows,
                 *engine.on_demand_rows,
             ]
         if rows and not snapshot.engines:

@@ -54,7 +54,7 @@ class UtilizationTracker:
         if peaks.bytes_per_second and peaks.flops_per_second:
             self.roofline_seconds += max(num_bytes / peaks.bytes_per_second, flops / peaks.flops_per_second)
         self.decode_seconds += report.num_decoding * seconds
-        if report.num_decoding < report.num_sequences:
+        if report.num_decoding < report.num_sequences or report.tower_tokens:
             self.stall_seconds += report.num_decoding * seconds
         self.step_sequences.add(report.num_sequences)
         self.step_tokens.add(work.tokens)

@@ -46,9 +46,9 @@ _NO_EFFECT = (
         pt-load-map-location= max-parallel-loading-workers= allow-deprecated-quantization""",
     ),
     _no_effect(
-        "only the text model is served",
-        """language-model-only limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains=* enable-mm-embeds
-        media-io-kwargs= mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-hasher-algorithm=
+        "Trunkline has one way to read and compute images",
+        """allowed-local-media-path= allowed-media-domains=* enable-mm-embeds
+        media-io-kwargs= mm-processor-cache-type= mm-hasher-algorithm=
         mm-shm-cache-max-object-size-mb= mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype=
         mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin= mm-tensor-ipc=
         interleave-mm-strings skip-mm-profiling video-pruning-rate= video-pruning-method= mm-processor-device=

@@ -1,7 +1,8 @@
 """A model's files, from a folder or from the Hugging Face hub. No code of the model's is fetched or run."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +68,22 @@ class ModelSource:
             files[_TEMPLATE] = chat_template.encode()
         return files
 
+    def optional_files(self, names: Sequence[str]) -> list[Path]:
+        """Fetch and return those of these files that the model has."""
+        with contextlib.suppress(StartupError):  # An offline cache may have only some.
+            if len(self._present(*names)) < len(names):
+                fetch_more(self._model, self.folder, names, self._hub)
+        return self._present(*names)
+
     def weight_files(self, unused_prefixes: tuple[str, ...] = ()) -> list[Path]:
-        """As in transformers: model.safetensors, or else the files where the index has the text model."""
+        return self.files_with(text_model_name, unused_prefixes)
+
+    def files_with(self, name_of: Callable[[str], str | None], unused_prefixes: tuple[str, ...] = ()) -> list[Path]:
+        """As in transformers: model.safetensors, or else the files where the index has tensors that `name_of` takes."""
         names = [_WEIGHTS]
         if self._present(_INDEX) and not (self.folder / _WEIGHTS).is_file():
             index = Settings.read(self.folder / _INDEX)
-            files = {text_model_name(key): str(file) for key, file in index.get("weight_map", {}).items()}
+            files = {name_of(key): str(file) for key, file in index.get("weight_map", {}).items()}
             names = sorted({file for name, file in files.items() if name and not name.startswith(unused_prefixes)})
             if not names or any(Path(name).name != name for name in names):
                 raise index.refuse("weight_map", "expected the names of files beside it")

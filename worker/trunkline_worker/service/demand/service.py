@@ -97,6 +97,7 @@ class OnDemandService(ModelService):
         self._last_snapshot = super().metrics_snapshot()
         await self._release()
         self._counts.sleeps += 1
+        self.images.follow({})
         evicted, self._cached_hashes, self.load = list(self._cached_hashes), set(), Load()
         for router in list(self._routers):
             self._send_step(router, worker_pb2.Step(evicted_page_hashes=evicted))
@@ -147,7 +148,9 @@ class OnDemandService(ModelService):
     def _wake_source(self) -> LoadedModel:
         """Runs on the engine thread."""
         model = self._source.wake()
-        model.engine.scheduler.totals = replace(self.totals, tiers=model.engine.scheduler.totals.tiers)
+        fresh, images = model.engine.scheduler.totals, self.totals.images
+        images = replace(images, cached_tokens=0, num_pending=0) if images else fresh.images
+        model.engine.scheduler.totals = replace(self.totals, tiers=fresh.tiers, images=images)
         # With the same bytes object, the grammar compiler finds its index of the vocabulary at once.
         return replace(model, tokenizer_files=self._tokenizer_files or model.tokenizer_files)
 

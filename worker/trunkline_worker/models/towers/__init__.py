@@ -1,0 +1,1 @@
+"""Vision towers: the networks that turn the patches of an image into embeddings."""
