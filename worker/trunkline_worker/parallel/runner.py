@@ -7,7 +7,7 @@ import torch
 from trunkline_worker.core.step import ImageEmbeddings, Masks, Runner, StepPlan, StepResult, without_sampling
 from trunkline_worker.core.tiers.copies import Copier, Exchange
 from trunkline_worker.parallel.group import Group
-from trunkline_worker.runtime.images import clip_embeddings
+from trunkline_worker.runtime.images.inputs import clip_embeddings
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 

@@ -14,7 +14,7 @@ from trunkline_worker.core.step import Chunk, Logprob, Masks, NewSequence, StepP
 from trunkline_worker.models.decoder import Decoder, Workspace
 from trunkline_worker.models.lora.store import fill_on_host
 from trunkline_worker.runtime.cpu.inputs import Inputs, upload
-from trunkline_worker.runtime.images import ImageInputs
+from trunkline_worker.runtime.images.inputs import ImageInputs
 from trunkline_worker.runtime.kv_pool import KVPool
 from trunkline_worker.runtime.sampler import Sampler, edits_logits, sampling_columns
 from trunkline_worker.runtime.snapshots import restore_states, save_states

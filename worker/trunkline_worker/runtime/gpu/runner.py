@@ -32,7 +32,7 @@ from trunkline_worker.runtime.gpu.inputs import Columns, GpuInputs
 from trunkline_worker.runtime.gpu.sampler import BatchedSampler
 from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.gpu.tables import Integers, ranges
-from trunkline_worker.runtime.images import ImageInputs
+from trunkline_worker.runtime.images.inputs import ImageInputs
 from trunkline_worker.runtime.kv_pool import KVPool
 from trunkline_worker.runtime.sampler import Sampler, compute_ranks, compute_scores, read_scores
 from trunkline_worker.runtime.snapshots import restore_states, save_states
