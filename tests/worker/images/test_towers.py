@@ -14,7 +14,7 @@ from tests.support import engines, vision_models
 from tests.support.image_engines import ImageEngine, file_of
 from tests.support.vision_models import VISION_FAMILIES, load_processor, random_image, reference_inputs
 from trunkline_protos.images.prompt import PromptImage
-from trunkline_worker.runtime.tower.slices import SlicedTower
+from trunkline_worker.runtime.images.tower import SlicedTower
 
 SIZES = (40, 24), (17, 50), (30, 3)
 

@@ -22,7 +22,7 @@ from trunkline_worker.models.towers.operations import Operations, TorchOperation
 from trunkline_worker.models.towers.registry import TOWERS
 from trunkline_worker.models.towers.weights import TowerFiles, TowerWeights, tower_name
 from trunkline_worker.models.weights.checkpoint import Gather
-from trunkline_worker.runtime.tower.slices import SlicedTower
+from trunkline_worker.runtime.images.tower import SlicedTower
 from trunkline_worker.startup.kv_size import CacheSize
 from trunkline_worker.startup.loaded import ImageSupport, LoadedModel
 from trunkline_worker.startup.placement import Placement, shared_compiler
@@ -30,7 +30,7 @@ from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
 
 if TYPE_CHECKING:
-    from trunkline_worker.runtime.tower.pixels import Preprocessor
+    from trunkline_worker.runtime.images.pixels import Preprocessor
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def _plan(config: EngineConfig, plan: ModelPlan, family: TowerFamily) -> TowerPl
         raise StartupError(f"{source.folder} has no {_PROCESSOR_FILES[0]}")
     import transformers
 
-    from trunkline_worker.runtime.tower.pixels import Preprocessor
+    from trunkline_worker.runtime.images.pixels import Preprocessor
 
     files = TowerFiles(source.files_with(tower_name))
     hub_config = transformers.AutoConfig.for_model(**copy.deepcopy(dict(source.config.values)))
