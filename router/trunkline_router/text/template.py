@@ -105,7 +105,7 @@ class ChatTemplate:
         self._template = environment.from_string(source, {**functions, **special_tokens})
         self.source = source
         self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
-        # SmolVLM's template reads only lists of parts, and would leave a string out.
+        # Some vision models' templates read only lists of parts, and would leave a string out.
         self._wants_parts = False
         self._wants_parts = not self._renders(_PROBE) and self._renders(_as_parts(_PROBE))
 
