@@ -76,6 +76,7 @@ chaos: .venv/.installed
 	$(BIN)/trunkline bench chaos --model $(MODEL) --variant lora $(ARGS)
 	$(BIN)/trunkline bench chaos --model $(MODEL) --variant on-demand $(ARGS)
 	$(BIN)/trunkline bench chaos --model $(MODEL) --variant offloading $(ARGS)
+	$(BIN)/trunkline bench chaos --model $(MODEL) --variant images $(ARGS)
 	exec $(BIN)/trunkline bench chaos --model $(MODEL) --random-hybrid $(ARGS)
 
 generate = PATH="$(CURDIR)/$(PROTOC_ENV)/bin:$$PATH" python -m grpc_tools.protoc -Iprotos \

@@ -28,6 +28,7 @@ COMMANDS = {
     "bench scheduler": ("bench.scheduler", "Measure the overhead of the scheduler and radix cache, with a fake model."),
     "bench isolation": ("bench.isolation", "Measure what costly requests cost, and how they delay another tenant."),
     "bench offloading": ("bench.offloading", "Measure what KV offloading to host memory and disk gains and costs."),
+    "bench images": ("bench.images", "Measure chats about images, against transformers and beside text streams."),
     "bench chaos": ("bench.chaos", "Check that no answer fails or changes as local workers are killed and frozen."),
     "doctor": ("doctor.command", "Find a deployment's bottleneck, or estimate the GPUs that a model needs."),
     "tune": ("tune.command", "Find the settings with the highest throughput within a latency target."),

@@ -98,4 +98,14 @@ def _to_openai(request: Request, streamed: bool) -> tuple[str, Arguments]:
         return "completions", body
     if "logprobs" in body:
         body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-    return "chat/completions", {"messages": body.pop("prompt"), **body}
+    return "chat/completions", {"messages": list(map(_to_openai_message, body.pop("prompt"))), **body}
+
+
+def _to_openai_message(message: Arguments) -> Arguments:
+    if "parts" not in message:
+        return message
+    content = [
+        {"type": "image_url", "image_url": part["image"]} if "image" in part else {"type": "text", **part}
+        for part in message["parts"]
+    ]
+    return {"role": message["role"], "content": content}

@@ -1,7 +1,8 @@
 """The kinds of request in a chaos run. A new feature adds a row to KINDS."""
 
+import base64
 import random
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ class Draw:
     rng: random.Random
     max_tokens: int
     letter_ids: Mapping[str, int]  # The model's tokens for "a" and "b".
+    images: Sequence[bytes] = ()
 
     def text(self, most_words: int = 12) -> str:
         return " ".join(self.rng.choices(_WORDS, k=self.rng.randint(3, most_words)))
@@ -45,7 +47,12 @@ class Draw:
         return self._generation(f"{prefix}A story of {self.text()}:", {"ignore_eos": True} | options)
 
     def chat(self, **options: Any) -> Arguments:
-        return self._generation([{"role": "user", "content": f"Tell me about {self.text()}."}], options)
+        text = f"Tell me about {self.text()}."
+        if not self.images:
+            return self._generation([{"role": "user", "content": text}], options)
+        urls = [base64.b64encode(data).decode() for data in self.rng.sample(self.images, self.rng.randint(1, 2))]
+        parts = [{"image": {"url": f"data:image/png;base64,{url}"}} for url in urls]
+        return self._generation([{"role": "user", "parts": [*parts, {"text": text}]}], options)
 
     def _generation(self, prompt: object, options: Arguments) -> Arguments:
         length = self.rng.randint((self.max_tokens + 1) // 2, self.max_tokens)

@@ -53,7 +53,7 @@ async def run_chaos(report: Report, program: Program, connect: Connect, progress
 async def _prepare(fleet: Fleet, settings: Settings, setup: Setup) -> list[Expected]:
     client, model = fleet.grpc[0, TENANTS[0]], settings.models["generate"]
     letter_ids = {letter: (await client.tokenize(letter, model=model))[-1] for letter in "ab"}
-    draw = Draw(random.Random(f"{settings.seed} requests"), settings.max_tokens, letter_ids)
+    draw = Draw(random.Random(f"{settings.seed} requests"), settings.max_tokens, letter_ids, setup.images)
     requests = draw_requests(draw, settings.models, _VARIANTS)
     generating = [request for request in requests if request.task == "generate"]
     for request, name in zip(generating, itertools.cycle(setup.request_models), strict=False):

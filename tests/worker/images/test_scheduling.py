@@ -45,7 +45,8 @@ def test_chunks_preemption_pauses_drafts_and_evictions_change_no_bits(vision_fol
     arrivals = [*range(0, 18, 2), 104]
     assert own.run(*sequences, arrivals=arrivals, before_step=disturb) == expected * 2
     assert own.totals.evictions
-    assert not (own.scheduler.images.cache.pending or own.scheduler.load().queued_tokens)
+    assert not own.scheduler.images.cache.pending
+    assert not own.scheduler.load().queued_tokens
 
 
 def test_an_image_is_fetched_and_computed_once_and_not_at_all_behind_cached_pages(vision_folder):

@@ -65,9 +65,9 @@ def test_gemma4_clips_standardizes_and_shares_kv_heads(tmp_path):
                 buffer.uniform_(0.5, 1.5)
         return model
 
-    with patch.dict(VISION_FAMILIES, clipped=(model_type, replace(kind, tower=tower), text)):
-        with patch.object(vision_models, "perturb", with_bounds):
-            folder = vision_models.save_vision_model(tmp_path, "clipped")
+    clipped = model_type, replace(kind, tower=tower), text
+    with patch.dict(VISION_FAMILIES, clipped=clipped), patch.object(vision_models, "perturb", with_bounds):
+        folder = vision_models.save_vision_model(tmp_path, "clipped")
     image = random_image(40, 24)
     (found,) = embed(engines.load(folder), [image])
     torch.testing.assert_close(found, expected_embeddings(folder, image), atol=1e-4, rtol=1e-4)

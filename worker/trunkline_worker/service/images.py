@@ -15,7 +15,7 @@ from trunkline_protos.images.prompt import PromptImage, image_digest
 from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.core.image_parts import ImageJob, ImageTotals, PlacedImage
-from trunkline_worker.core.step import ImageSpan
+from trunkline_worker.core.step import ImageSpan, PackedAdapter
 from trunkline_worker.service.engine_thread import Command
 from trunkline_worker.service.requests import RouterStream
 from trunkline_worker.startup.loaded import ImageSupport
@@ -48,6 +48,11 @@ def place_images(submit: worker_pb2.Submit, prompt: list[int], support: ImageSup
             raise errors.invalid(image.field, "the prompt's image tokens do not match the image")
         placed.append(PlacedImage(image=image, spans=spans, num_tokens=image.num_tokens))
     return tuple(placed)
+
+
+def check_adapter(submit: worker_pb2.Submit, adapter: PackedAdapter | None) -> None:
+    if submit.images and adapter is not None and adapter.adapts_tower:
+        raise errors.invalid("model", "this adapter changes the vision tower, which is not supported; send only text")
 
 
 def _spans(image: PromptImage, prompt: list[int]) -> tuple[ImageSpan, ...]:

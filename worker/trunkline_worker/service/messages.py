@@ -19,7 +19,7 @@ from trunkline_protos.wire import ADDED_PARAMETERS, PROTOCOL_VERSION
 from trunkline_worker.core.bad_words import BadWords
 from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
 from trunkline_worker.core.step import Logprob, Sampling
-from trunkline_worker.service.images import place_images
+from trunkline_worker.service.images import check_adapter, place_images
 from trunkline_worker.startup.loaded import LoadedModel, RequestDefaults
 
 _DERIVED_FIELDS = "choice", "suppressed_token_ids", "allowed_mask", "banned"
@@ -119,6 +119,7 @@ def make_sequences(submit: worker_pb2.Submit, model: LoadedModel, ids: Iterator[
     bad_words = [list(word.token_ids) for word in submit.bad_words if word.token_ids]
     _check_bounds(prompt, outputs, bad_words, params, model)
     images = place_images(submit, prompt, model.images)
+    check_adapter(submit, model.engine.scheduler.adapters.default)
     stop_token_ids = frozenset(params.stop_token_ids)
     # In a namespace of its own, a request finds no other's pages. Its choices still share their prompt.
     namespace = submit.cache_namespace if model.enable_prefix_caching else secrets.token_hex(16)

@@ -5,6 +5,7 @@ from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.service.adapters.host_cache import Lease
 from trunkline_worker.service.grammar import GrammarCompiler, GrammarError
+from trunkline_worker.service.images import check_adapter
 from trunkline_worker.startup.loaded import LoadedModel
 
 
@@ -13,7 +14,7 @@ def prepare_at_once(sequences: list[Sequence], submit: worker_pb2.Submit, lease:
     if lease is not None:
         for sequence in sequences:
             sequence.adapter = lease.adapter
-    return not submit.HasField("grammar") and (lease is None or lease.adapter is not None)
+    return not submit.HasField("grammar") and (lease is None or (lease.adapter is not None and not submit.images))
 
 
 async def prepare(
@@ -31,5 +32,6 @@ async def prepare(
             raise errors.invalid("output_format", str(error)) from None
     if lease is not None:
         adapter = await lease.wait()
+        check_adapter(submit, adapter)
         for sequence in sequences:
             sequence.adapter = adapter

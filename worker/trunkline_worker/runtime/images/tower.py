@@ -45,7 +45,7 @@ class SlicedTower:
 
     def _start(self, jobs: Sequence[ImageJob]) -> bool:
         room, tiles = self.network.operations.pass_patches, []
-        for job, tile in ((job, tile) for job in jobs for tile in job.patches):
+        for job, tile in ((each, tile) for each in jobs for tile in each.patches):
             if (room := room - len(tile.patches)) < 0 and tiles:
                 break
             tiles.append(tile)

@@ -1,0 +1,164 @@
+"""Images through a real router and real workers."""
+
+import asyncio
+import base64
+import contextlib
+import logging
+import shutil
+import sys
+from unittest.mock import patch
+
+import openai
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import engines
+from tests.support.cluster import ANY_PORTS, Cluster, read_metrics, until
+from tests.support.image_engines import ImageEngine, file_of
+from tests.support.vision_models import random_image
+from trunkline_protos.errors import TrunklineError
+from trunkline_protos.images.messages import image_to_proto
+from trunkline_protos.v1 import worker_pb2
+from trunkline_worker.config import ServiceConfig
+from trunkline_worker.config.engine import ProcessSlot
+from trunkline_worker.server import Worker
+from trunkline_worker.service.images import place_images
+from trunkline_worker.startup.loaded import Models
+
+PICTURE = random_image(40, 24)
+
+
+@contextlib.asynccontextmanager
+async def serving(folder, num_workers=1, **options):
+    cluster = Cluster()
+    async with cluster.stack:
+        for _ in range(num_workers):
+            worker = Worker(lambda: Models(engines.load(folder, **options)), ServiceConfig(), None)
+            worker.stack = await cluster.stack.enter_async_context(contextlib.AsyncExitStack())
+            await worker.stack.enter_async_context(worker.running(ANY_PORTS))
+            await worker.wait_loaded()
+            cluster.workers.append(worker)
+        await cluster.add_router()
+        yield cluster
+
+
+async def ask(cluster, data, model=None, **options):
+    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this a picture of?"}]
+    reply = await cluster.sdk().chat.completions.create(
+        model=model or cluster.workers[0].service.model.name,
+        messages=[{"role": "user", "content": content}],
+        max_tokens=6,
+        temperature=0,
+        extra_body={"return_token_ids": True, "ignore_eos": "structured_outputs" not in options, **options},
+    )
+    return [choice.token_ids for choice in reply.choices]
+
+
+async def test_choices_and_a_grammar_share_one_pass_and_a_truncated_file_fails_alone(vision_folder):
+    own, data = ImageEngine(vision_folder("qwen3_vl")), file_of(PICTURE)
+    (expected,) = own.run(own.sequence(PICTURE, "What is this a picture of?"))
+    async with serving(vision_folder("qwen3_vl")) as cluster:
+        for _ in range(2):
+            asked = ask(cluster, data, n=3), ask(cluster, data, structured_outputs={"regex": "a{3}"})
+            choices, guided, bad = await asyncio.gather(*asked, ask(cluster, data[:900]), return_exceptions=True)
+            assert choices == [expected.token_ids] * 3
+            assert len(guided[0]) > 1
+            assert isinstance(bad, openai.BadRequestError)
+            assert "cannot be decoded: image file is truncated" in bad.message
+        await until(cluster.is_idle)
+        metrics = await read_metrics(cluster.workers[0].endpoint.http_address)
+        assert (metrics["trunkline_images_computed_total"], metrics["trunkline_image_decode_failures_total"]) == (1, 2)
+
+
+async def test_a_request_moves_when_its_worker_is_lost_while_it_holds_the_file(vision_folder):
+    async with serving(vision_folder("gemma3"), 2) as cluster:
+        holders, data = [], file_of(PICTURE)
+        with contextlib.ExitStack() as patches:
+            for each in cluster.workers:
+                patches.enter_context(patch.object(each.service.images, "put", lambda *_, own=each: holders.append(own)))
+            moved = asyncio.create_task(ask(cluster, data))
+            await until(lambda: holders)
+        await holders[0].stack.aclose()
+        cluster.workers.remove(holders[0])
+        assert await moved == await ask(cluster, data)
+
+
+async def test_other_bytes_than_the_digests_are_refused(vision_folder):
+    async with serving(vision_folder("gemma3")) as cluster:
+        images = cluster.workers[0].service.images
+        put, other = images.put, file_of(random_image(40, 24, 1))
+        images.put = lambda digest, _: put(digest, other)
+        with pytest.raises(openai.BadRequestError, match="do not match its digest"):
+            await ask(cluster, file_of(PICTURE))
+
+
+async def test_an_adapter_of_the_tower_refuses_images(vision_folder, tmp_path):
+    factors = {"lora_A": torch.ones(2, 48) / 48, "lora_B": torch.ones(80, 2)}
+    text = {f"base_model.model.model.language_model.layers.0.mlp.up_proj.{k}.weight": v for k, v in factors.items()}
+    tower = {f"base_model.model.model.visual.blocks.0.attn.proj.{k}.weight": v.clone() for k, v in factors.items()}
+    for name, tensors in {"text": text, "both": text | tower}.items():
+        (tmp_path / name).mkdir()
+        save_file(tensors, tmp_path / name / "adapter_model.safetensors")
+        config = '{"peft_type": "LORA", "r": 2, "lora_alpha": 8, "target_modules": ["up_proj"]}'
+        (tmp_path / name / "adapter_config.json").write_text(config)
+    async with serving(vision_folder("qwen3_vl"), enable_lora=True, lora_dir=tmp_path) as cluster:
+        data = file_of(PICTURE)
+        assert await ask(cluster, data, "text") != await ask(cluster, data)
+        assert cluster.workers[0].service.totals.images.computed == 1
+        with pytest.raises(openai.BadRequestError, match="vision tower"):
+            await ask(cluster, data, "both")
+
+
+@pytest.mark.parametrize("change", [{"start": 0, "end": 3}, {"end": 10**6}, {"width": 80}, {"height": 0}])
+def test_the_worker_refuses_an_image_that_does_not_match_the_prompt(vision_folder, change):
+    own = ImageEngine(vision_folder("qwen3_vl"))
+    sequence = own.sequence(PICTURE)
+    image = image_to_proto(sequence.images[0].image)
+    for name, value in change.items():
+        setattr(image, name, value)
+    with pytest.raises(TrunklineError, match="do not match|outside the limits"):
+        place_images(worker_pb2.Submit(images=[image]), sequence.token_ids, own.model.images)
+
+
+def without_tower_weights(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({key: each for key, each in tensors.items() if "vision" not in key}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("options", "damage", "logged"),
+    [
+        ({"language_model_only": True}, None, "are not loaded"),
+        ({"limit_mm_per_prompt": "image=0,video=1"}, None, "are not loaded"),
+        ({"mm_processor_kwargs": {"fps": 2}}, None, "--mm-processor-kwargs: 'fps'"),
+        ({"max_num_batched_tokens": 35}, None, "--max-num-batched-tokens must be at least 36"),
+        ({"mm_processor_cache_gb": 4000}, None, "and then --kv-cache-tokens 4096 needs"),
+        ({}, lambda folder: [path.unlink() for path in folder.glob("*processor_config.json")], "has no preprocessor"),
+        ({}, without_tower_weights, "the checkpoint lacks"),
+        ({}, "transformers", "trunkline[oneshot]"),
+    ],
+)
+def test_the_text_model_starts_without_its_tower(vision_folder, tmp_path, caplog, monkeypatch, options, damage, logged):
+    folder = shutil.copytree(vision_folder("gemma3"), tmp_path / "model")
+    if isinstance(damage, str):
+        monkeypatch.setitem(sys.modules, damage, None)
+    elif damage:
+        damage(folder)
+    with caplog.at_level(logging.INFO):
+        model = engines.load(folder, **options)
+    assert model.images is None
+    assert "Only the text model is served" in caplog.text
+    assert logged in caplog.text
+    assert len(engines.run(model.engine, engines.sequence([7, 8], 2))[0].token_ids) == 2
+
+
+def test_the_kv_cache_gets_what_the_tower_leaves(vision_folder):
+    def load(**options):
+        slot = ProcessSlot(memory_bytes=8 << 20)
+        return engines.load(vision_folder("qwen3_vl"), kv_cache_tokens=None, slot=slot, **options)
+
+    alone, beside = load(language_model_only=True), load(mm_processor_cache_gb=0.002)
+    assert beside.images.num_bytes > 0.002 * 2**30
+    assert alone.kv_cache_bytes - beside.kv_cache_bytes == pytest.approx(beside.images.num_bytes / 2, rel=0.01)
