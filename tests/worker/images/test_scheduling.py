@@ -85,7 +85,7 @@ def test_a_sequence_holds_no_row_while_its_file_is_on_the_way_and_can_be_cancell
 
 
 def test_the_tower_stays_within_the_budget_while_a_stream_gets_a_token_in_every_step(vision_folder):
-    own = ImageEngine(vision_folder("gemma4"), max_num_batched_tokens=8)
+    own = ImageEngine(vision_folder("gemma4"), max_num_batched_tokens=14)
     own.scheduler.images.tower.network.operations.slice_flops = 1
     own.scheduler.add(engines.sequence([7], 200))
     own.scheduler.add(own.sequence(FIRST))
@@ -94,7 +94,7 @@ def test_the_tower_stays_within_the_budget_while_a_stream_gets_a_token_in_every_
         reports.append(own.engine.step())
         own.send_files()
     assert all(len(report.outputs) == 1 for report in reports)
-    assert sum(report.tower_tokens > 0 for report in reports) > 4
+    assert max(report.tower_tokens for report in reports) < 14 < own.totals.tower_tokens
     assert own.totals.tower_tokens == sum(report.tower_tokens for report in reports)
 
 

@@ -101,7 +101,7 @@ async def test_an_adapter_of_the_tower_refuses_images(vision_folder, tmp_path):
     for name, tensors in {"text": text, "both": text | tower}.items():
         (tmp_path / name).mkdir()
         save_file(tensors, tmp_path / name / "adapter_model.safetensors")
-        config = '{"peft_type": "LORA", "r": 2, "lora_alpha": 8, "target_modules": ["up_proj"]}'
+        config = '{"peft_type": "LORA", "r": 2, "lora_alpha": 8, "target_modules": ["layers.0.mlp.up_proj"]}'
         (tmp_path / name / "adapter_config.json").write_text(config)
     async with serving(vision_folder("qwen3_vl"), enable_lora=True, lora_dir=tmp_path) as cluster:
         data = file_of(PICTURE)
