@@ -1,4 +1,4 @@
-"""Real processes give what one process gives, for the families with recurrent layers, and with LoRA."""
+"""Real processes give what one process gives, for the families with recurrent layers, with LoRA, and with images."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from tests.support.checkpoints import make_checkpoint, reference_model
 from tests.support.families import VARIANTS
 from tests.support.hybrid_families import HYBRID_VARIANTS, RECURRENT
 from tests.support.rank import config_of, driver_for, exercise, run_group
+from tests.support.vision_models import save_vision_model
 from trunkline_worker.startup.engine import load_model
 
 ROOMY = {"kv_cache_tokens": 256}  # For snapshots. The default is so small that sequences are preempted.
@@ -37,6 +38,8 @@ ADAPTED = {
     "LoRA on latent attention, with the GPU's runner": ("deepseek-v3", {"device": "cuda:0", "kernels": "torch"}),
     "LoRA on act-order": ("llama 2", {"kernels": "torch", "dtype": "float32"}),
 }
+# Each stage adds a deepstack feature in the first, and reads the image's embeddings again in the second.
+WITH_IMAGES = {"qwen3_vl_moe": ROOMY, "gemma4": ROOMY | {"device": "cuda:0", "kernels": "torch"}}
 TARGETS = r".*attn\.\w*proj\w*", r".*(embed_tokens|lm_head|o_proj)", ["mlp.up_proj", "mlp.down_proj"]
 
 
@@ -58,6 +61,8 @@ def models(tmp_path_factory):
         if "act-order" in name:
             packers.gptq(reference_model(base), base, 4, 8, act_order=True)
         found[name] = base, options | {"enable_lora": True, "max_loras": 2, "lora_modules": modules}
+    for family, options in WITH_IMAGES.items():
+        found[family] = save_vision_model(tmp_path_factory.mktemp(family), family), options
     return found
 
 
@@ -66,7 +71,7 @@ def together(models, tmp_path_factory):
     return run_group("tests.support.rank", tmp_path_factory.mktemp("group"), models, 2, 2, "")
 
 
-@pytest.mark.parametrize("name", [*MODELS, *ADAPTED])
+@pytest.mark.parametrize("name", [*MODELS, *ADAPTED, *WITH_IMAGES])
 def test_two_stages_of_two_ranks_give_the_logits_of_one_process(models, together, name):
     expected, _, revision = exercise(load_model(config_of(*models[name]), driver_for(models[name][1])))
     found, _, its_revision = together[name]

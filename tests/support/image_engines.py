@@ -17,8 +17,8 @@ def file_of(image, kind="PNG", **options):
 
 
 class ImageEngine:
-    def __init__(self, folder, **options):
-        self.folder, self.model = folder, engines.load(folder, **options)
+    def __init__(self, folder, load=engines.load, **options):
+        self.folder, self.model = folder, load(folder, **options)
         self.engine, self.scheduler = self.model.engine, self.model.engine.scheduler
         self.fetched = Counter()
         self._files = {}
@@ -27,7 +27,7 @@ class ImageEngine:
     def totals(self):
         return self.scheduler.totals.images
 
-    def sequence(self, *parts, max_tokens=6):
+    def sequence(self, *parts, max_tokens=6, **sampling):
         """The prompt is transformers' own, for one message of strings and Pillow images."""
         prompt, layout = reference_inputs(self.folder, *parts)["input_ids"][0].tolist(), self.model.images.layout
         positions = [at for at, token in enumerate(prompt) if token == layout.token_id]
@@ -40,7 +40,7 @@ class ImageEngine:
             image = PromptImage(digest=digest, start=own[0], end=own[-1] + 1, layout=layout, **size)
             self._files[digest] = data, image
             submit.images.append(image_to_proto(image))
-        sequence = engines.sequence(prompt, max_tokens, logprobs=0)
+        sequence = engines.sequence(prompt, max_tokens, **{"logprobs": 0} | sampling)
         sequence.images = place_images(submit, prompt, self.model.images)
         return sequence
 

@@ -33,6 +33,8 @@ class Parity:
 def exercise(model):
     """Whole distributions, a shared prefix, chunks, preemption, penalties, a grammar and drafts, all in one batch."""
     shared, every = random_tokens(40), {"logprobs": VOCAB_SIZE}
+    if model.images is not None:
+        return _exercise_images(model)
     requests = [
         sequence(shared + random_tokens(30, 1), 20, prompt_logprobs=VOCAB_SIZE, **every),
         sequence(shared + random_tokens(9, 2), 30, temperature=0.9, seed=3, repetition_penalty=1.3, **every),
@@ -46,6 +48,16 @@ def exercise(model):
         request.root_hash = request.adapter.digest.encode()
     always_speculate(model.engine)
     return run(model.engine, *requests), model.engine.scheduler.totals, model.revision
+
+
+def _exercise_images(model):
+    from tests.support.image_engines import ImageEngine  # It imports transformers, which most ranks never need.
+    from tests.support.vision_models import random_image
+
+    own, images = ImageEngine(Path(model.name), lambda _: model), (random_image(50, 30), random_image(20, 60))
+    chats = (images[0], " and ", images[1]), (images[0], " alone")
+    requests = [own.sequence(*parts, logprobs=VOCAB_SIZE) for parts in chats]
+    return own.run(*requests, sequence(random_tokens(9), 9, logprobs=VOCAB_SIZE)), own.scheduler.totals, model.revision
 
 
 def config_of(folder, options, **more):

@@ -13,6 +13,8 @@ def prepare_at_once(sequences: list[Sequence], submit: worker_pb2.Submit, lease:
     if lease is not None:
         for sequence in sequences:
             sequence.adapter = lease.adapter
+    if _needs_adapted_tower(sequences[0]):
+        return False  # `prepare` refuses it.
     return not submit.HasField("grammar") and (lease is None or lease.adapter is not None)
 
 
@@ -33,3 +35,10 @@ async def prepare(
         adapter = await lease.wait()
         for sequence in sequences:
             sequence.adapter = adapter
+    if _needs_adapted_tower(sequences[0]):
+        problem = "this adapter has LoRA factors for the vision tower, so it cannot read images"
+        raise errors.invalid("model", f"{problem}; merge it into its base model")
+
+
+def _needs_adapted_tower(sequence: Sequence) -> bool:
+    return bool(sequence.images and sequence.adapter and sequence.adapter.adapts_tower)
