@@ -45,10 +45,11 @@ _NO_EFFECT = (
         safetensors-prefetch-block-size= model-loader-extra-config= ignore-patterns=* use-tqdm-on-load
         pt-load-map-location= max-parallel-loading-workers= allow-deprecated-quantization""",
     ),
+    _no_effect("a request that names a local file is refused", "allowed-local-media-path="),
+    _no_effect("a request with embeddings in place of an image is refused", "enable-mm-embeds"),
     _no_effect(
         "Trunkline has one way to read and compute images",
-        """allowed-local-media-path= allowed-media-domains=* enable-mm-embeds
-        media-io-kwargs= mm-processor-cache-type= mm-hasher-algorithm=
+        """mm-processor-cache-type= mm-hasher-algorithm=
         mm-shm-cache-max-object-size-mb= mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype=
         mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin= mm-tensor-ipc=
         interleave-mm-strings skip-mm-profiling video-pruning-rate= video-pruning-method= mm-processor-device=
