@@ -19,6 +19,7 @@ from tests.support.images import anthropic_parts, chat_parts, data_url, grpc_par
 from tests.support.vision_models import reference_inputs, save_vision_model
 from trunkline.llm.requests import chat_request
 from trunkline_protos.errors import TrunklineError
+from trunkline_protos.load import Speeds
 from trunkline_router.generate import images
 from trunkline_router.workers.images import ImageSender
 from trunkline_worker.config import EngineConfig, ServiceConfig, WorkerConfig
@@ -36,10 +37,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def start(cluster, folder):
+def start(cluster, folder, steady_speeds):
     """Returns a function that starts a router, and a worker for each set of flags. It returns the workers."""
 
     async def start(*flag_sets, **router):
+        steady_speeds(Speeds(step_seconds=1e-3, token_seconds=1e-3))
         await cluster.add_router(max_queue_seconds=1e6, **router)
         workers = []
         for flags in flag_sets or [{}]:
