@@ -17,6 +17,8 @@ def random_picture(seed: int, width: int, height: int, kind: str = "JPEG") -> by
     draw = ImageDraw.Draw(image)
     for _ in range(5):
         left, top = rng.randrange(width * 2 // 3), rng.randrange(height * 2 // 3)
-        rng.choice((draw.ellipse, draw.rectangle))((left, top, left + width // 3, top + height // 3), tuple(rng.randbytes(3)))
+        rng.choice((draw.ellipse, draw.rectangle))(
+            (left, top, left + width // 3, top + height // 3), tuple(rng.randbytes(3))
+        )
     image.save(data := io.BytesIO(), kind)
     return data.getvalue()

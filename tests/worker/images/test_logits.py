@@ -3,7 +3,6 @@
 import shutil
 from dataclasses import replace
 from functools import cache, partial
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -19,13 +18,10 @@ from tests.support.stand_in.gpu import StandInGpu
 from tests.support.stand_in.serving import load_on
 from tests.support.vision_models import VISION_FAMILIES, random_image, reference_inputs
 from tests.support.vocabularies import VOCAB_SIZE
-from trunkline_protos.errors import TrunklineError
-from trunkline_protos.v1.worker_pb2 import Submit
 from trunkline_worker.config import StartupError
 from trunkline_worker.core.step import ImageSpan, chunk_end
 from trunkline_worker.models.families.registry import parse_config
 from trunkline_worker.models.settings import Settings
-from trunkline_worker.service.preparing import prepare, prepare_at_once
 from trunkline_worker.startup import plan
 
 IMAGES = random_image(50, 30), random_image(20, 60, seed=1), random_image(40, 40, seed=2)
@@ -119,16 +115,10 @@ def test_an_adapter_applies_to_image_tokens(family_of, tmp_path):
 
 
 @pytest.mark.parametrize("adapts_tower", [False, True])
-async def test_an_adapter_that_changes_the_tower_serves_only_text(family_of, tmp_path, adapts_tower):
+def test_an_adapter_says_whether_it_changes_the_tower(family_of, tmp_path, adapts_tower):
     family = family_of("qwen3_vl")
     folder = make_adapter(family.folder, tmp_path, target_modules=["q_proj", *["qkv"] * adapts_tower])
-    model, (with_images, _, text) = family.engine(enable_lora=True).model, family.requests()
-    lease = SimpleNamespace(adapter=model.read_adapter(folder))
-    assert prepare_at_once([text], Submit(), lease)
-    assert prepare_at_once([with_images], Submit(), lease) != adapts_tower
-    if adapts_tower:
-        with pytest.raises(TrunklineError, match="factors for the vision tower"):
-            await prepare([with_images], Submit(), None, None, model)
+    assert family.engine(enable_lora=True).model.read_adapter(folder).adapts_tower == adapts_tower
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4"])

@@ -77,7 +77,9 @@ async def test_a_request_moves_when_its_worker_is_lost_while_it_holds_the_file(v
         holders, data = [], file_of(PICTURE)
         with contextlib.ExitStack() as patches:
             for each in cluster.workers:
-                patches.enter_context(patch.object(each.service.images, "put", lambda *_, own=each: holders.append(own)))
+                patches.enter_context(
+                    patch.object(each.service.images, "put", lambda *_, own=each: holders.append(own))
+                )
             moved = asyncio.create_task(ask(cluster, data))
             await until(lambda: holders)
         await holders[0].stack.aclose()
