@@ -47,6 +47,13 @@ class ImageLayout:
         side = math.isqrt(self.tokens)
         return Grid(side, self.tokens // side)
 
+    def resized(self, width: int, height: int) -> tuple[int, int] | None:
+        """Return the width and height after the processor's first resize. Gemma 3's is not part of its layout."""
+        if self.family == IDEFICS3:
+            return self._within_edge(width, height)
+        rows, columns = self.grid(width, height)
+        return None if self.family == GEMMA3 else (columns * self.cell_pixels, rows * self.cell_pixels)
+
     def runs(self, width: int, height: int) -> list[int]:
         """Return the length of each run of image tokens. Only tiles have several, with the whole image last."""
         rows, columns = self.grid(width, height)
@@ -112,23 +119,22 @@ class ImageLayout:
         raise ValueError(f"{name[:80]!r} is not supported, or not with this value; this model's options are {known}")
 
     def _tiles(self, width: int, height: int) -> Grid:
-        """The long side is scaled to `longest_edge`, and then each side up to whole tiles."""
+        """After its first resize, each side is scaled up to whole tiles."""
         if not self.splits:
             return Grid(0, 0)
-
-        def fit(long_side: int, width: int, height: int) -> tuple[int, int]:
-            ratio = width / height
-            return (long_side, int(long_side / ratio)) if width >= height else (int(long_side * ratio), long_side)
-
-        is_wide = width >= height
-        width, height = fit(self.longest_edge, width, height)
-        width, height = (width, height + height % 2) if is_wide else (width + width % 2, height)
-        width, height, tile = max(width, 1), max(height, 1), self.cell_pixels
-        if max(width, height) > _IDEFICS3_LONGEST_EDGE:
-            width, height = (max(side, 1) for side in fit(_IDEFICS3_LONGEST_EDGE, width, height))
-        width, height = fit(math.ceil(max(width, height) / tile) * tile, width, height)
+        (width, height), tile = self._within_edge(width, height), self.cell_pixels
+        width, height = _with_long_side(math.ceil(max(width, height) / tile) * tile, width, height)
         grid = Grid(math.ceil(height / tile), math.ceil(width / tile))
         return grid if max(grid) > 1 else Grid(0, 0)
+
+    def _within_edge(self, width: int, height: int) -> tuple[int, int]:
+        """The long side becomes `longest_edge`, and the short side an even number."""
+        is_wide = width >= height
+        width, height = _with_long_side(self.longest_edge, width, height)
+        width, height = (width, height + height % 2) if is_wide else (width + width % 2, height)
+        if max(width, height) > _IDEFICS3_LONGEST_EDGE:
+            width, height = _with_long_side(_IDEFICS3_LONGEST_EDGE, max(width, 1), max(height, 1))
+        return max(width, 1), max(height, 1)
 
     def _within_pixels(self, width: int, height: int) -> Grid:
         """Each side is rounded to whole cells, and both are scaled if the area is then out of range."""
@@ -150,6 +156,11 @@ class ImageLayout:
         if not rows:
             return Grid(1, min(width // height, self.tokens))
         return Grid(rows, columns) if columns else Grid(min(height // width, self.tokens), 1)
+
+
+def _with_long_side(length: int, width: int, height: int) -> tuple[int, int]:
+    ratio = width / height
+    return (length, int(length / ratio)) if width >= height else (int(length * ratio), length)
 
 
 def _flattened(options: Mapping[str, Any]) -> dict[str, Any]:

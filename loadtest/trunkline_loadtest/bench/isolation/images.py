@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from trunkline_loadtest.bench.isolation.requests import Target
 from trunkline_loadtest.bench.isolation.traffic import Post
 from trunkline_loadtest.errors import BenchError
+from trunkline_protos.images.limits import MAX_IMAGE_PIXELS
 
 _TILE_PIXELS, _PATCH_PIXELS, _MERGED_PATCHES = 64, 16, 2
 
@@ -37,6 +38,7 @@ def add_tower(folder: Path) -> None:
         pad_token_id=0,
     )
     transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
     transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
     sizes = {"size": {"longest_edge": 2 * _TILE_PIXELS}, "max_image_size": {"longest_edge": _TILE_PIXELS}}
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes))
@@ -46,7 +48,8 @@ def add_tower(folder: Path) -> None:
 
 def plain_png(target: Target, pixels: int) -> Post:
     side = math.isqrt(pixels)
-    return _chat(target, [_saved(Image.new("1", (side, side)), "PNG")])
+    mode = "RGB" if pixels <= MAX_IMAGE_PIXELS else "1"  # One that is refused need not take the client's memory.
+    return _chat(target, [_saved(Image.new(mode, (side, side)), "PNG")])
 
 
 def noisy_png(target: Target, kib: int) -> Post:
