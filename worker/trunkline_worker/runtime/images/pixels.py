@@ -41,6 +41,10 @@ class Preprocessor:
     def cut(self, pixels: Image.Image, image: PromptImage) -> ImageJob:
         # Without the format, an image of one or three rows would be taken to have its channels first.
         options = {"do_convert_rgb": True, "input_data_format": "channels_last", **image.layout.processor_options()}
+        if pixels.mode in ("RGB", "L") and "transparency" not in pixels.info:
+            # The processor would copy the whole image three times, and then make this same call.
+            size = image.layout.resized(*pixels.size) or (self._processor.size["width"], self._processor.size["height"])
+            pixels, options["do_resize"] = pixels.resize(size, self._processor.resample), False
         tiles = self._tiles(self._processor(images=[pixels], return_tensors="np", **options))
         runs = image.layout.runs(image.width, image.height)
         expected = [(run * self._shape.patches_per_token, self._shape.patch_values) for run in runs]
