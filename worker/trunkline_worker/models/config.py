@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from trunkline_worker.models.blocks.base import EMBEDDED, BlockSpec
+from trunkline_worker.models.blocks.rope import Rope
 from trunkline_worker.models.shard import WHOLE
 from trunkline_worker.models.weights.loader import NO_NORM, NormSpec
 
@@ -28,7 +29,8 @@ class ImageInput:
     """How a decoder reads image embeddings. None of it affects text, so it is not part of the revision."""
 
     is_bidirectional: bool = False  # In some layers, a token attends to its whole image.
-    rope_axes: tuple[int, ...] = ()  # For multimodal RoPE, each rotated pair's axis: 0 is time, 1 rows and 2 columns.
+    rope: Rope | None = None  # Given if it is multimodal. Every attention layer has this one.
+    rope_axes: tuple[int, ...] = ()  # Each rotated pair's axis: 0 is time, 1 rows and 2 columns.
     num_deepstack: int = 0  # How many of the first layers have more image features added to their output.
     token_id: int = 0  # What an image's tokens look up in the embedding tables.
 

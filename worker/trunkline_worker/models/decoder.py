@@ -75,6 +75,7 @@ class Decoder:
     sublayers: list[Sublayer]
     final_norm: Norm
     head: Matrix | None
+    multimodal_rope_table: Tensor | None = None  # The attention layers' own, if this stage has any.
     pipeline: Pipeline | None = None
     adapters: AdapterStore | None = None  # With one, `kernels` add each token's LoRA adapter to the products.
 
@@ -189,9 +190,12 @@ def load_decoder(config: ModelConfig, loader: Loader) -> Decoder:
     if config.position_embedding_name and shard.is_first:
         position_embedding = loader.table(config.position_embedding_name, config.max_positions, width)
     sublayers = [load_sublayer(index, layer, spec) for index, (layer, spec) in enumerate(specs)]
+    costs, rope_table = model_costs(config, shard), None
+    if config.images and (rope := config.images.rope) and costs.attention:
+        rope_table = loader.constant(rope, partial(rope.table, loader.max_model_len))
     return Decoder(
         config=config,
-        costs=model_costs(config, shard),
+        costs=costs,
         kernels=loader.kernels,
         embedding=embedding,
         embedding_norm=optional_norm(config.embedding_norm),
@@ -201,4 +205,5 @@ def load_decoder(config: ModelConfig, loader: Loader) -> Decoder:
         # An earlier stage runs the final norm only for its sum into the residual, so any norm's weights will do.
         final_norm=loader.norm(config.final_norm, width) if shard.is_last else sublayers[-1].norm,
         head=head,
+        multimodal_rope_table=rope_table,
     )

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor, distributed
 
+from trunkline_protos.images.layout import Grid
 from trunkline_worker.config import RANK_BEAT_SECONDS
 from trunkline_worker.core import step
 from trunkline_worker.core.bad_words import BadWords
@@ -25,7 +26,7 @@ from trunkline_worker.models.shard import Shard
 from trunkline_worker.parallel.local_sockets import LocalPeer, find_local_peers
 from trunkline_worker.parallel.symmetric import SymmetricSum, find_symmetric_sum
 
-RANK_PROTOCOL_VERSION = 5  # Raise it when the messages between ranks, or their order, change.
+RANK_PROTOCOL_VERSION = 6  # Raise it when the messages between ranks, or their order, change.
 SILENCE_SECONDS = 10
 _JOINING = timedelta(minutes=30)  # Another machine may still be downloading.
 _FOREVER = timedelta(days=10_000)  # An idle rank waits for its next plan. The heartbeat is what notices a loss.
@@ -48,6 +49,7 @@ _MESSAGES: dict[tuple[str, str], Any] = {
     )
 } | {
     (BadWords.__module__, "BadWords"): BadWords,
+    (Grid.__module__, "Grid"): Grid,
     **{(copies.__name__, name): getattr(copies, name) for name in ("Copy", "Copied", "Exchange")},
     ("array", "array"): array.array,
     ("array", "_array_reconstructor"): vars(array)["_array_reconstructor"],

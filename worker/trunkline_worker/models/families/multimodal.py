@@ -60,15 +60,15 @@ def gemma4_images(config: Settings, text: Settings, model: ModelConfig) -> Model
 def qwen3_vl_images(config: Settings, text: Settings, model: ModelConfig) -> ModelConfig:
     tower = Settings(config.get("vision_config", {}), f"{config.source} (vision_config)")
     num_deepstack = len(tower.get("deepstack_visual_indexes", [8, 16, 24]))
-    axes = _rope_axes(text, model, default_sections=[24, 20, 20])
-    return replace(model, images=ImageInput(rope_axes=axes, num_deepstack=num_deepstack))
+    images = _with_rope(text, model, default_sections=[24, 20, 20])
+    return replace(model, images=replace(images, num_deepstack=num_deepstack))
 
 
 def qwen3_5_images(config: Settings, text: Settings, model: ModelConfig) -> ModelConfig:
-    return replace(model, images=ImageInput(rope_axes=_rope_axes(text, model, default_sections=[11, 11, 10])))
+    return replace(model, images=_with_rope(text, model, default_sections=[11, 11, 10]))
 
 
-def _rope_axes(text: Settings, model: ModelConfig, default_sections: list[int]) -> tuple[int, ...]:
+def _with_rope(text: Settings, model: ModelConfig, default_sections: list[int]) -> ImageInput:
     """Pairs take time, rows and columns in turn. Once the section of rows or columns is used up, time stands in.
 
     These families interleave whatever `mrope_interleaved` says, as they do in transformers.
@@ -77,9 +77,9 @@ def _rope_axes(text: Settings, model: ModelConfig, default_sections: list[int]) 
     sections = settings.get("mrope_section", default_sections)
     if len(sections) != 3 or not all(type(each) is int and each >= 0 for each in sections):
         raise settings.refuse("mrope_section", "expected the numbers of pairs for time, rows and columns")
-    ropes = [block.rope for block in model.blocks if isinstance(block, SelfAttentionSpec) and block.rope]
-    num_pairs = len(ropes[0].inverse_frequencies) if ropes else 0
-    return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(num_pairs))
+    rope = next((block.rope for block in model.blocks if isinstance(block, SelfAttentionSpec)), None)
+    pairs = range(len(rope.inverse_frequencies) if rope else 0)
+    return ImageInput(rope=rope, rope_axes=tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs))
 
 
 def _bidirectional(model: ModelConfig, *, only_sliding: bool) -> ModelConfig:

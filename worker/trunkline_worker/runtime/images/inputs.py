@@ -13,7 +13,6 @@ from torch import Tensor
 
 from trunkline_kernels.operations import OWN_ANGLES, ForwardBatch
 from trunkline_worker.core.step import Chunk, ImageEmbeddings, ImageSpan, StepPlan
-from trunkline_worker.models.blocks.attention import SelfAttention
 from trunkline_worker.models.config import ImageInput
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.image_tokens import ImageTokens
@@ -60,11 +59,7 @@ class ImageInputs:
         self._device, self._dtype, self._fill = model.kernels.device, model.kernels.activation_dtype, fill
         self.tokens = ImageTokens(settings.token_id)
         self._prompts: dict[int, _Prompt] = {}  # For the rows that have images.
-        # A pipeline stage may have no attention layer.
-        blocks = [
-            each.block for each in model.sublayers if settings.rope_axes and isinstance(each.block, SelfAttention)
-        ]
-        self._rope_table = blocks[0].attention.rope_table if blocks else None
+        self._rope_table = model.multimodal_rope_table
         self._lookahead, self._shifts = torch.zeros(2, max_tokens, dtype=torch.int32, device=self._device)
         self._num_shifts = 0  # All later ones are zero.
         self._angles = torch.zeros(max_tokens, 2 * len(settings.rope_axes), device=self._device)
