@@ -175,3 +175,11 @@ def test_each_language_models_worker_gets_only_its_own_names(tmp_path, monkeypat
     plans = plan_workers(worker_config(parsed("a b c.onnx --served-model-name b=y b=z c.onnx=x")))
     names = [{model: plan.engine_for(model).served_model_name for model in plan.models} for plan in plans]
     assert names == [{"a": None, "c.onnx": ("x",)}, {"b": ("y", "z")}]
+
+
+def test_the_routers_flags_for_images_take_vllms_forms_and_do_not_stop_a_worker():
+    flags = "m --allowed-media-domains a.example b.example:9000 --media-io-kwargs.video.num_frames 3"
+    args = parsed(flags)
+    assert args.allowed_media_domains == ["a.example", "b.example:9000"]
+    assert args.media_io_kwargs == {"video": {"num_frames": 3}}
+    assert "--allowed-media-domains, --media-io-kwargs" in parsed(flags, "worker").notice
