@@ -6,6 +6,7 @@ import contextlib
 import logging
 import shutil
 import sys
+import weakref
 from unittest.mock import patch
 
 import openai
@@ -13,33 +14,36 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import engines
+from tests.support import CACHE_DIR, engines
 from tests.support.cluster import ANY_PORTS, Cluster, read_metrics, until
 from tests.support.image_engines import ImageEngine, file_of
 from tests.support.vision_models import random_image
+from trunkline_kernels.driver import DRIVER
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.images.messages import image_to_proto
 from trunkline_protos.v1 import worker_pb2
-from trunkline_worker.config import ServiceConfig
+from trunkline_worker.config import EngineConfig, ServiceConfig
 from trunkline_worker.config.engine import ProcessSlot
 from trunkline_worker.server import Worker
-from trunkline_worker.service.images import place_images
+from trunkline_worker.service.images import ImageFetcher, place_images
 from trunkline_worker.startup.loaded import Models
+from trunkline_worker.startup.on_demand import open_on_demand
 
 PICTURE = random_image(40, 24)
 
 
 @contextlib.asynccontextmanager
-async def serving(folder, num_workers=1, **options):
+async def serving(folder, num_workers=1, load=None, **options):
     cluster = Cluster()
     async with cluster.stack:
         for _ in range(num_workers):
-            worker = Worker(lambda: Models(engines.load(folder, **options)), ServiceConfig(), None)
+            worker = Worker(load or (lambda: Models(engines.load(folder, **options))), ServiceConfig(), None)
             worker.stack = await cluster.stack.enter_async_context(contextlib.AsyncExitStack())
             await worker.stack.enter_async_context(worker.running(ANY_PORTS))
             await worker.wait_loaded()
             cluster.workers.append(worker)
-        await cluster.add_router()
+        with patch.object(cluster, "connections", lambda router: Cluster.connections(cluster, router)[:num_workers]):
+            await cluster.add_router()
         yield cluster
 
 
@@ -85,6 +89,20 @@ async def test_a_request_moves_when_its_worker_is_lost_while_it_holds_the_file(v
         await holders[0].stack.aclose()
         cluster.workers.remove(holders[0])
         assert await moved == await ask(cluster, data)
+
+
+async def test_a_model_that_slept_fetches_the_image_again_and_frees_its_tower(vision_folder):
+    names = [str(vision_folder(family)) for family in ("qwen3_5", "gemma3")]
+    configs = [EngineConfig(name, CACHE_DIR, device="cpu", kv_cache_tokens=256, threads=1) for name in names]
+    async with serving(None, load=lambda: Models(None, on_demand=open_on_demand(configs, 1, DRIVER))) as cluster:
+        await until(lambda: len(cluster.connections()) == 2)
+        data, service = file_of(PICTURE), cluster.workers[0].service.model_services[0]
+        before = await ask(cluster, data, names[0])
+        tower = weakref.ref(service.model.engine.scheduler.images.tower)
+        await ask(cluster, data, names[1])
+        assert tower() is None
+        assert await ask(cluster, data, names[0]) == before
+        assert service.totals.images.computed == 2
 
 
 async def test_other_bytes_than_the_digests_are_refused(vision_folder):
@@ -164,3 +182,16 @@ def test_the_kv_cache_gets_what_the_tower_leaves(vision_folder):
     alone, beside = load(language_model_only=True), load(mm_processor_cache_gb=0.002)
     assert beside.images.num_bytes > 0.002 * 2**30
     assert alone.kv_cache_bytes - beside.kv_cache_bytes == pytest.approx(beside.images.num_bytes / 2, rel=0.01)
+
+
+async def test_a_file_that_never_comes_sends_the_request_back(vision_folder, monkeypatch):
+    own, sent, failed = ImageEngine(vision_folder("gemma3")), [], []
+    fetcher = ImageFetcher(None, lambda _, output: sent.append(output), lambda _, __, error: failed.append(error))
+    images = own.sequence(PICTURE).images
+    fetcher.add((None, 7), images, "", own.model.images)
+    for _ in range(2):
+        fetcher.follow({images[0].digest: 0})
+    assert (sent, failed) == ([worker_pb2.Output(request_id=7, wanted_images=[images[0].digest])], [])
+    monkeypatch.setattr("trunkline_worker.service.images.MAX_IMAGE_WAIT_SECONDS", -1)
+    fetcher.follow({images[0].digest: 0})
+    assert [error.code.name for error in failed] == ["UNAVAILABLE"]

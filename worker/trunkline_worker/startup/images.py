@@ -189,7 +189,10 @@ def add_tower(
 
 def _operations(config: EngineConfig, placement: Placement) -> Operations:
     if placement.dots is None:
-        return TorchOperations(placement.kernels.device, placement.dtype)
+        operations = TorchOperations(placement.kernels.device, placement.dtype)
+        if placement.is_invariant:  # torch chooses its kernels by shape, so each tile gets a pass of its own.
+            operations.pass_patches = 0
+        return operations
     from trunkline_kernels.cpu.encoder.backend import CpuEncoderKernels  # Numba is slow to import.
     from trunkline_worker.models.towers.cpu import CpuOperations
 
