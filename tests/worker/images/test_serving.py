@@ -42,8 +42,7 @@ async def serving(folder, num_workers=1, load=None, **options):
             await worker.stack.enter_async_context(worker.running(ANY_PORTS))
             await worker.wait_loaded()
             cluster.workers.append(worker)
-        with patch.object(cluster, "connections", lambda router: Cluster.connections(cluster, router)[:num_workers]):
-            await cluster.add_router()
+        await cluster.add_router()
         yield cluster
 
 
@@ -95,7 +94,7 @@ async def test_a_model_that_slept_fetches_the_image_again_and_frees_its_tower(vi
     names = [str(vision_folder(family)) for family in ("qwen3_5", "gemma3")]
     configs = [EngineConfig(name, CACHE_DIR, device="cpu", kv_cache_tokens=256, threads=1) for name in names]
     async with serving(None, load=lambda: Models(None, on_demand=open_on_demand(configs, 1, DRIVER))) as cluster:
-        await until(lambda: len(cluster.connections()) == 2)
+        await until(lambda: len(list(cluster.router.dispatcher.registry.revisions)) == 2, 20)
         data, service = file_of(PICTURE), cluster.workers[0].service.model_services[0]
         before = await ask(cluster, data, names[0])
         tower = weakref.ref(service.model.engine.scheduler.images.tower)
@@ -138,7 +137,7 @@ def test_the_worker_refuses_an_image_that_does_not_match_the_prompt(vision_folde
     image = image_to_proto(sequence.images[0].image)
     for name, value in change.items():
         setattr(image, name, value)
-    with pytest.raises(TrunklineError, match="do not match|outside the limits"):
+    with pytest.raises(TrunklineError, match=r"do not match|outside the limits"):
         place_images(worker_pb2.Submit(images=[image]), sequence.token_ids, own.model.images)
 
 

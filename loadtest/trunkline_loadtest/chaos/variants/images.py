@@ -13,7 +13,7 @@ _MARKERS = {
     "vision_end_token_id": "<|vision_end|>",
 }
 _TEMPLATE = (
-    "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}{% for message in messages %}{{ message.role }}: "
+    "{% for message in messages %}{{ message.role }}: "
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
     "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
@@ -75,7 +75,7 @@ def _prepare(model: str, folder: Path) -> Setup:
     _write_model(model, own := folder / "random-vision")
     return Setup(
         model=str(own),
-        worker_flags=("--kv-cache-tokens=2048", "--mm-processor-cache-gb=0.0002"),
+        worker_flags=("--tool-call-parser=prompted", "--kv-cache-tokens=2048", "--mm-processor-cache-gb=0.0002"),
         images=tuple(random_picture(seed, *each) for seed, each in enumerate(_FILES)),
         must_count=("images_computed_total", "image_prefix_cache_hits_total", "image_cache_evictions_total"),
     )
