@@ -24,7 +24,7 @@ class Fingerprint:
 
 
 def take_fingerprint(model: LoadedModel) -> Fingerprint:
-    facts = {
+    facts: dict[str, object] = {
         "revision": model.revision,
         "tokenizer": files_digest(model.tokenizer_files),
         "list of end-of-sequence tokens": model.eos_token_ids,

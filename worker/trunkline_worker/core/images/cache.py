@@ -78,7 +78,7 @@ class EmbeddingCache:
         if (excess := self.num_cached_tokens + needed - self.capacity) <= 0:
             return True
         unused = (digest for digest in self._embeddings if digest not in demands)
-        wanted = [digest for digest in reversed(demands) if digest in self and demands[digest].urgency < urgency]
+        wanted = [digest for digest in reversed(list(demands)) if digest in self and demands[digest].urgency < urgency]
         victims = []
         for digest in itertools.chain(unused, sorted(wanted, key=lambda digest: demands[digest].urgency)):
             victims.append(digest)

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cpu.encoder.backend import CpuEncoderKernels
-from trunkline_kernels.encoder.operations import BidirectionalSpec, TextBounds
+from trunkline_kernels.encoder.operations import BidirectionalSpec, EncoderKernels, TextBounds
 from trunkline_kernels.operations import Activation, Matrix, Norm
 
 _SLICE_FLOPS_PER_THREAD = 1.5e9
 
 
 class CpuOperations:
-    def __init__(self, kernels: CpuEncoderKernels, weight_dtype: torch.dtype, num_threads: int) -> None:
+    def __init__(self, kernels: EncoderKernels, weight_dtype: torch.dtype, num_threads: int) -> None:
         self.device, self.dtype = kernels.device, kernels.activation_dtype
         self.slice_flops = _SLICE_FLOPS_PER_THREAD * num_threads
         self.pass_patches = 1024

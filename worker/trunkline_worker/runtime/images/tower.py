@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trunkline_protos.images.prompt import PromptImage
 from trunkline_worker.core.image_parts import ImageJob
-from trunkline_worker.models.towers.network import Network
+from trunkline_worker.models.towers.network import Network, Tile
 
 
 class SlicedTower:
@@ -44,7 +44,7 @@ class SlicedTower:
         return math.ceil(spent / self._token_flops)
 
     def _start(self, jobs: Sequence[ImageJob]) -> bool:
-        room, tiles = self.network.operations.pass_patches, []
+        room, tiles = self.network.operations.pass_patches, list[Tile]()
         for job, tile in ((each, tile) for each in jobs for tile in each.patches):
             if (room := room - len(tile.patches)) < 0 and tiles:
                 break
