@@ -46,7 +46,7 @@ def settings(line):
             """m --rope-scaling '{"factor": 4}' --hf_overrides.text_config.is_on True""",
             """m --hf-overrides '{"rope_scaling": {"factor": 4}, "text_config": {"is_on": true}}'""",
         ),
-        ("--trust-remote-code m --enable-chunked-prefill -O3 -cc.mode=3 --limit-mm-per-prompt.video 0", "m"),
+        ("--trust-remote-code m --enable-chunked-prefill -O3 -cc.mode=3 --kernel-config.a 0", "m"),
         ("m --no-enable-lora --cpu-offload-gb 0 --tokenizer m --load_format safetensors --ignore-patterns a b", "m"),
         ("--served-model-name a m", "m --served-model-name a"),
         ("--served-model-name a b --model m", """m --served-model-name '["a", "b"]'"""),
