@@ -46,7 +46,7 @@ def settings(line):
             """m --rope-scaling '{"factor": 4}' --hf_overrides.text_config.is_on True""",
             """m --hf-overrides '{"rope_scaling": {"factor": 4}, "text_config": {"is_on": true}}'""",
         ),
-        ("--trust-remote-code m --enable-chunked-prefill -O3 -cc.mode=3 --limit-mm-per-prompt.video 0", "m"),
+        ("--trust-remote-code m --enable-chunked-prefill -O3 -cc.mode=3 --kernel-config.a 0", "m"),
         ("m --no-enable-lora --cpu-offload-gb 0 --tokenizer m --load_format safetensors --ignore-patterns a b", "m"),
         ("--served-model-name a m", "m --served-model-name a"),
         ("--served-model-name a b --model m", """m --served-model-name '["a", "b"]'"""),
@@ -175,3 +175,11 @@ def test_each_language_models_worker_gets_only_its_own_names(tmp_path, monkeypat
     plans = plan_workers(worker_config(parsed("a b c.onnx --served-model-name b=y b=z c.onnx=x")))
     names = [{model: plan.engine_for(model).served_model_name for model in plan.models} for plan in plans]
     assert names == [{"a": None, "c.onnx": ("x",)}, {"b": ("y", "z")}]
+
+
+def test_the_routers_flags_for_images_take_vllms_forms_and_do_not_stop_a_worker():
+    flags = "m --allowed-media-domains a.example b.example:9000 --media-io-kwargs.video.num_frames 3"
+    args = parsed(flags)
+    assert args.allowed_media_domains == ["a.example", "b.example:9000"]
+    assert args.media_io_kwargs == {"video": {"num_frames": 3}}
+    assert "--allowed-media-domains, --media-io-kwargs" in parsed(flags, "worker").notice

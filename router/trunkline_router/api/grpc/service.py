@@ -69,6 +69,7 @@ class InferenceService:
                 entry.default_sampling.MergeFrom(model.defaults.sampling)
                 if model.defaults.max_tokens:
                     entry.default_sampling.max_tokens = model.defaults.max_tokens
+                entry.max_images = support.max_images if (support := model.image_support()) else 0
             for connection in map(model.connections.__getitem__, model.balancer.views):
                 entry.workers.add(address=connection.address).MergeFrom(worker_info(connection, name))
         bases = {entry.name: pb.Model.FromString(entry.SerializeToString()) for entry in response.models}
