@@ -46,6 +46,8 @@ def test_every_option_in_the_schema_reaches_its_flag():
     worker |= {"exitOnError": False, "allowPythonBackend": True, "pythonBackendTimeoutSeconds": 9}
     worker |= {"enableLora": True, "loraModules": ["a=/models/a"], "loraDir": "/models/adapters", "maxLoras": 4}
     worker |= {"maxLoraRank": 64, "maxCpuLoras": 9, "kvOffloadingSize": 0.5, "kvOffloadingDiskSize": 100}
+    worker |= {"languageModelOnly": True, "limitMmPerPrompt": {"image": 4, "video": 0}, "mmProcessorCacheGb": 0.5}
+    worker |= {"mmProcessorKwargs": {"size": {"longest_edge": 16_777_216}}}
     on_demand = {"maxLoadedModels": 2}  # It cannot have several ranks.
     assert set(router) == set(schema["properties"]["router"]["properties"]["options"]["properties"])
     assert set(worker | on_demand) == set(schema["definitions"]["worker"]["properties"]["options"]["properties"])

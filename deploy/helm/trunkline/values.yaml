@@ -178,7 +178,8 @@ worker:
   # modelControlMode, loadModel (a list), repositoryPollSecs, exitOnError, allowPythonBackend and
   # pythonBackendTimeoutSeconds. For LoRA: enableLora, loraModules (a list of NAME=PATH), loraDir (a folder under
   # /models), maxLoras, maxLoraRank and maxCpuLoras. For models on demand: maxLoadedModels. For KV offloading, in GiB:
-  # kvOffloadingSize, and kvOffloadingDiskSize with kvOffloadingVolume.
+  # kvOffloadingSize, and kvOffloadingDiskSize with kvOffloadingVolume. For images in chats: languageModelOnly,
+  # mmProcessorCacheGb, and the maps limitMmPerPrompt and mmProcessorKwargs.
   options: {}
   extraArgs: []
   env: []

@@ -89,6 +89,8 @@ livenessProbe:
 {{- range $value }}
 - {{ printf "--%s=%s" (kebabcase $key) . | quote }}
 {{- end }}
+{{- else if kindIs "map" $value }}
+- {{ printf "--%s=%s" (kebabcase $key) (toJson $value) | quote }}
 {{- else if and (kindIs "bool" $value) (eq $.container "router") }}
 {{- /* Only a worker's switches take a value. */}}
 - --{{ $value | ternary "" "no-" }}{{ kebabcase $key }}
