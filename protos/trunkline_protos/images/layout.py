@@ -12,6 +12,8 @@ FAMILIES = IDEFICS3, QWEN3_VL, GEMMA3, GEMMA4 = "idefics3", "qwen3_vl", "gemma3"
 
 _GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)
 _IDEFICS3_LONGEST_EDGE = 4096
+# vLLM takes these in the same object as the options for images, on which they have no effect.
+_VIDEO_OPTIONS = ("fps", "num_frames", "do_sample_frames", "max_frames", "min_frames", "use_audio_in_video")
 
 
 class Grid(NamedTuple):
@@ -82,7 +84,8 @@ class ImageLayout:
         """Apply vLLM's `mm_processor_kwargs`. Raises a ValueError that names an option that cannot be obeyed."""
         layout = self
         for name, value in _flattened(options).items():
-            layout = layout._with_option(name, value)
+            if value is not None and name not in _VIDEO_OPTIONS:
+                layout = layout._with_option(name, value)
         if layout.min_pixels > layout.max_pixels:
             raise ValueError(f"min_pixels, {layout.min_pixels}, is more than max_pixels, {layout.max_pixels}")
         return layout

@@ -11,7 +11,6 @@ from trunkline_router.api.json_body import JsonFields
 
 # SGLang's and vLLM's other options for images. They go to the model's processor too, which refuses them by name.
 _OTHER_OPTIONS = ("images_config", "max_dynamic_patch", "min_dynamic_patch", "mm_payload", "return_mm_kwargs")
-_VIDEO_OPTIONS = ("fps", "num_frames", "do_sample_frames", "max_frames", "min_frames", "use_audio_in_video")
 
 
 @dataclass(frozen=True)
@@ -70,11 +69,9 @@ def read_image_options(body: JsonFields, request: pb.GenerateRequest | pb.Tokeni
     options = {name: body.raw(name) for name in _OTHER_OPTIONS}
     options["media_io_kwargs"] = decoding.get("image") if isinstance(decoding, dict) else decoding
     if any(message.parts for message in request.messages):
-        if not isinstance(given, dict):
-            raise body.invalid("mm_processor_kwargs", "expected an object")
-        options = {name: True for name, value in options.items() if value}
-        options |= {name: value for name, value in given.items() if value is not None and name not in _VIDEO_OPTIONS}
-        request.template.image_options_json = json.dumps(options) if options else ""
+        if isinstance(given, dict):  # Any other type is refused later, and only if the model reads images.
+            given = given | {name: True for name, value in options.items() if value}
+        request.template.image_options_json = json.dumps(given) if given else ""
 
 
 def _padded(image: Picture, before: str = "", after: str = "") -> Picture:

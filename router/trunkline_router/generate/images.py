@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trunkline_protos.errors import invalid
+from trunkline_protos.errors import TrunklineError, invalid
 from trunkline_protos.images.layout import ImageLayout
 from trunkline_protos.images.limits import MAX_CHAT_PIXELS
 from trunkline_protos.images.prompt import PromptImage, image_digest
@@ -18,11 +18,13 @@ from trunkline_router.images.header import BadImageError, Header, read_header
 from trunkline_router.images.placing import NO_IMAGES, ChatImages
 from trunkline_router.scheduling.admission import RefusalError
 from trunkline_router.scheduling.shares import SharedBytes
+from trunkline_router.text.cancellation import stop_if_cancelled
 from trunkline_router.text.strict_json import parse_object
 from trunkline_router.workers.images import ImageSupport
 
 MAX_CHAT_IMAGE_BYTES = 128 << 20  # Of one request's files, whether inline or fetched.
 MAX_ALL_IMAGE_BYTES = 512 << 20
+MAX_OPEN_FETCHES = 8  # For each request.
 PIXELS_PER_TOKEN = 16_384  # Decoding this many pixels is charged as one token.
 
 _DETAILS = ("", "auto", "high", "original", "low")
@@ -109,12 +111,21 @@ class ImageReader:
             if (url := each.image.url) and not urls.is_data_url(url):
                 with each.blamed():
                     wanted.append((each, self.fetcher.check(url)))
-        deadline = asyncio.get_running_loop().time() + urls.MAX_FETCH_SECONDS
-        for each, parsed in wanted:
-            memory.take(_FETCH_BYTES)
-            with each.blamed():
-                files[each.number] = await self.fetcher.fetch(parsed, deadline, memory.take)
-            memory.release(_FETCH_BYTES)
+        deadline, remaining = asyncio.get_running_loop().time() + urls.MAX_FETCH_SECONDS, iter(wanted)
+
+        async def fetch_remaining() -> None:
+            for each, parsed in remaining:
+                memory.take(_FETCH_BYTES)
+                with each.blamed():
+                    files[each.number] = await self.fetcher.fetch(parsed, deadline, memory.take)
+                memory.release(_FETCH_BYTES)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in wanted[:MAX_OPEN_FETCHES]:
+                    group.create_task(fetch_remaining())
+        except* TrunklineError as failures:
+            raise failures.exceptions[0] from None
         return files
 
 
@@ -173,6 +184,7 @@ def _describe(
     images, kept, pixels = [], {}, 0
     headers: dict[bytes, Header] = {}
     for each in given:
+        stop_if_cancelled()
         own = layout.low_detail() if each.image.detail == "low" else layout
         digest = image_digest(data := files[each.number], own, namespace)
         with each.blamed():

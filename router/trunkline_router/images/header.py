@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import struct
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from trunkline_router.text.cancellation import stop_if_cancelled
 # Pillow walks a header in Python, a few bytes at a time, and a file may be nothing but header.
 MAX_HEADER_READS = 20_000
 MAX_PNG_CHUNKS = 100_000
+MAX_PNG_COMPRESSED_CHUNKS = 32  # Of text and color profiles. Pillow inflates each, from 1 KiB to as much as 1 MiB.
 
 _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 # These classes, unlike `Image.open`, try no other format and leave the limit on pixels to us.
@@ -24,6 +26,7 @@ _READERS: dict[bytes, Any] = {
     b"BM": BmpImagePlugin.BmpImageFile,
 }
 _JPEG_SCAN = b"\xff\xda"
+_PLAIN_TEXT = re.compile(rb"[^\0]{1,79}\0\0")
 _SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 _MAX_EXIF_BYTES = 1 << 20
 
@@ -60,6 +63,7 @@ def read_header(data: bytes) -> Header:
     reader = next((reader for start, reader in _READERS.items() if data.startswith(start)), None)
     if reader is None or (data.startswith(b"RIFF") and data[8:12] != b"WEBP"):
         raise BadImageError("is not a JPEG, PNG, WebP, GIF or BMP file")
+    png_exif = _scan_png(data) if data.startswith(_PNG) else b""
     try:
         image = reader(_CountedFile(data))
     except BadImageError:
@@ -75,8 +79,8 @@ def read_header(data: bytes) -> Header:
         raise BadImageError(f"is {width} by {height}; one side may be at most {MAX_IMAGE_ASPECT_RATIO} times the other")
     if data.startswith(_JPEG) and data.count(_JPEG_SCAN) > MAX_IMAGE_SCANS:
         raise BadImageError(f"has more than the limit of {MAX_IMAGE_SCANS} scans")
-    if data.startswith(_PNG) and (exif := _png_exif(data)):
-        image.info["exif"] = exif
+    if png_exif:
+        image.info["exif"] = png_exif
     orientation = _orientation(image)
     return Header(height, width, orientation) if orientation in _SIDEWAYS else Header(width, height, orientation)
 
@@ -91,9 +95,9 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _png_exif(data: bytes) -> bytes:
-    """Return the EXIF chunk, which some programs write after the pixels, where Pillow's header does not reach."""
-    at, exif = len(_PNG), b""
+def _scan_png(data: bytes) -> bytes:
+    """Check the limits on chunks, and return the EXIF chunk. It may follow the pixels, where Pillow's header ends."""
+    at, exif, num_compressed = len(_PNG), b"", 0
     for _ in range(MAX_PNG_CHUNKS):
         stop_if_cancelled()
         length, kind = struct.unpack_from(">I4s", data, at) if at + 8 <= len(data) else (0, b"IEND")
@@ -101,5 +105,10 @@ def _png_exif(data: bytes) -> bytes:
             return exif
         if kind == b"eXIf":
             exif = data[at + 8 : at + 8 + length]
+        # An iTXt chunk has a keyword, a zero byte, and then whether it is compressed.
+        if kind in (b"iCCP", b"zTXt") or (kind == b"iTXt" and not _PLAIN_TEXT.match(data, at + 8)):
+            num_compressed += 1
+            if num_compressed > MAX_PNG_COMPRESSED_CHUNKS:
+                raise BadImageError(f"has more than the limit of {MAX_PNG_COMPRESSED_CHUNKS} compressed text chunks")
         at += length + 12
     raise BadImageError(f"has more than the limit of {MAX_PNG_CHUNKS} chunks")

@@ -15,9 +15,17 @@ from aiohttp.test_utils import TestServer
 from PIL import Image, ImageFile, ImageOps
 
 from tests.support.images import image_file
+from trunkline_protos.errors import TrunklineError
+from trunkline_protos.images.layout import ImageLayout
 from trunkline_protos.images.limits import IMAGE_FORMATS, MAX_IMAGE_BYTES
+from trunkline_protos.v1.inference_pb2 import GenerateRequest
+from trunkline_router.config import RouterConfig
+from trunkline_router.generate.images import MAX_OPEN_FETCHES, ImageReader
+from trunkline_router.generate.threads import TokenizerThreads
+from trunkline_router.images import urls
 from trunkline_router.images.header import BadImageError, read_header
 from trunkline_router.images.urls import Fetcher, decode_data_url
+from trunkline_router.workers.images import ImageSupport
 
 PNG, JPEG = image_file(30, 20), image_file(30, 20, "JPEG")
 
@@ -56,11 +64,17 @@ def test_the_header_gives_the_upright_size_and_nothing_is_decoded(monkeypatch):
         (lambda: JPEG + b"\xff\xda" * 1000, "1000 scans"),
         (lambda: JPEG[:2] + b"\xff\xfe\0\2" * 100_000 + JPEG[2:], "too many parts"),
         (lambda: PNG[:-12] + chunk(b"IDAT", b"") * 100_000, "chunks"),
+        (lambda: PNG[:33] + chunk(b"iCCP", b"a\0\0" + zlib.compress(b"a")) * 33 + PNG[33:], "32 compressed"),
+        (lambda: PNG[:-12] + chunk(b"iTXt", b"a\0\1\0\0\0" + zlib.compress(b"a")) * 33, "32 compressed"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(make, problem):
     with pytest.raises(BadImageError, match=problem):
         read_header(make())
+
+
+def test_a_png_may_have_many_chunks_of_plain_text():
+    assert read_header(PNG[:33] + chunk(b"iTXt", b"a\0\0\0\0\0text") * 100 + PNG[33:]) == read_header(PNG)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -101,6 +115,9 @@ async def hosts():
         servers[request.url.port].paths.append(request.path)
         if request.path == "/redirect":
             raise web.HTTPFound(request.query.get("to", "/redirect"))
+        if request.path == "/together":
+            await together.wait()
+            return web.Response(body=image_file(int(request.query["width"]), 8))
         if request.path in ("/endless", "/stalled"):
             response = web.StreamResponse()
             await response.prepare(request)
@@ -111,7 +128,7 @@ async def hosts():
             return response
         return web.Response(body=PNG, status=200 if request.path == "/image" else 404)
 
-    servers, is_over = {}, asyncio.Event()
+    servers, is_over, together = {}, asyncio.Event(), asyncio.Barrier(MAX_OPEN_FETCHES)
     async with contextlib.AsyncExitStack() as stack:
         for _ in range(2):
             app = web.Application()
@@ -142,6 +159,25 @@ async def test_only_a_listed_host_is_asked(hosts, tmp_path):
         with pytest.raises(BadImageError, match=problem):
             await fetch(hosts_given, url)
     assert other.paths == []
+
+
+async def test_a_requests_urls_are_fetched_together_and_one_failure_ends_the_rest(hosts, monkeypatch):
+    monkeypatch.setattr(urls, "MAX_FETCH_SECONDS", 120)
+    reader = ImageReader(RouterConfig(allowed_media_domains=("127.0.0.1",)), TokenizerThreads())
+    support = ImageSupport(ImageLayout(family="gemma3", token_id=1, tokens=4), 64)
+
+    async def read(*paths):
+        parts = [{"image": {"url": str(hosts[0].make_url(path))}} for path in paths]
+        with reader.memory("") as memory:
+            return await reader.read(GenerateRequest(messages=[{"parts": parts}]), lambda: support, "", memory)
+
+    async with contextlib.aclosing(reader.fetcher):
+        widths = list(range(1, 2 * MAX_OPEN_FETCHES + 1))
+        found = await read(*(f"/together?width={width}" for width in widths))
+        assert [image.width for image in found.images] == widths
+        with pytest.raises(TrunklineError, match="image 2 could not be fetched: HTTP status 404"):
+            await read("/stalled", "/missing")
+    assert reader.held_bytes.total == 0
 
 
 async def test_a_download_is_bounded(hosts):

@@ -130,6 +130,7 @@ async def test_options_are_obeyed_or_refused(family):
         "gemma4": {"max_soft_tokens": 70},
     }[family.name]
     prompt, _ = await family.prompt(("user", ONE), template={"image_options_json": json.dumps(options)})
+    assert family.layout.with_options(options | {"fps": 1, "min_pixels": None}) == family.layout.with_options(options)
     assert prompt == family.expected(("user", ONE), **options)
     for text in ('{"do_resize": false}', '{"max_pixels": 99999, "max_soft_tokens": 140}', '{"size": 5}'):
         with pytest.raises(TrunklineError, match="is not supported"):

@@ -20,6 +20,7 @@ from tests.support.vision_models import reference_inputs, save_vision_model
 from trunkline.llm.requests import chat_request
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.load import Speeds
+from trunkline_router.api.content import left_out
 from trunkline_router.generate import images
 from trunkline_router.workers.images import ImageSender
 from trunkline_worker.config import EngineConfig, ServiceConfig, WorkerConfig
@@ -130,6 +131,7 @@ async def test_a_bad_request_fails_alone_and_names_its_cause(cluster, start, mon
         ([{"type": "video_url", "video_url": {"url": url}}], {}, f"{part}.type", "'video_url'"),
         ([{"type": "input_audio", "input_audio": {}}], {}, f"{part}.type", "'input_audio'"),
         (chat_parts(ONE), {"mm_processor_kwargs": {"max_pixels": 99999}}, "mm_processor_kwargs", "and the server 40"),
+        (chat_parts(ONE), {"mm_processor_kwargs": "{}"}, "mm_processor_kwargs", "object"),
         (chat_parts(ONE), {"media_io_kwargs": {"image": {"a": 1}}}, "mm_processor_kwargs", "media_io_kwargs"),
     ]
     calls = (cluster.post("/v1/chat/completions", {"messages": user(each), **more}) for each, more, *_ in cases)
@@ -196,3 +198,11 @@ async def test_a_chat_returns_to_its_worker_and_moves_only_to_one_that_reads_ima
     await until(lambda: len(cluster.connections()) == 1)
     with pytest.raises(openai.BadRequestError, match="images are not supported by this model"):
         await cluster.sdk().chat.completions.create(model="", messages=user(chat_parts(ONE)))
+    # A tool's image becomes a note, and its options are then not read.
+    image = {"type": "image", "source": {"type": "url", "url": data_url(ONE), "data": None}}
+    counts = []
+    for content in ([image], left_out("an image")):
+        result = {"type": "tool_result", "tool_use_id": "1", "content": content}
+        body = {"model": "", "messages": user([result]), "mm_processor_kwargs": "{}"}
+        counts.append((await cluster.post("/v1/messages/count_tokens", body))[1]["input_tokens"])
+    assert counts[0] == counts[1]

@@ -160,7 +160,7 @@ _REFUSED = (
     _refused("max-num-active-seqs=", "use --max-num-seqs"),
     _refused("max-num-queued-reqs=", "use --max-queued-tokens or --max-queue-seconds"),
     _refused("disable-sliding-window", "set --max-model-len to the window's size"),
-    _refused("default-mm-loras=", "only the text model is served; name an adapter as the request's model"),
+    _refused("default-mm-loras=", "an adapter is never chosen by a request's media; name it as the request's model"),
     _refused(
         "convert= pooler-config= override-pooler-config=",
         "save the model with sentence-transformers, whose files give its pooling, and serve that folder",
@@ -182,7 +182,7 @@ _REFUSED = (
     _refused("exclude-tools-when-tool-choice-none", "leave the tools out of such requests"),
     _refused(
         "chat-template-content-format=",
-        "a template gets each message's content as a string; give a --chat-template that reads one",
+        "remove it; a template gets a list of parts if a message has images or it reads only lists, and else a string",
         unless="auto string",
     ),
     _refused("response-role=", "replies are the assistant's; rename the role in the client", unless="assistant"),

@@ -59,4 +59,4 @@ def _url(block: bodies.ImageBlock) -> str:
     source = block.source or bodies.ImageSource()
     if source.type == "base64" and source.data:
         return f"data:;base64,{source.data}"
-    return source.url if source.type == "url" else ""
+    return (source.url or "") if source.type == "url" else ""

@@ -18,8 +18,8 @@ class TextBlock(Typed, tag="text"):
 
 class ImageSource(Struct):
     type: str = ""
-    data: str = ""
-    url: str = ""
+    data: str | None = None
+    url: str | None = None
 
 
 class ImageBlock(Typed, tag="image"):
