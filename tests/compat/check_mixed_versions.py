@@ -10,6 +10,7 @@ from tests.compat import surfaces
 from tests.compat.builds import TREE, Build
 from tests.compat.checkpoints import VARIANTS
 from tests.compat.endpoints import DECODER, ENCODER, router_of, worker_of
+from tests.support.images import image_file
 from trunkline import Client, TrunklineError
 from trunkline_loadtest.bench.adapters import write_random_adapter
 from trunkline_loadtest.bench.throughput import read_shape
@@ -176,6 +177,19 @@ def test_a_parameter_that_the_release_lacks_goes_only_to_a_worker_that_obeys_it(
         clients["new", "old"].generate(PROMPT, **options)
     with pytest.raises(TrunklineError, match="unknown to this release"):
         clients["old", "new"].generate(PROMPT, **options)
+
+
+def test_no_pairing_with_the_release_drops_an_image_in_silence(clients):
+    def ask(router, worker, **image):
+        parts = [{"text": PROMPT}, {"image": {"data": image_file(8, 8), **image}}]
+        return clients[router, worker].generate([{"role": "user", "parts": parts}], temperature=0, **FIXED_LENGTH)
+
+    with pytest.raises(TrunklineError, match="unknown to this release"):
+        ask("old", "new")
+    with pytest.raises(TrunklineError, match="images are not supported by this model"):
+        ask("new", "old")
+    as_text = clients["old", "old"].generate([{"role": "user", "content": f"{PROMPT}?"}], temperature=0, **FIXED_LENGTH)
+    assert ask("new", "old", fallback_text="?").choices == as_text.choices
 
 
 def test_an_adapter_goes_only_to_a_worker_that_applies_it(release, checkpoints, old_worker, clients, tmp_path):
