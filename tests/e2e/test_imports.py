@@ -13,7 +13,7 @@ def test_every_help_works_without_the_slow_imports():
     slow = ["torch", "numba", "numpy", "yaml", "aiohttp", "pyarrow", "huggingface_hub", "transformers"]
     code = WITHOUT.format(slow, "[command_parser(name).print_help() for name in COMMANDS]")
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (result.stderr, result.stdout.count("usage: trunkline")) == ("", 18)
+    assert (result.stderr, result.stdout.count("usage: trunkline")) == ("", 19)
 
 
 def test_a_router_runs_without_torch_numba_or_yaml():

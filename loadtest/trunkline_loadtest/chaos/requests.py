@@ -1,6 +1,5 @@
 """The kinds of request in a chaos run. A new feature adds a row to KINDS."""
 
-import base64
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +34,7 @@ class Draw:
     rng: random.Random
     max_tokens: int
     letter_ids: Mapping[str, int]  # The model's tokens for "a" and "b".
-    images: Sequence[bytes] = ()
+    images: Sequence[str] = ()  # Data URLs.
 
     def text(self, most_words: int = 12) -> str:
         return " ".join(self.rng.choices(_WORDS, k=self.rng.randint(3, most_words)))
@@ -50,8 +49,8 @@ class Draw:
         text = f"Tell me about {self.text()}."
         if not self.images:
             return self._generation([{"role": "user", "content": text}], options)
-        urls = [base64.b64encode(data).decode() for data in self.rng.sample(self.images, self.rng.randint(1, 2))]
-        parts = [{"image": {"url": f"data:image/png;base64,{url}"}} for url in urls]
+        parts = [{"image": {"url": url}} for url in self.rng.sample(self.images, self.rng.randint(1, 2))]
+        options = {"logprobs": 1} | options  # A wrong embedding may leave the tokens as they were.
         return self._generation([{"role": "user", "parts": [*parts, {"text": text}]}], options)
 
     def _generation(self, prompt: object, options: Arguments) -> Arguments:

@@ -11,7 +11,7 @@ class Setup:
     more_models: tuple[str, ...] = ()  # Further models for every worker.
     worker_flags: tuple[str, ...] = ()  # They override the run's own.
     request_models: tuple[str, ...] = ()  # The names that generation requests take in turn. By default they give none.
-    images: tuple[bytes, ...] = ()  # Files, of which every chat gets one or two.
+    images: tuple[str, ...] = ()  # Data URLs, of which every chat gets one or two.
     must_count: tuple[str, ...] = ()  # Workers' counters that must rise under the faults, or the feature was not used.
 
 

@@ -1,5 +1,6 @@
 """Images in every chat, with caches so small that their files are fetched again and again under the faults."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -73,10 +74,11 @@ def _write_model(tokenizer_model: str, folder: Path) -> None:
 
 def _prepare(model: str, folder: Path) -> Setup:
     _write_model(model, own := folder / "random-vision")
+    files = (random_picture(seed, *each) for seed, each in enumerate(_FILES))
     return Setup(
         model=str(own),
         worker_flags=("--tool-call-parser=prompted", "--kv-cache-tokens=2048", "--mm-processor-cache-gb=0.0002"),
-        images=tuple(random_picture(seed, *each) for seed, each in enumerate(_FILES)),
+        images=tuple(f"data:image/png;base64,{base64.b64encode(data).decode()}" for data in files),
         must_count=("images_computed_total", "image_prefix_cache_hits_total", "image_cache_evictions_total"),
     )
 
