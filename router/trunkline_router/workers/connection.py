@@ -246,8 +246,8 @@ def _merged(outputs: Iterable[worker_pb2.Output]) -> list[worker_pb2.Output]:
     merged = []
     firsts: dict[tuple[int, int], worker_pb2.Output] = {}
     for output in outputs:
-        is_last = output.finish_reason or output.HasField("error")
-        first = output if is_last else firsts.setdefault((output.request_id, output.choice), output)
+        stays_apart = output.finish_reason or output.HasField("error") or output.wanted_images
+        first = output if stays_apart else firsts.setdefault((output.request_id, output.choice), output)
         if first is output:
             merged.append(output)
         else:
