@@ -56,8 +56,8 @@ def sections(plan: Plan) -> list[Section]:
         section("experts", 90, "experts"),
         section("hybrid", 90, "hybrid"),
         section("draft model", 60, "drafts"),
-        section("latent attention", 60, "kernels.latent_checks"),
         section("lora", 60, "lora"),
+        section("latent attention", 60, "kernels.latent_checks"),
         *others,
     ]
 
