@@ -18,8 +18,9 @@ from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.images.scheduling import ImageScheduler
 from trunkline_worker.core.limits import SchedulerConfig as SchedulerConfig
 from trunkline_worker.core.load import summarize_load, with_images
-from trunkline_worker.core.masks import ComputeMasks, MaskRequest, compute_inline
+from trunkline_worker.core.masks import ComputeMasks, compute_inline
 from trunkline_worker.core.pacing import PrefillLimiter
+from trunkline_worker.core.plan_masks import collect_masks
 from trunkline_worker.core.pool import Pool
 from trunkline_worker.core.running import PlanBuilder, RunningSequence
 from trunkline_worker.core.sequence import Sequence, SequenceOutput
@@ -100,22 +101,8 @@ class Scheduler:
 
     def grammar_masks(self) -> Masks:
         """Get the masks for the newest plan. Its sequences must have received all their earlier tokens."""
-        wanted, requests = [], []
-        for running, chunk in self._in_flight[-1]:
-            if (grammar := running.sequence.grammar) is not None and chunk.samples and self._is_running(running):
-                drafts = chunk.tail_token_ids[len(chunk.tail_token_ids) - chunk.num_drafts :]
-                wanted.append((running, chunk))
-                requests.append(MaskRequest(grammar, running.sequence.token_ids, drafts))
-        masks = {}
-        for (running, chunk), known in zip(wanted, self.compute_masks(requests), strict=True):
-            if known is None:  # The step goes on without it. Its token is sampled with no mask, and discarded.
-                running.has_late_mask = running.awaits_result = True
-                self.totals.late_masks += 1
-                continue
-            for index, position in enumerate(chunk.sampled_positions):
-                # Where the grammar stopped early, an empty mask rejects the remaining draft tokens.
-                masks[chunk.row, position] = known[index] if index < len(known) else bytes(len(known[0]))
-        return masks
+        chunks = (entry for entry in self._in_flight[-1] if self._is_running(entry[0]))
+        return collect_masks(chunks, self.compute_masks, self.totals)
 
     def update(self, result: StepResult) -> list[SequenceOutput]:
         """Apply the result of the oldest plan in flight, and release the sequences that it finished."""

@@ -31,6 +31,7 @@ from trunkline_worker.service.outbox import joined_messages
 from trunkline_worker.service.preparing import prepare, prepare_at_once
 from trunkline_worker.service.repository.model_set import ModelSet
 from trunkline_worker.service.requests import RequestTable, RouterStream
+from trunkline_worker.service.snapshots import cache_snapshot, engine_snapshot
 from trunkline_worker.startup.loaded import LoadedModel
 from trunkline_worker.telemetry.machine import describe_hardware, software_versions
 from trunkline_worker.telemetry.metrics import EngineSnapshot
@@ -40,7 +41,6 @@ from trunkline_worker.telemetry.utilization import UtilizationTracker
 # A router that will not use this worker closes its stream at once, and opens another. One that stays is using it.
 _HEARTBEATS_UNTIL_USED = 3
 _MAX_UNSENT_MESSAGES = 10_000
-_HASHES_PER_MESSAGE = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,24 +115,8 @@ class ModelService:
     def metrics_snapshot(self) -> EngineSnapshot | None:
         if (model := self.model) is None:
             return None
-        scheduler = model.engine.scheduler
-        return EngineSnapshot(
-            model_name=model.name,
-            config=scheduler.config,
-            num_ranks=model.tensor_parallel_size * scheduler.config.num_stages,
-            num_pages=model.kv_cache_tokens // scheduler.cache.page_size,
-            kv_cache_tokens=model.kv_cache_tokens,
-            kv_cache_bytes=model.kv_cache_bytes,
-            state_bytes=model.state_bytes,
-            weight_bytes=model.weight_bytes,
-            has_kernel_fallback=bool(model.kernel_fallback),
-            peaks=model.peaks,
-            load=self.load,
-            totals=self.totals,
-            utilization=self.utilization,
-            step_age_seconds=self.engine.step_age,
-            image_rows=self.images.metric_rows(self.totals.images, model.images),
-        )
+        image_rows = self.images.metric_rows(self.totals.images, model.images)
+        return engine_snapshot(model, self.load, self.totals, self.utilization, self.engine.step_age, image_rows)
 
     def send_heartbeat(self) -> None:
         for router in list(self._routers):
@@ -275,12 +259,8 @@ class ModelService:
         self.images.follow(report.wanted_images)
 
     def _send_snapshot(self, router: RouterStream) -> None:
-        """Send every hash in the prefix cache, for the router to rebuild its prefix index from."""
-        hashes = list(self._cached_hashes)
-        for start in range(0, len(hashes) or 1, _HASHES_PER_MESSAGE):
-            end = start + _HASHES_PER_MESSAGE
-            snapshot = worker_pb2.Snapshot(page_hashes=hashes[start:end], last=end >= len(hashes))
-            self._send(router, worker_pb2.WorkerMessage(snapshot=snapshot))
+        for message in cache_snapshot(self._cached_hashes):
+            self._send(router, message)
 
     def _send_error(self, router: RouterStream, request_id: int, error: errors.TrunklineError) -> None:
         self._send_output(router, worker_pb2.Output(request_id=request_id, error=errors.to_proto(error)))
