@@ -939,6 +939,7 @@ class LanguageModel(google.protobuf.message.Message):
     ADDED_PARAMETERS_FIELD_NUMBER: builtins.int
     IMAGE_LAYOUT_FIELD_NUMBER: builtins.int
     MAX_IMAGES_FIELD_NUMBER: builtins.int
+    TOWER_DIGEST_FIELD_NUMBER: builtins.int
     name: builtins.str
     max_model_len: builtins.int
     """The context length on this worker, which may be less than the model's if the KV cache is small."""
@@ -954,6 +955,10 @@ class LanguageModel(google.protobuf.message.Message):
     """
     max_images: builtins.int
     """The most images in one request."""
+    tower_digest: builtins.str
+    """A digest of the vision tower, which the revision leaves out. A request with images moves only between workers that
+    agree in it.
+    """
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -991,9 +996,10 @@ class LanguageModel(google.protobuf.message.Message):
         added_parameters: collections.abc.Iterable[builtins.str] | None = ...,
         image_layout: global___ImageLayout | None = ...,
         max_images: builtins.int = ...,
+        tower_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cache_shape", b"cache_shape", "defaults", b"defaults", "image_layout", b"image_layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["added_parameters", b"added_parameters", "aliases", b"aliases", "cache_shape", b"cache_shape", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_layout", b"image_layout", "max_images", b"max_images", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "name", b"name", "page_size", b"page_size", "revision", b"revision", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added_parameters", b"added_parameters", "aliases", b"aliases", "cache_shape", b"cache_shape", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "image_layout", b"image_layout", "max_images", b"max_images", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "name", b"name", "page_size", b"page_size", "revision", b"revision", "tokenizer_digest", b"tokenizer_digest", "tower_digest", b"tower_digest", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___LanguageModel = LanguageModel
 

@@ -22,6 +22,7 @@ class ImageSupport:
 
     layout: ImageLayout
     max_images: int
+    tower_digest: str = ""
 
     @property
     def feature(self) -> str:
@@ -33,7 +34,7 @@ def image_support(model: LanguageModel) -> ImageSupport | None:
     """A family that only a later release knows is served as text."""
     if model.image_layout.family not in FAMILIES or not model.max_images:
         return None
-    return ImageSupport(layout_from_proto(model.image_layout), model.max_images)
+    return ImageSupport(layout_from_proto(model.image_layout), model.max_images, model.tower_digest)
 
 
 class ImageSender:

@@ -105,3 +105,19 @@ def test_tenants_take_turns_on_the_tower(vision_folder):
     light.tenant = "light"
     own.run(heavy, light)
     assert list(own.fetched).index(light.images[0].digest) == 1
+
+
+def test_a_batch_sequence_that_waits_for_a_row_does_not_keep_an_interactive_image_out(vision_folder):
+    own = ImageEngine(vision_folder("gemma3"), max_num_seqs=1)
+    own.scheduler.images.cache = EmbeddingCache(36, 36)
+    batch, interactive = own.sequence(FIRST), own.sequence(SECOND)
+    batch.is_batch = True
+    own.scheduler.add(batch)
+    own.engine.step()
+    own.send_files()
+    own.scheduler.add(interactive)
+    own.scheduler.add(engines.sequence([7], 200))
+    for _ in range(20):
+        own.engine.step()
+        own.send_files()
+    assert interactive.images[0].digest in own.scheduler.images.cache

@@ -23,7 +23,6 @@ from trunkline_protos.errors import TrunklineError
 from trunkline_protos.images.messages import image_to_proto
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.config import EngineConfig, ServiceConfig
-from trunkline_worker.config.engine import ProcessSlot
 from trunkline_worker.server import Worker
 from trunkline_worker.service.images import ImageFetcher, place_images
 from trunkline_worker.startup.loaded import Models
@@ -90,6 +89,18 @@ async def test_a_request_moves_when_its_worker_is_lost_while_it_holds_the_file(v
         assert await moved == await ask(cluster, data)
 
 
+async def test_workers_whose_towers_differ_share_text_but_not_images(vision_folder, tmp_path):
+    folders = [vision_folder("gemma3"), shutil.copytree(vision_folder("gemma3"), tmp_path / "tuned")]
+    tensors = load_file(path := folders[1] / "model.safetensors")
+    save_file({key: each * (2 if "vision" in key else 1) for key, each in tensors.items()}, path)
+    async with serving(None, 2, lambda: Models(engines.load(folders.pop(), served_model_name=("m",)))) as cluster:
+        (model,) = cluster.router.dispatcher.registry.revisions
+        await until(lambda: len(model.connections) == 2)
+        assert len({each.image_support.feature for each in model.connections.values()}) == 2
+        await asyncio.gather(*(ask(cluster, file_of(random_image(40, 24, seed))) for seed in range(6)))
+        assert sorted(each.service.model.engine.scheduler.totals.images.computed for each in cluster.workers) == [0, 6]
+
+
 async def test_a_model_that_slept_fetches_the_image_again_and_frees_its_tower(vision_folder):
     names = [str(vision_folder(family)) for family in ("qwen3_5", "gemma3")]
     configs = [EngineConfig(name, CACHE_DIR, device="cpu", kv_cache_tokens=256, threads=1) for name in names]
@@ -151,7 +162,7 @@ def without_tower_weights(folder):
     [
         ({"language_model_only": True}, None, "are not loaded"),
         ({"limit_mm_per_prompt": "image=0,video=1"}, None, "are not loaded"),
-        ({"mm_processor_kwargs": {"fps": 2}}, None, "--mm-processor-kwargs: 'fps'"),
+        ({"mm_processor_kwargs": {"crop": 2}}, None, "--mm-processor-kwargs: 'crop'"),
         ({"max_num_batched_tokens": 35}, None, "--max-num-batched-tokens must be at least 36"),
         ({"mm_processor_cache_gb": 4000}, None, "and then --kv-cache-tokens 4096 needs"),
         ({}, lambda folder: [path.unlink() for path in folder.glob("*processor_config.json")], "has no preprocessor"),
@@ -171,16 +182,6 @@ def test_the_text_model_starts_without_its_tower(vision_folder, tmp_path, caplog
     assert "Only the text model is served" in caplog.text
     assert logged in caplog.text
     assert len(engines.run(model.engine, engines.sequence([7, 8], 2))[0].token_ids) == 2
-
-
-def test_the_kv_cache_gets_what_the_tower_leaves(vision_folder):
-    def load(**options):
-        slot = ProcessSlot(memory_bytes=8 << 20)
-        return engines.load(vision_folder("qwen3_vl"), kv_cache_tokens=None, slot=slot, **options)
-
-    alone, beside = load(language_model_only=True), load(mm_processor_cache_gb=0.002)
-    assert beside.images.num_bytes > 0.002 * 2**30
-    assert alone.kv_cache_bytes - beside.kv_cache_bytes == pytest.approx(beside.images.num_bytes / 2, rel=0.01)
 
 
 async def test_a_file_that_never_comes_sends_the_request_back(vision_folder, monkeypatch):

@@ -14,6 +14,7 @@ from tests.support import engines, vision_models
 from tests.support.image_engines import ImageEngine, file_of
 from tests.support.vision_models import VISION_FAMILIES, load_processor, random_image, reference_inputs
 from trunkline_protos.images.prompt import PromptImage
+from trunkline_worker.models.towers.registry import TOWERS
 from trunkline_worker.runtime.images.tower import SlicedTower
 
 SIZES = (40, 24), (17, 50), (30, 3)
@@ -98,15 +99,21 @@ def odd_files():
     for orientation in range(1, 9):
         (exif := Image.Exif())[0x0112] = orientation
         yield file_of(rgb, "JPEG", exif=exif)
+        yield file_of(rgba.resize((110, 70)), exif=exif)
+    yield from (file_of(random_image(*size)) for size in ((12, 1300), (1300, 12)))
 
 
-def test_files_of_every_kind_give_the_processors_pixels(vision_folder):
-    model, processor = engines.load(vision_folder("qwen3_vl")), load_processor(vision_folder("qwen3_vl"))
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3", "gemma4"])
+def test_files_of_every_kind_give_the_processors_pixels(vision_folder, monkeypatch, family):
+    monkeypatch.setattr("trunkline_worker.runtime.images.pixels._STRIP_PIXELS", 700)
+    model, processor = engines.load(vision_folder(family)), load_processor(vision_folder(family))
+    config = transformers.AutoConfig.from_pretrained(vision_folder(family))
     for data in odd_files():
         orientation = (stored := Image.open(io.BytesIO(data))).getexif().get(0x0112, 1)
         upright = ImageOps.exif_transpose(stored)
-        (tile,) = job_of(model, data, upright.size, orientation).patches
-        assert torch.equal(tile.patches, processor.image_processor(upright, return_tensors="pt")["pixel_values"])
+        expected = TOWERS[family].tiles(config, processor.image_processor([upright], return_tensors="np"))
+        for own, tile in zip(job_of(model, data, upright.size, orientation).patches, expected, strict=True):
+            assert torch.equal(own.patches, tile.patches), (stored, orientation)
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

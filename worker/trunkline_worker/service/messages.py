@@ -75,6 +75,7 @@ def _describe(model: LoadedModel, speeds: Speeds) -> worker_pb2.Hello:
     if model.images is not None:
         language_model.image_layout.CopyFrom(layout_to_proto(model.images.layout))
         language_model.max_images = model.images.max_images
+        language_model.tower_digest = model.images.digest
     info = inference_pb2.WorkerInfo(
         device=model.device,
         kernels=model.kernels,

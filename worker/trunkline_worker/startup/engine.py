@@ -62,7 +62,7 @@ def load_model(config: EngineConfig, driver: Driver = DRIVER, connect: Connect |
     if rank.adapters is not None:
         loaded = add_adapters(loaded, config, adapter_sources, rank.adapters.read)
     if rank.tower is not None:
-        loaded = add_tower(loaded, config, plan, rank.tower, rank.placement)
+        loaded = add_tower(loaded, config, rank.tower, rank.placement)
     if config.itl_p95:
         scheduler.prefill_limiter = PrefillLimiter(config.itl_p95)
     if config.speculative:

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import hashlib
+import io
+import json
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +20,7 @@ from trunkline_worker.core.image_parts import ImageTotals
 from trunkline_worker.core.images.cache import EmbeddingCache
 from trunkline_worker.core.images.scheduling import ImageScheduler
 from trunkline_worker.models.towers.family import TowerFamily
-from trunkline_worker.models.towers.network import Shape
+from trunkline_worker.models.towers.memory import MIN_KV_SHARE, TowerMemory
 from trunkline_worker.models.towers.operations import Operations, TorchOperations
 from trunkline_worker.models.towers.registry import TOWERS
 from trunkline_worker.models.towers.weights import TowerFiles, TowerWeights, tower_name
@@ -35,10 +38,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
-_CACHE_TOKENS, _CACHE_BYTES = 65536, 1 << 28  # By default, the cache of embeddings is the smaller of these.
-_PENDING_TOKENS = 2048  # Images are fetched and decoded ahead of the tower up to this, or two of the largest.
-_PASS_WIDTHS = 7  # A pass holds the states, the queries, keys and values, the heads, and two copies at its start.
-_SLICE_VALUES_PER_FLOP = 4e-3  # A slice's own activations, for a width of 768. Wider towers need less.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,34 +45,24 @@ class TowerPlan:
     family: TowerFamily
     hub_config: Any
     layout: ImageLayout
-    shape: Shape
     files: TowerFiles
     preprocessor: "Preprocessor"
-    max_tokens: int  # Of one image.
-    image_width: int
-    cache_gib: float | None
+    memory: TowerMemory
+    is_bidirectional: bool
+    is_asked_for: bool  # A flag for images was given, so it may take most of the KV cache's memory.
     digest: str  # Of all that decides the embeddings, beside the layout and the kernels.
 
-    @property
-    def pending_tokens(self) -> int:
-        return max(_PENDING_TOKENS, 2 * self.max_tokens)
-
-    def cache_tokens(self, placement: Placement) -> int:
-        token_bytes = self.image_width * placement.kernels.activation_dtype.itemsize
-        if self.cache_gib is None:
-            return max(self.max_tokens, min(_CACHE_TOKENS, _CACHE_BYTES // token_bytes))
-        return max(self.max_tokens, int(self.cache_gib * 2**30) // token_bytes)
-
     def num_bytes(self, placement: Placement) -> int:
-        """The weights, the largest pass, the cache, and on a CPU the patches that wait for the tower."""
-        shape, sizes = self.shape, TorchOperations(placement.kernels.device, placement.dtype)
-        patches = max(sizes.pass_patches, (shape.tile_tokens or self.max_tokens) * shape.patches_per_token)
-        values = patches * (_PASS_WIDTHS * shape.width + 2 * shape.patch_values)
-        values += min(int(sizes.slice_flops * _SLICE_VALUES_PER_FLOP), 4 * patches * shape.inner_width)
-        values += (self.cache_tokens(placement) + 2 * self.max_tokens) * self.image_width
-        if placement.gpu is None:
-            values += self.pending_tokens * shape.patches_per_token * shape.patch_values
-        return self.files.num_values * placement.dtype.itemsize + values * placement.kernels.activation_dtype.itemsize
+        return self.memory.num_bytes(placement.kernels.device, placement.dtype, placement.kernels.activation_dtype)
+
+    def choices(self) -> list["TowerPlan"]:
+        """Return itself, and then the plans for smaller images."""
+        cell = self.layout.cell_pixels**2
+        smaller = [
+            replace(self, memory=each, layout=replace(self.layout, max_pixels=each.max_tokens * cell))
+            for each in self.memory.choices()[1:]
+        ]
+        return [self, *(each for each in smaller if each.layout.max_pixels >= each.layout.min_pixels)]
 
 
 @contextlib.contextmanager
@@ -119,66 +108,93 @@ def _plan(config: EngineConfig, plan: ModelPlan, family: TowerFamily) -> TowerPl
     # Where both back ends exist, the plain name is torchvision's. All workers must resize alike.
     kind = getattr(transformers, f"{family.processor}Pil", None) or getattr(transformers, family.processor)
     processor = kind.from_pretrained(source.folder, local_files_only=True)
-    layout, shape = family.describe(hub_config, processor)
+    default, shape = family.describe(hub_config, processor)
     try:
-        layout = layout.with_options(config.mm_processor_kwargs or {})
+        layout = default.with_options(options := config.mm_processor_kwargs or {})
     except ValueError as error:
         raise StartupError(f"--mm-processor-kwargs: {error}") from None
+    has_own_size = bool(options.keys() & {"max_pixels", "size", "size.longest_edge"})
+    memory = TowerMemory(
+        shape=shape,
+        num_weights=files.num_values,
+        image_width=plan.model.image_width,
+        max_tokens=min(layout.max_tokens, plan.max_model_len),
+        can_shrink=bool(layout.max_pixels) and not has_own_size,
+        cache_gib=config.mm_processor_cache_gb,
+    )
+    settings = files.digest, astuple(shape), processor.image_mean, processor.image_std, int(processor.resample)
     return TowerPlan(
         family=family,
         hub_config=hub_config,
         layout=layout,
-        shape=shape,
         files=files,
         preprocessor=Preprocessor(processor, partial(family.tiles, hub_config), shape),
-        max_tokens=min(layout.max_tokens, plan.max_model_len),
-        image_width=plan.model.image_width,
-        cache_gib=config.mm_processor_cache_gb,
-        digest=repr((files.digest, processor.image_mean, processor.image_std, int(processor.resample))),
+        memory=memory,
+        is_bidirectional=bool(plan.model.images and plan.model.images.is_bidirectional),
+        is_asked_for=layout != default or has_own_size or "image" in (config.limit_mm_per_prompt or {}),
+        digest=hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16],
     )
 
 
 def fit_beside_tower(
     fit: Callable[[int], CacheSize], spare_bytes: int, tower: TowerPlan | None, placement: Placement, gather: Gather
 ) -> tuple[CacheSize, TowerPlan | None]:
-    """Size the KV cache in what the tower leaves. If the flags' sizes fit only without the tower, it is left out."""
-    needed = tower.num_bytes(placement) if tower else 0
-    try:
-        return fit(max(0, spare_bytes - needed)), tower
-    except StartupError as error:  # All ranks fail together.
-        if not any(gather(needed)):
-            raise
-        size = fit(spare_bytes)
-        with _or_text_only("this model") if tower else contextlib.suppress(StartupError):
-            hint = "--mm-processor-kwargs can make images smaller"
-            raise StartupError(f"it takes {gibibytes(needed)}, and then {error}; {hint}") from error
-        return size, None
+    """Size the KV cache in what the tower leaves. If that is too little, lower the size of images, or leave it out."""
+    alone, choices = fit(spare_bytes), _usable_choices(tower, placement)
+    # `fit` is a collective, so all ranks try rank 0's sizes, and come to the same result.
+    count, is_asked_for = max(gather((len(choices), bool(tower and tower.is_asked_for))))
+    problem = ""
+    for index in range(count):
+        choice = choices[index] if choices else None
+        try:
+            size = fit(max(0, spare_bytes - (choice.num_bytes(placement) if choice else 0)))
+        except StartupError as error:
+            problem = f"then {error}"
+            continue
+        if size.num_pages >= MIN_KV_SHARE * alone.num_pages or (is_asked_for and index == count - 1):
+            if choice and index:
+                logger.warning(
+                    f"Images are scaled down to {choice.layout.max_pixels} pixels, to leave memory for the KV cache. "
+                    f"The model's own limit takes {gibibytes(choices[0].num_bytes(placement))}; "
+                    "max_pixels in --mm-processor-kwargs sets another"
+                )
+            return size, choice
+        problem = "that is most of the KV cache's memory; --limit-mm-per-prompt image=N loads it all the same"
+    if choices:
+        with _or_text_only("this model"):
+            raise StartupError(f"it takes {gibibytes(choices[-1].num_bytes(placement))}, and {problem}")
+    return alone, None
 
 
-def add_tower(
-    model: LoadedModel, config: EngineConfig, plan: ModelPlan, tower: TowerPlan, placement: Placement
-) -> LoadedModel:
-    assert plan.model.images is not None
-    scheduler, is_bidirectional = model.engine.scheduler, plan.model.images.is_bidirectional
+def _usable_choices(tower: TowerPlan | None, placement: Placement) -> list[TowerPlan]:
+    if tower is None:
+        return []
+    with _or_text_only("this model"):
+        if tower.is_bidirectional and placement.limits.max_num_batched_tokens < (count := tower.memory.max_tokens):
+            raise StartupError(f"--max-num-batched-tokens must be at least {count}, to take a whole image")
+        return tower.choices()
+    return []
+
+
+def add_tower(model: LoadedModel, config: EngineConfig, tower: TowerPlan, placement: Placement) -> LoadedModel:
+    scheduler, memory = model.engine.scheduler, tower.memory
     with _or_text_only(config.model):
-        if is_bidirectional and scheduler.config.max_num_batched_tokens < tower.max_tokens:
-            raise StartupError(f"--max-num-batched-tokens must be at least {tower.max_tokens}, to take a whole image")
         network = tower.family.load(
-            tower.hub_config, tower.shape, TowerWeights(tower.files, _operations(config, placement))
+            tower.hub_config, memory.shape, TowerWeights(tower.files, _operations(config, placement))
         )
         _warm_up(SlicedTower(replace(network, layers=network.layers[:1]), 1), tower)
-        cache = EmbeddingCache(tower.cache_tokens(placement), tower.pending_tokens)
+        cache = EmbeddingCache(memory.cache_tokens(placement.kernels.activation_dtype), memory.pending_tokens)
         sliced = SlicedTower(network, model.costs.token_flops)
-        scheduler.images = ImageScheduler(sliced, cache, is_bidirectional=is_bidirectional)
+        scheduler.images = ImageScheduler(sliced, cache, is_bidirectional=tower.is_bidirectional)
         scheduler.totals.images = ImageTotals(capacity_tokens=cache.capacity)
         logger.info(
-            f"Loaded the vision tower: up to {config.max_images} images a request and {tower.max_tokens} tokens an "
+            f"Loaded the vision tower: up to {config.max_images} images a request and {memory.max_tokens} tokens an "
             f"image, in {gibibytes(tower.num_bytes(placement))} with a cache of {cache.capacity} image tokens"
         )
         images = ImageSupport(
             layout=tower.layout,
             max_images=config.max_images,
-            max_tokens=tower.max_tokens,
+            max_tokens=memory.max_tokens,
             num_bytes=tower.num_bytes(placement),
             digest=tower.digest,
             prepare=tower.preprocessor.prepare,
@@ -206,7 +222,8 @@ def _warm_up(tower: SlicedTower, plan: TowerPlan) -> None:
     from PIL import Image
 
     image = PromptImage(digest=b"", start=0, end=0, width=64, height=48, layout=plan.layout.low_detail())
-    job = plan.preprocessor.cut(Image.new("RGB", (image.width, image.height)), image)
+    Image.new("RGB", (image.width, image.height)).save(file := io.BytesIO(), "BMP")
+    job = plan.preprocessor.prepare(file.getvalue(), image)
     while job.embeddings is None:
         tower.advance([job], 1 << 60)
     if not torch.isfinite(job.embeddings).all():

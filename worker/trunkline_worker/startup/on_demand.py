@@ -110,6 +110,9 @@ def _pinned(config: EngineConfig, model: LoadedModel) -> EngineConfig:
     draft = config.speculative
     if draft not in (None, NGRAM):
         draft = str(ModelSource(str(draft), HubOptions(download_dir=config.download_dir)).folder)
+    options = config.mm_processor_kwargs
+    if model.images and model.images.layout.max_pixels:  # It may have been lowered to fit.
+        options = model.images.layout.processor_options()
     return replace(
         config,
         model=str(model.folder),
@@ -119,7 +122,9 @@ def _pinned(config: EngineConfig, model: LoadedModel) -> EngineConfig:
         speculative=draft,
         lora_modules=(),  # They were found at start-up. A missing adapter must not keep its base model from waking.
         lora_dir=None,
-        language_model_only=model.images is None,
+        # A CPU's cache is sized anew, so it must leave the same room, even for a tower that then failed to load.
+        language_model_only=config.language_model_only or (model.images is None and model.device != "cpu"),
+        mm_processor_kwargs=options,
         max_num_seqs=config.max_num_seqs if model.device == "cpu" else model.max_num_seqs,
         gpu_cache_bytes=model.kv_pool.num_pages * model.kv_pool.layout.page_bytes,
     )

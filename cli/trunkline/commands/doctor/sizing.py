@@ -20,6 +20,7 @@ from trunkline_worker.models.families.registry import parse_config
 from trunkline_worker.models.partition import check_shard, tensor_sizes
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.shard import Shard
+from trunkline_worker.models.towers.memory import MIN_KV_SHARE, TowerMemory, estimate_tower
 from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.models.weights.quantized_config import parse_scheme
 from trunkline_worker.startup.kv_size import default_rows
@@ -41,6 +42,7 @@ class Size:
     tensor_parallel_size: int
     pipeline_parallel_size: int
     weight_bytes_a_card: int
+    vision_tower_bytes: int = 0  # On the first card, with its work space and its cache.
     kv_bytes_a_token_a_card: int
     kv_cache_tokens: int
     concurrent_requests: int
@@ -74,9 +76,9 @@ def size_model(
     names = (scheme.method,) if scheme else ("", "fp8", "int4")
     choices = [(Precision(torch.bfloat16, name, scheme), torch.bfloat16) for name in names]
     choices += [(precision, torch.int8) for precision, _ in choices if precision.quantization]
-    splits = splits_of(shape)
+    splits, tower = splits_of(shape), estimate_tower(config, shape)
     sizes = [
-        size_of(shape, card, precision, kv_dtype, split, context, memory_share)
+        size_of(shape, card, precision, kv_dtype, split, context, memory_share, tower)
         for card in cards
         for split in splits
         for precision, kv_dtype in choices
@@ -105,11 +107,13 @@ def size_of(
     degree: Shard,
     context: int,
     memory_share: float,
+    tower: TowerMemory | None = None,
 ) -> Size:
     """The fullest pipeline stage sets each figure for memory."""
     kernels, width = TorchKernels(torch.device("cpu"), precision.dtype), degree.tensor_size
     logits_bytes = _LOGITS_COPIES * 4 * GPU_LIMITS.max_num_seqs * shape.vocab_size
     weights, token_bytes, capacities, counts = [], [], [], []
+    tower_bytes = 0
     for stage in range(degree.num_stages):
         shard = replace(degree, rank=stage * width, table_ratio=precision.table_ratio)
         costs, layout = model_costs(shape, shard), plan_layout(shape, shard, kernels, kv_dtype, context=context)
@@ -119,6 +123,9 @@ def size_of(
         spare = card.gibibytes * 2**30 * memory_share - weights[-1] - activations - logits_bytes
         rows = default_rows(GPU_LIMITS.max_num_seqs, layout.row_bytes, spare)
         spare = max(0, spare - (1 + rows) * layout.row_bytes)
+        if tower and not stage:
+            tower_bytes = _tower_bytes(tower, card, spare)
+            spare -= tower_bytes
         capacities.append(int(spare // token_bytes[-1]))
         count = int(spare // (layout.shape.pages_for(context / PAGE_SIZE) * layout.page_bytes))
         counts.append(min(count, rows) if layout.row_bytes else count)
@@ -141,12 +148,20 @@ def size_of(
         tensor_parallel_size=width,
         pipeline_parallel_size=degree.num_stages,
         weight_bytes_a_card=max(weights),
+        vision_tower_bytes=tower_bytes,
         kv_bytes_a_token_a_card=max(token_bytes),
         kv_cache_tokens=min(capacities),
         concurrent_requests=requests,
         one_stream_tokens_per_second=speed(1),
         full_batch_tokens_per_second=speed(max(1, min(requests, GPU_LIMITS.max_num_seqs))),
     )
+
+
+def _tower_bytes(tower: TowerMemory, card: GpuSpec, spare: float) -> int:
+    """As a worker chooses by default. It is 0 if the worker would serve only text."""
+    device, activations = ("cpu", torch.float32) if card.name == "CPU" else ("cuda", torch.bfloat16)
+    sizes = (each.num_bytes(torch.device(device), torch.bfloat16, activations) for each in tower.choices())
+    return next((each for each in sizes if spare - each >= MIN_KV_SHARE * spare), 0)
 
 
 def to_json(sizing: Sizing, advice: Mapping[str, object]) -> str:

@@ -15,8 +15,9 @@ class Urgency(IntEnum):
 
     UNUSED = 0
     LATER = 1
-    NEXT_OF_WAITING = 2
-    NEXT_OF_RUNNING = 3
+    NEXT_OF_WAITING_BATCH = 2  # It may wait for as long as interactive sequences take every row.
+    NEXT_OF_WAITING = 3
+    NEXT_OF_RUNNING = 4
 
 
 class Demand(NamedTuple):

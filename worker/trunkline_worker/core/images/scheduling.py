@@ -134,7 +134,8 @@ class ImageScheduler:
         """Tenants take turns, an image each, and batch work goes last. A tenant's own order is the scheduler's."""
         queues: defaultdict[tuple[bool, str], list[Demand]] = defaultdict(list)
         for claim in sorted(self._claims.values(), key=lambda each: (each.sequence.priority, each.sequence.id)):
-            first = Urgency.NEXT_OF_RUNNING if claim.running else Urgency.NEXT_OF_WAITING
+            waiting = Urgency.NEXT_OF_WAITING_BATCH if claim.sequence.is_batch else Urgency.NEXT_OF_WAITING
+            first = Urgency.NEXT_OF_RUNNING if claim.running else waiting
             queues[claim.sequence.is_batch, claim.sequence.tenant] += [
                 Demand(each, Urgency.LATER if index else first) for index, each in enumerate(claim.remaining())
             ]

@@ -43,7 +43,9 @@ def gpu_candidates(question: Question, cards: list[GpuSpec]) -> Candidates:
             for split in splits_of(shape):
                 costs = StepCosts.of(shape, precision, kv_dtype, question.lengths, split.tensor_size)
                 for card in cards:
-                    size = size_of(shape, card, precision, kv_dtype, split, question.longest, question.memory_share)
+                    size = size_of(
+                        shape, card, precision, kv_dtype, split, question.longest, question.memory_share, question.tower
+                    )
                     if not size.concurrent_requests:
                         found.too_small.append(size)
                         continue

@@ -29,7 +29,7 @@ def cpu_candidates(
     machine = GpuSpec("CPU", "", resources.available_memory() / 2**30, bytes_per_second=1, flops_per_second=1)
     for name in question.quantizations:
         precision = Precision(torch.bfloat16, name, scheme)
-        size = size_of(shape, machine, precision, torch.bfloat16, WHOLE, question.longest, 1)
+        size = size_of(shape, machine, precision, torch.bfloat16, WHOLE, question.longest, 1, question.tower)
         if not size.concurrent_requests:
             found.too_small.append(size)
             continue

@@ -66,7 +66,7 @@ def helm_values(question: Question, plan: Plan) -> dict[str, Any]:
         size, sequences = candidate.size, candidate.replica.limits.max_num_seqs
         each = question.longest * size.kv_bytes_a_token_a_card + 2 * model_costs(question.shape).state_bytes
         # A CPU worker gives its cache half of the memory that the weights leave.
-        memory = _PROCESS_BYTES + size.weight_bytes_a_card + 2 * sequences * each
+        memory = _PROCESS_BYTES + size.weight_bytes_a_card + size.vision_tower_bytes + 2 * sequences * each
         worker["resources"] = {"requests": {"cpu": str(candidate.threads), "memory": f"{math.ceil(memory / 2**30)}Gi"}}
     if (nodes := _nodes(plan)) == 1:
         return {"worker": worker}

@@ -12,6 +12,7 @@ from trunkline_loadtest.simulator.replica import LENGTH_SPREAD, Lengths
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.families.registry import parse_config
 from trunkline_worker.models.settings import Settings
+from trunkline_worker.models.towers.memory import TowerMemory, estimate_tower
 from trunkline_worker.models.weights.hub import fetch
 from trunkline_worker.models.weights.quantized import QuantizationScheme
 from trunkline_worker.models.weights.quantized_config import MODELOPT_FILE, parse_scheme
@@ -71,6 +72,10 @@ class Question:
     @cached_property
     def shape(self) -> ModelConfig:
         return self.model.shape.for_context(self.lengths.total)
+
+    @cached_property
+    def tower(self) -> TowerMemory | None:
+        return estimate_tower(self.model.config, self.shape)
 
     @property
     def longest(self) -> int:

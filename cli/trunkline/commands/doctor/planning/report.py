@@ -69,6 +69,10 @@ def _notes(question: Question, best: Plan) -> list[str]:
         notes.append(
             "Quantizing changes the answers: check with `trunkline bench quality`, or add --quantization none."
         )
+    if question.tower and size.vision_tower_bytes:
+        notes.append("The traffic is taken to be text. --language-model-only frees the memory for images.")
+    elif question.tower:
+        notes.append("The vision tower would take most of the KV cache's memory, so this serves only text.")
     if not question.rate:
         notes.append("For a plan, add --rate, --prompt-tokens, --output-tokens, --ttft-p95 and --itl-p95.")
     return [*notes, "Confirm it with `trunkline bench sweep --rate`."]
@@ -95,12 +99,13 @@ def _details(question: Question, plan: Plan) -> list[tuple[str, str]]:
     cost = f"{_number(_token_cost(question, plan))}{'' if question.prices else _hours(plan)} per million output tokens"
     hourly = _hourly_cost(question, plan)
     cache = "" if plan.candidate.threads else f", and a KV cache of {size.kv_cache_tokens:,} tokens a worker"
+    tower = f", {size.vision_tower_bytes / 2**30:.1f} GiB for images" if size.vision_tower_bytes else ""
     return [
         ("Capacity", f"{_number(plan.capacity)} requests/s, or {_number(tokens)} output tokens/s"),
         ("Utilization", f"{load}; a worker is busy {service.busy_share:.0%} of the time, and {running}"),
         ("Latency", f"P95 TTFT {_ms(service.first_token_p95)}, P95 inter-token latency {_ms(service.inter_token_p95)}"),
         ("Cost", cost + (f", and {hourly:,.2f} an hour" if hourly else "")),
-        ("Memory", f"{size.weight_bytes_a_card / 2**30:.1f} GiB of weights on each {size.gpu}{cache}"),
+        ("Memory", f"{size.weight_bytes_a_card / 2**30:.1f} GiB of weights on each {size.gpu}{tower}{cache}"),
     ]
 
 
