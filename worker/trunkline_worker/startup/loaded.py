@@ -10,11 +10,11 @@ from trunkline_protos.images.prompt import PromptImage
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.image_parts import ImageJob
 from trunkline_worker.core.step import PackedAdapter
-from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.telemetry.hardware import Costs, Peaks
 
 if TYPE_CHECKING:  # The service imports this file before torch, so that probes answer at once.
     from trunkline_worker.models.decoder import Decoder
+    from trunkline_worker.oneshot.backend import OneShotModel
     from trunkline_worker.oneshot.repository.manager import Repository
     from trunkline_worker.runtime.kv_pool import KVPool
 
@@ -123,7 +123,7 @@ class Models:
     """All that one worker serves."""
 
     language: LoadedModel | None
-    one_shots: Sequence[OneShotModel] = ()
+    one_shots: "Sequence[OneShotModel]" = ()
     repository: "Repository | None" = None
     # With --max-loaded-models, these take the place of `language`.
     on_demand: Sequence[OnDemandModel] = ()
