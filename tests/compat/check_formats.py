@@ -73,7 +73,7 @@ def test_a_half_done_batch_resumes(samples, checkpoints):
 
 
 def test_a_self_check_verdict_is_understood(samples, tmp_path):
-    from trunkline_worker.startup.self_check import read_verdict
+    from trunkline_worker.startup.device.self_check import read_verdict
 
     assert read_verdict(samples / "self-check.json") == ""
     failed = json.loads((samples / "self-check.json").read_text()) | {"mismatch": "attention"}

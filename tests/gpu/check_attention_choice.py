@@ -22,7 +22,7 @@ from trunkline_kernels.cuda.attention.varlen import Kinds
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.choices import Result
 from trunkline_kernels.reference import TorchKernels
-from trunkline_worker.startup import contests, self_check
+from trunkline_worker.startup.device import contests, self_check
 
 CASE = ContextCase(heads=2, kv_heads=1, head_dim=64, contexts=((40, 1, 0), (21, 260, 0), (3, 20, 0), (0, 513, 0)))
 ONE_CHUNK = replace(CASE, contexts=((0, 256, 0),))

@@ -27,8 +27,8 @@ from trunkline_kernels.cuda.products.expert_candidates import ExpertsProblem
 from trunkline_kernels.quantized import Code
 from trunkline_worker.config import StartupError
 from trunkline_worker.parallel.group import _Reader
-from trunkline_worker.startup import contests, kernel_choices, self_check
-from trunkline_worker.startup.contests import find_results, share_results
+from trunkline_worker.startup.device import contests, kernel_choices, self_check
+from trunkline_worker.startup.device.contests import find_results, share_results
 
 pytestmark = pytest.mark.xdist_group("products")
 

@@ -16,7 +16,7 @@ from tests.support.vocabularies import VOCAB_SIZE
 from trunkline_worker.core import speculation
 from trunkline_worker.core.sequence import FinishReason
 from trunkline_worker.startup import draft as draft_startup
-from trunkline_worker.startup import self_check
+from trunkline_worker.startup.device import self_check
 
 pytestmark = pytest.mark.xdist_group("steps")
 

@@ -17,7 +17,7 @@ from trunkline_kernels.cuda.encoder.backend import CudaEncoderKernels, encoder_v
 from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.encoder import cases
 from trunkline_worker.oneshot.encoder import gpu as gpu_encoder
-from trunkline_worker.startup import encoder_kernels
+from trunkline_worker.startup.device import encoder_kernels
 
 pytestmark = pytest.mark.xdist_group("families")  # One process imports transformers' models.
 

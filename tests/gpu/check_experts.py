@@ -24,7 +24,7 @@ from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.operations import Activation, ExpertBuffers
 from trunkline_kernels.quantized import Code, quantize
 from trunkline_kernels.reference import TorchKernels, route
-from trunkline_worker.startup import self_check
+from trunkline_worker.startup.device import self_check
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
 TABLE = expert_cases(is_quantized=True)

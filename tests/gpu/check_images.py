@@ -14,7 +14,7 @@ from tests.support.stand_in.gpu import StandInGpu
 from tests.support.stand_in.serving import load_on
 from tests.support.vision_models import random_image, reference_inputs, save_vision_model
 from tests.support.vocabularies import VOCAB_SIZE
-from trunkline_worker.startup import self_check
+from trunkline_worker.startup.device import self_check
 
 pytestmark = pytest.mark.xdist_group("families")  # One process imports transformers' models.
 

@@ -14,7 +14,7 @@ from trunkline_kernels.cases.attention import Leftovers
 from trunkline_kernels.cases.latent import LATENT_CASES, LatentCase
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.quantized import KV_LIMITS
-from trunkline_worker.startup import self_check
+from trunkline_worker.startup.device import self_check
 
 UNSUPPORTED, SMALL, *OTHERS = LATENT_CASES
 

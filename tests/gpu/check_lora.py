@@ -19,7 +19,7 @@ from trunkline_kernels.cases.lora import LORA_CASES, LoraCase
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare, lora_cases
 from trunkline_kernels.cuda.choosing.blame import Investigation
-from trunkline_worker.startup import self_check
+from trunkline_worker.startup.device import self_check
 
 
 def make_kernels(gpu=None):

@@ -9,7 +9,7 @@ from tests.support.stand_in.gpu import StandInGpu
 from tests.support.stand_in.serving import logprobs_of, requests
 from tests.support.uninitialized import poison_new_tensors
 from trunkline_kernels.driver import Driver
-from trunkline_worker.startup import self_check
+from trunkline_worker.startup.device import self_check
 
 SHAPE = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "hidden_size": 64, "intermediate_size": 64}
 OPTIONS = {"device": "cuda", "kernels": "numba", "kv_cache_dtype": "auto", "dtype": "float16", "max_num_seqs": 4}

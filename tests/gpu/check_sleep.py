@@ -10,7 +10,9 @@ from tests.support import CACHE_DIR
 from tests.support.checkpoints import make_checkpoint
 from tests.support.stand_in.gpu import StandInGpu, driver_of
 from trunkline_worker.config import EngineConfig, WorkerConfig
-from trunkline_worker.startup import kv_size, rank, self_check
+from trunkline_worker.startup import rank
+from trunkline_worker.startup.cache import kv_size
+from trunkline_worker.startup.device import self_check
 from trunkline_worker.startup.models import load_models
 
 

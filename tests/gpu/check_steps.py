@@ -29,7 +29,7 @@ from trunkline_worker.runtime.gpu.inputs import Columns
 from trunkline_worker.runtime.gpu.sampler import BatchedSampler
 from trunkline_worker.runtime.gpu.staging import Staging
 from trunkline_worker.runtime.sampler import Sampler
-from trunkline_worker.startup import self_check
+from trunkline_worker.startup.device import self_check
 
 pytestmark = pytest.mark.xdist_group("steps")
 

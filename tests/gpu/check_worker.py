@@ -20,8 +20,8 @@ from tests.support.stand_in.serving import load_on, logprobs_of, requests
 from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.cuda.variants import model_variants
 from trunkline_worker.config import StartupError
-from trunkline_worker.startup import self_check
-from trunkline_worker.startup.self_check import CheckedShape, find_fault
+from trunkline_worker.startup.device import self_check
+from trunkline_worker.startup.device.self_check import CheckedShape, find_fault
 
 pytestmark = pytest.mark.xdist_group("worker")  # They share one first start.
 

@@ -25,9 +25,9 @@ from trunkline_worker.models.shard import WHOLE
 from trunkline_worker.models.weights.loader import Loader
 from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.runtime.kv_pool import KVPool
-from trunkline_worker.startup.cache_plan import make_cache
-from trunkline_worker.startup.kv_size import measure_spare_gpu_bytes
-from trunkline_worker.startup.placement import Placement
+from trunkline_worker.startup.cache.cache_plan import make_cache
+from trunkline_worker.startup.cache.kv_size import measure_spare_gpu_bytes
+from trunkline_worker.startup.device.placement import Placement
 from trunkline_worker.startup.rank import make_runner
 
 DTYPE = torch.bfloat16

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, attempt, verdict
-from trunkline_worker.startup.isolation import IsolatedError, call_isolated, iterate_isolated
+from trunkline_worker.startup.device.isolation import IsolatedError, call_isolated, iterate_isolated
 
 TOTAL_SECONDS = 570  # Ten minutes, less the time that Python takes to start and stop.
 _COMPILE_SECONDS = 50

@@ -9,7 +9,7 @@ from moved import import_any
 
 gpu = import_any("tests.support.stand_in.gpu", "tests.stand_in.gpu")
 serving = import_any("tests.support.stand_in.serving", "tests.stand_in.serving")
-self_check = import_any("trunkline_worker.startup.self_check", "trunkline_worker.runtime.self_check")
+self_check = import_any("trunkline_worker.startup.device.self_check", "trunkline_worker.runtime.self_check")
 self_check.call_isolated = lambda *_: ""  # No mismatch. Interpreting the kernels would take minutes.
 
 cache_dir = Path(sys.argv[2])

@@ -16,8 +16,8 @@ from trunkline_worker.config import EngineConfig
 from trunkline_worker.config.engine import ProcessSlot
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.towers.memory import estimate_tower
+from trunkline_worker.startup.demand.on_demand import open_on_demand
 from trunkline_worker.startup.images import plan_tower
-from trunkline_worker.startup.on_demand import open_on_demand
 from trunkline_worker.startup.plan import plan_model
 from trunkline_worker.telemetry.gpu_specs import GPU_SPECS
 

@@ -25,8 +25,8 @@ from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.config import EngineConfig, ServiceConfig
 from trunkline_worker.server import Worker
 from trunkline_worker.service.images import ImageFetcher, place_images
+from trunkline_worker.startup.demand.on_demand import open_on_demand
 from trunkline_worker.startup.loaded import Models
-from trunkline_worker.startup.on_demand import open_on_demand
 
 PICTURE = random_image(40, 24)
 

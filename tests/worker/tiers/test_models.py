@@ -20,7 +20,8 @@ from trunkline_worker.config import EngineConfig, ProcessSlot, StartupError
 from trunkline_worker.core.tiers import loading
 from trunkline_worker.runtime.tiers import copier
 from trunkline_worker.runtime.tiers.disk import DiskTier
-from trunkline_worker.startup import rank, tiers
+from trunkline_worker.startup import rank
+from trunkline_worker.startup.cache import tiers
 from trunkline_worker.startup.engine import load_model
 
 SMALL = {"kv_cache_tokens": 160, "max_num_seqs": 2, "threads": 1}

@@ -14,16 +14,16 @@ from trunkline_worker.models.weights.hub import log_commit
 from trunkline_worker.models.weights.overrides import unread_overrides
 from trunkline_worker.parallel.runner import GroupRunner, follow
 from trunkline_worker.resources import available_memory
-from trunkline_worker.startup.adapters import add_adapters, find_sources, tokenizer_files_of, with_base_model
-from trunkline_worker.startup.cache_plan import make_cache
+from trunkline_worker.startup.cache.cache_plan import make_cache
+from trunkline_worker.startup.cache.tiers import with_tiers
 from trunkline_worker.startup.defaults import read_defaults, served_revision
+from trunkline_worker.startup.device.placement import dtype_name
 from trunkline_worker.startup.draft import load_draft, make_speculator
 from trunkline_worker.startup.images import add_tower, plan_tower
 from trunkline_worker.startup.loaded import LoadedModel, RequestDefaults
-from trunkline_worker.startup.placement import dtype_name
+from trunkline_worker.startup.lora.adapters import add_adapters, find_sources, tokenizer_files_of, with_base_model
 from trunkline_worker.startup.plan import ModelPlan, plan_model
 from trunkline_worker.startup.rank import Connect, LoadedRank, load_rank
-from trunkline_worker.startup.tiers import with_tiers
 from trunkline_worker.telemetry.hardware import Costs
 from trunkline_worker.units import gibibytes
 

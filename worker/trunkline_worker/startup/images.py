@@ -26,9 +26,9 @@ from trunkline_worker.models.towers.registry import TOWERS
 from trunkline_worker.models.towers.weights import TowerFiles, TowerWeights, tower_name
 from trunkline_worker.models.weights.checkpoint import Gather
 from trunkline_worker.runtime.images.tower import SlicedTower
-from trunkline_worker.startup.kv_size import CacheSize
+from trunkline_worker.startup.cache.kv_size import CacheSize
+from trunkline_worker.startup.device.placement import Placement, shared_compiler
 from trunkline_worker.startup.loaded import ImageSupport, LoadedModel
-from trunkline_worker.startup.placement import Placement, shared_compiler
 from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
 

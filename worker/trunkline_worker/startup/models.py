@@ -8,9 +8,9 @@ from trunkline_protos.wire import MAX_LANGUAGE_MODELS
 from trunkline_worker.config import EngineConfig, OneShotConfig, StartupError, WorkerConfig
 from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.oneshot.loading.kinds import ModelKind, find_kind
+from trunkline_worker.startup.demand.on_demand import open_on_demand
 from trunkline_worker.startup.engine import load_model
 from trunkline_worker.startup.loaded import Models
-from trunkline_worker.startup.on_demand import open_on_demand
 from trunkline_worker.startup.rank import Connect
 
 
@@ -25,7 +25,7 @@ def load_models(config: WorkerConfig, connect: Connect | None = None, driver: Dr
     if others or config.repositories:
         from trunkline_worker.oneshot.loading.budget import load_within_budget
         from trunkline_worker.oneshot.repository.manager import Repository
-        from trunkline_worker.startup.encoder_kernels import open_encoder_kernels
+        from trunkline_worker.startup.device.encoder_kernels import open_encoder_kernels
         from trunkline_worker.startup.pooling_engine import open_decoder
 
         one_shot_config = OneShotConfig(

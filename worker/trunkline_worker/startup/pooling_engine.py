@@ -13,7 +13,7 @@ from trunkline_worker.core.scheduler import Scheduler
 from trunkline_worker.models.families.registry import FAMILIES
 from trunkline_worker.oneshot.backend import DecoderEngine, UnsupportedDecoderError
 from trunkline_worker.resources import available_memory
-from trunkline_worker.startup.cache_plan import make_cache
+from trunkline_worker.startup.cache.cache_plan import make_cache
 from trunkline_worker.startup.plan import ModelPlan, plan_model
 from trunkline_worker.startup.rank import load_rank
 

@@ -31,16 +31,16 @@ from trunkline_worker.parallel.sharded_kernels import ShardedKernels
 from trunkline_worker.runtime.cpu.runner import CpuRunner
 from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.kv_pool import PADDING_PAGE, KVPool
-from trunkline_worker.startup.adapters import adapted_revision, memory_beside_host_copies
-from trunkline_worker.startup.cache_plan import fit_cache, plan_cache
+from trunkline_worker.startup.cache.cache_plan import fit_cache, plan_cache
+from trunkline_worker.startup.cache.kv_size import make_gpu_runner, measure_spare_gpu_bytes
+from trunkline_worker.startup.cache.tiers import RankTiers, open_tiers, reserve_host_memory
+from trunkline_worker.startup.device.kernel_choices import describe_choices, settle_choices
+from trunkline_worker.startup.device.peaks import find_peaks
+from trunkline_worker.startup.device.placement import Placement, place
 from trunkline_worker.startup.images import TowerPlan, fit_beside_tower
-from trunkline_worker.startup.kernel_choices import describe_choices, settle_choices
-from trunkline_worker.startup.kv_size import make_gpu_runner, measure_spare_gpu_bytes
-from trunkline_worker.startup.lora_store import lora_limits, make_reader, memory_beside_store, with_store
-from trunkline_worker.startup.peaks import find_peaks
-from trunkline_worker.startup.placement import Placement, place
+from trunkline_worker.startup.lora.adapters import adapted_revision, memory_beside_host_copies
+from trunkline_worker.startup.lora.lora_store import lora_limits, make_reader, memory_beside_store, with_store
 from trunkline_worker.startup.plan import ModelPlan
-from trunkline_worker.startup.tiers import RankTiers, open_tiers, reserve_host_memory
 from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.units import gibibytes
 

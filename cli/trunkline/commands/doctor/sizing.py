@@ -23,8 +23,8 @@ from trunkline_worker.models.shard import Shard
 from trunkline_worker.models.towers.memory import MIN_KV_SHARE, TowerMemory, estimate_tower
 from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.models.weights.quantized_config import parse_scheme
-from trunkline_worker.startup.kv_size import default_rows
-from trunkline_worker.startup.placement import GPU_LIMITS
+from trunkline_worker.startup.cache.kv_size import default_rows
+from trunkline_worker.startup.device.placement import GPU_LIMITS
 from trunkline_worker.telemetry.gpu_specs import GpuSpec
 
 FORMAT_VERSION = 1

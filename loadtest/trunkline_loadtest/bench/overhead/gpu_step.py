@@ -18,7 +18,7 @@ from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.figures import Figure
 from trunkline_worker.core.bad_words import BadWords
 from trunkline_worker.core.step import Sampling
-from trunkline_worker.startup.placement import GPU_LIMITS
+from trunkline_worker.startup.device.placement import GPU_LIMITS
 
 COSTLY_SAMPLING = Sampling(
     temperature=0.8,

@@ -11,7 +11,7 @@ from trunkline.commands.doctor.sizing import Size, size_of, splits_of
 from trunkline_loadtest.simulator.replica import Replica, StepSeconds
 from trunkline_worker.core.scheduler import SchedulerConfig
 from trunkline_worker.models.weights.precision import Precision
-from trunkline_worker.startup.placement import GPU_LIMITS
+from trunkline_worker.startup.device.placement import GPU_LIMITS
 from trunkline_worker.telemetry.gpu_specs import GpuSpec
 
 # --itl-p95 lets one limited step in twenty be late, so a worker is given a little less than the target.

@@ -14,7 +14,7 @@ from trunkline.commands.doctor.sizing import size_of
 from trunkline_worker import resources
 from trunkline_worker.models.shard import WHOLE
 from trunkline_worker.models.weights.precision import Precision
-from trunkline_worker.startup.placement import CPU_LIMITS
+from trunkline_worker.startup.device.placement import CPU_LIMITS
 from trunkline_worker.telemetry.gpu_specs import GpuSpec
 
 # Assumed for what the scheduler, the router and a client take from the kernels' cores. `bench router` shows the scale.

@@ -28,7 +28,7 @@ from trunkline_worker.models.weights.loader import Loader
 from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.runtime.cpu.runner import CpuRunner
 from trunkline_worker.runtime.kv_pool import KVPool
-from trunkline_worker.startup.placement import CPU_LIMITS, cpu_kv_dtype
+from trunkline_worker.startup.device.placement import CPU_LIMITS, cpu_kv_dtype
 
 _LAYER_WEIGHTS, _HEAD_WEIGHTS = 200_000_000, 50_000_000  # The most to time. They must not fit the CPU's caches.
 _CONTEXT = 1024

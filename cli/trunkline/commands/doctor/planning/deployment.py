@@ -12,7 +12,7 @@ from trunkline.commands.doctor.planning.search import Plan
 from trunkline.commands.tune.outputs import to_helm_values
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.models.costs import model_costs
-from trunkline_worker.startup.placement import CPU_LIMITS, GPU_LIMITS
+from trunkline_worker.startup.device.placement import CPU_LIMITS, GPU_LIMITS
 
 GPUS_PER_MACHINE = 8
 _PROCESS_BYTES = 1 << 30  # A CPU worker's memory, apart from its weights and cache.

@@ -16,7 +16,7 @@ from trunkline_worker.models.weights.checkpoint import Gather
 from trunkline_worker.runtime.gpu.buckets import bucket_sizes
 from trunkline_worker.runtime.gpu.runner import GpuRunner
 from trunkline_worker.runtime.kv_pool import KVPool
-from trunkline_worker.startup.placement import Placement
+from trunkline_worker.startup.device.placement import Placement
 from trunkline_worker.units import gibibytes
 
 logger = logging.getLogger(__name__)

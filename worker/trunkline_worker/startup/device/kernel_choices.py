@@ -7,7 +7,7 @@ from trunkline_kernels.driver import Driver
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.models.weights.checkpoint import Gather
-from trunkline_worker.startup.placement import Placement
+from trunkline_worker.startup.device.placement import Placement
 
 if TYPE_CHECKING:  # It needs the `cuda` extra.
     from trunkline_kernels.cuda.backend import CudaKernels
@@ -26,7 +26,7 @@ def settle_choices(config: EngineConfig, driver: Driver, placement: Placement, g
     if (kernels := _cuda_kernels(placement)) is None:
         return False
     from trunkline_kernels.cuda.choices import NoCandidateError
-    from trunkline_worker.startup.contests import find_results, share_results
+    from trunkline_worker.startup.device.contests import find_results, share_results
 
     choices, faults = kernels.launcher.choices, gather(kernels.faults)
     disabled = {name for each in gather(sorted(choices.disabled)) for name in each}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.models.weights.precision import Precision
-from trunkline_worker.startup.placement import Placement, dtype_name
+from trunkline_worker.startup.device.placement import Placement, dtype_name
 from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.telemetry.kept_peaks import counting_cores, kept_peaks
 from trunkline_worker.telemetry.peaks import data_sheet_peaks, prepare_trials

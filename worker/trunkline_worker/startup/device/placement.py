@@ -19,7 +19,7 @@ from trunkline_worker.models.blocks.latent_attention import LatentAttentionSpec
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.runtime.devices import GpuShare
-from trunkline_worker.startup.gpu_kernels import choose_kernels
+from trunkline_worker.startup.device.gpu_kernels import choose_kernels
 from trunkline_worker.startup.plan import ModelPlan
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from trunkline_kernels.driver import DRIVER, Binary, Memory, TorchGpu
 from trunkline_protos.load import Speeds
 from trunkline_worker.config import EngineConfig, ProcessSlot, StartupError, WorkerConfig
 from trunkline_worker.service import engine_thread
-from trunkline_worker.startup import reloading_gpu
+from trunkline_worker.startup.demand import reloading_gpu
 from trunkline_worker.startup.models import load_models
 
 MIB = 1 << 20

@@ -13,7 +13,7 @@ from trunkline_worker.models.weights.checkpoint import Gather, Weights
 from trunkline_worker.models.weights.targets import Targets
 from trunkline_worker.parallel.group import Group
 from trunkline_worker.parallel.sharded_kernels import ShardedKernels
-from trunkline_worker.startup.placement import Placement
+from trunkline_worker.startup.device.placement import Placement
 from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
 

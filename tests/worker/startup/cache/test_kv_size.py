@@ -4,7 +4,7 @@ import pytest
 
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.startup.kv_size import CacheSize, size_cache
+from trunkline_worker.startup.cache.kv_size import CacheSize, size_cache
 
 
 def size(spare_pages, **options):

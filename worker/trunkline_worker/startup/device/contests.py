@@ -17,7 +17,7 @@ from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.cuda.launcher import Launcher
 from trunkline_kernels.driver import Driver
 from trunkline_worker.models.weights.checkpoint import Gather
-from trunkline_worker.startup.isolation import IsolatedError, iterate_isolated
+from trunkline_worker.startup.device.isolation import IsolatedError, iterate_isolated
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from trunkline_kernels.cuda.choosing.blame import EVERYTHING, Investigation
 from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.driver import Driver, Gpu
 from trunkline_kernels.recurrent import RecurrentShape
-from trunkline_worker.startup.isolation import IsolatedError, call_isolated
+from trunkline_worker.startup.device.isolation import IsolatedError, call_isolated
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from trunkline_worker.core.speculation import MAX_DRAFTS
 from trunkline_worker.models.cache_layout import CacheLayout, plan_layout
 from trunkline_worker.models.weights.checkpoint import Gather
 from trunkline_worker.runtime.kv_pool import KVPool
-from trunkline_worker.startup.kv_size import CacheSize, count_rows, pages_ahead, size_cache
-from trunkline_worker.startup.placement import Placement
+from trunkline_worker.startup.cache.kv_size import CacheSize, count_rows, pages_ahead, size_cache
+from trunkline_worker.startup.device.placement import Placement
 from trunkline_worker.startup.plan import ModelPlan
 
 _HOST_CACHE_SHARE = 0.5  # By default, a CPU worker's KV cache takes this much of the memory that the weights leave.

@@ -26,8 +26,8 @@ from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.hub import fetch, fetch_more
 from trunkline_worker.models.weights.source import ModelSource
 from trunkline_worker.oneshot.loading.kinds import base_of_adapter
+from trunkline_worker.startup.device.placement import Placement
 from trunkline_worker.startup.loaded import AdapterSources, LoadedModel
-from trunkline_worker.startup.placement import Placement
 from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
 

@@ -17,12 +17,12 @@ from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.model_flags import HubOptions
 from trunkline_worker.models.weights.source import ModelSource
 from trunkline_worker.runtime.devices import find_gpu
-from trunkline_worker.startup.adapters import with_base_model
+from trunkline_worker.startup.demand.reloading_gpu import for_reloading
+from trunkline_worker.startup.demand.wake_check import check_fingerprint, take_fingerprint
 from trunkline_worker.startup.draft import NGRAM
 from trunkline_worker.startup.engine import load_model
 from trunkline_worker.startup.loaded import LoadedModel
-from trunkline_worker.startup.reloading_gpu import for_reloading
-from trunkline_worker.startup.wake_check import check_fingerprint, take_fingerprint
+from trunkline_worker.startup.lora.adapters import with_base_model
 
 logger = logging.getLogger(__name__)
 

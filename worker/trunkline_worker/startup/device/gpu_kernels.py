@@ -50,7 +50,7 @@ def _checked_kernels(
         from trunkline_kernels.cuda.backend import CudaKernels
         from trunkline_kernels.cuda.choosing.blame import EVERYTHING
         from trunkline_kernels.cuda.support import dtype_refusal
-        from trunkline_worker.startup.self_check import CheckedShape, find_fault
+        from trunkline_worker.startup.device.self_check import CheckedShape, find_fault
     except Exception as error:  # A toolchain that is missing or does not match fails in many ways.
         raise _UnusableError(f"the CUDA toolchain cannot be loaded ({error}); install the `cuda` extra") from error
     if reason := dtype_refusal(dtype):

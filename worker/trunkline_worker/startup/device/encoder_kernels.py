@@ -15,7 +15,7 @@ from trunkline_kernels.encoder.operations import EncoderKernels
 from trunkline_kernels.quantized import Code
 from trunkline_worker.models.encoder.config import EncoderConfig, UnsupportedEncoderError
 from trunkline_worker.models.weights.precision import Precision
-from trunkline_worker.startup.isolation import IsolatedError, call_isolated
+from trunkline_worker.startup.device.isolation import IsolatedError, call_isolated
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def open_encoder_kernels(
 def _find_mismatch(driver: Driver, gpu: Gpu, cache_dir: Path, head_dim: int, precision: Precision) -> str:
     """The verdict is kept with the compiled kernels. A crash or a hang may be the machine's fault, so is not kept."""
     from trunkline_kernels.cuda.jit.compiler import Compiler
-    from trunkline_worker.startup.self_check import TIME_LIMIT_SECONDS
+    from trunkline_worker.startup.device.self_check import TIME_LIMIT_SECONDS
 
     def check() -> bytes:
         logger.info("Compiling the encoder kernels and checking them on %s; later starts skip this", gpu.card.name)

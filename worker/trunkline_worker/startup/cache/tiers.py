@@ -32,8 +32,8 @@ from trunkline_worker.runtime.tiers.disk import DiskTier
 from trunkline_worker.runtime.tiers.host_memory import CpuHostMemory, GpuHostMemory, HostMemory
 from trunkline_worker.runtime.tiers.segment import FORMAT_VERSION, SegmentFormat
 from trunkline_worker.runtime.tiers.weight_digests import weight_digests
-from trunkline_worker.startup.kv_size import pages_ahead
-from trunkline_worker.startup.placement import Placement
+from trunkline_worker.startup.cache.kv_size import pages_ahead
+from trunkline_worker.startup.device.placement import Placement
 from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
 

@@ -1,0 +1,1 @@
+"""Loads a language model again each time it wakes. See --max-loaded-models."""
