@@ -13,8 +13,8 @@ from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import StandInGpu
 from tests.support.stand_in.serving import load_on
 from tests.support.vocabularies import VOCAB_SIZE
-from trunkline_worker.core import speculation
 from trunkline_worker.core.sequence import FinishReason
+from trunkline_worker.core.speculative import speculation
 from trunkline_worker.startup import draft as draft_startup
 from trunkline_worker.startup.device import self_check
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from tests.support import CACHE_DIR, vocabularies
 from trunkline_worker.config import EngineConfig
-from trunkline_worker.core.drafters import NgramDrafter
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.core.speculation import Speculator, StepTimes
+from trunkline_worker.core.speculative.drafters import NgramDrafter
+from trunkline_worker.core.speculative.speculation import Speculator, StepTimes
 from trunkline_worker.core.step import Sampling
 
 _ids = itertools.count()

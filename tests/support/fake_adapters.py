@@ -5,7 +5,7 @@ import os
 import zlib
 
 from tests.support import vocabularies
-from trunkline_worker.core.adapter_slots import AdapterSlots
+from trunkline_worker.core.scheduling.adapter_slots import AdapterSlots
 from trunkline_worker.core.step import PackedAdapter
 from trunkline_worker.models.lora.files import AdapterError, content_digest, weights_path
 from trunkline_worker.startup.loaded import AdapterSources

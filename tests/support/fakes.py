@@ -8,7 +8,7 @@ from trunkline_protos.cache_shape import PLAIN
 from trunkline_worker.core.cache.hybrid import HybridCache
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import Scheduler, SchedulerConfig
 from trunkline_worker.core.step import Logprob, StepResult, verify_drafts
 
 

@@ -4,7 +4,7 @@ import random
 
 from tests.support.fakes import fake_engine
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.tiers.cache import TieredCache
 from trunkline_worker.core.tiers.copies import Copied
 from trunkline_worker.core.tiers.hybrid import TieredHybridCache

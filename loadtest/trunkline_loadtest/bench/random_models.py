@@ -13,9 +13,9 @@ from trunkline_kernels.driver import Gpu
 from trunkline_kernels.operations import PAGE_SIZE, Kernels
 from trunkline_kernels.step import StepKernels
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import Scheduler, SchedulerConfig
 from trunkline_worker.core.sequence import Sequence, SequenceOutput
-from trunkline_worker.core.speculation import MAX_DRAFTS
+from trunkline_worker.core.speculative.speculation import MAX_DRAFTS
 from trunkline_worker.core.step import Sampling
 from trunkline_worker.models.cache_layout import plan_layout
 from trunkline_worker.models.decoder import Decoder, load_decoder

@@ -6,8 +6,8 @@ from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_loadtest.bench.random_models import DTYPE, Server, load_random
 from trunkline_loadtest.gpu.engines import REPETITIVE, decode_speed, start, step_times
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, measured, verdict
-from trunkline_worker.core.drafters import DeviceDrafter
-from trunkline_worker.core.speculation import Speculator, StepTimes
+from trunkline_worker.core.speculative.drafters import DeviceDrafter
+from trunkline_worker.core.speculative.speculation import Speculator, StepTimes
 from trunkline_worker.core.step import Logprob, Sampling
 from trunkline_worker.runtime.gpu.runner import GpuRunner
 

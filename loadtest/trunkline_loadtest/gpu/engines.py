@@ -13,8 +13,8 @@ from trunkline_kernels.driver import Gpu
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_loadtest.bench.random_models import DTYPE, Server
 from trunkline_loadtest.gpu.plan import Finding, Plan, Sizes, measure_bandwidth, measured
-from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.core.speculation import StepTimes, time_steps
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
+from trunkline_worker.core.speculative.speculation import StepTimes, time_steps
 from trunkline_worker.core.step import Sampling
 from trunkline_worker.models.decoder import Decoder
 from trunkline_worker.models.weights.precision import Precision

@@ -10,8 +10,8 @@ from trunkline_loadtest.bench.overhead.gpu_step import COSTLY_SAMPLING
 from trunkline_loadtest.bench.random_models import DTYPE, Server, load_random
 from trunkline_loadtest.gpu.engines import REPETITIVE, decode_speed, speeds, start, step_times
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, Sizes, against_target, measured, verdict
-from trunkline_worker.core.drafters import NgramDrafter
-from trunkline_worker.core.speculation import Speculator
+from trunkline_worker.core.speculative.drafters import NgramDrafter
+from trunkline_worker.core.speculative.speculation import Speculator
 from trunkline_worker.core.step import Logprob, Sampling
 
 _INVARIANT_TARGET = 0.85

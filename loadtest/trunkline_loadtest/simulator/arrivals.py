@@ -17,8 +17,8 @@ import numpy as np
 from trunkline_loadtest.simulator.replica import LENGTH_SPREAD, Replica
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.engine import Engine, StepReport, work_of
-from trunkline_worker.core.pacing import PrefillLimiter
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.pacing import PrefillLimiter
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.speed import calibrate
 from trunkline_worker.core.step import ChunkResult, Masks, Sampling, StepPlan, StepResult

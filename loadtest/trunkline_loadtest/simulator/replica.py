@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 
 # Takes a step's tokens, sampled positions, KV positions read and attention pairs, as `Roofline.step_seconds` does.
 # Returns its time through all pipeline stages.

@@ -10,7 +10,7 @@ from trunkline_router.config import AdmissionConfig
 from trunkline_router.scheduling.policy import LeastLoad, RoundRobin
 from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import WorkerView
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 
 Figures = dict[str, float]
 

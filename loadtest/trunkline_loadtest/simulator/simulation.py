@@ -17,7 +17,7 @@ from trunkline_router.scheduling.ticket import Ticket
 from trunkline_router.scheduling.worker_view import Capacity, WorkerView
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.engine import Engine, StepReport, work_of
-from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import Scheduler, SchedulerConfig
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.speed import calibrate
 from trunkline_worker.core.step import ChunkResult, Masks, Sampling, StepPlan, StepResult

@@ -22,7 +22,7 @@ from trunkline_loadtest.simulator.traffic import SimulatedTraffic, closed_loop
 from trunkline_protos.transport.channels import Credentials
 from trunkline_protos.v1.inference_pb2 import Model
 from trunkline_protos.wire import is_loopback
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 
 _TRAFFIC = {
     "shared-prefixes": SimulatedTraffic(question_tokens=64, output_tokens=32, num_prefixes=12, prefix_tokens=512),

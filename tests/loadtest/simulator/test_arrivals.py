@@ -6,7 +6,7 @@ import pytest
 
 from trunkline_loadtest.simulator.arrivals import simulate
 from trunkline_loadtest.simulator.replica import Lengths, Replica
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,8 @@ from tests.support.engines import Outcome, sequence
 from tests.support.fakes import FakeRunner, HybridRunner, cache_for, fake_engine, hashed_token, solo_tokens
 from tests.support.lookups import LookingUp
 from trunkline_protos.cache_shape import PLAIN, STATE, CacheShape
-from trunkline_worker.core.drafters import ModelDrafter, NgramDrafter
-from trunkline_worker.core.speculation import Speculator, StepTimes
+from trunkline_worker.core.speculative.drafters import ModelDrafter, NgramDrafter
+from trunkline_worker.core.speculative.speculation import Speculator, StepTimes
 
 PAGE = 2
 MAX_TOKENS = 9

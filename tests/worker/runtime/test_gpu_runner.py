@@ -17,7 +17,7 @@ from tests.support.stand_in.serving import load_on, logprobs_of, requests
 from trunkline_kernels.driver import Memory
 from trunkline_kernels.reference import TorchKernels
 from trunkline_worker.config import ProcessSlot, StartupError
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.sequence import FinishReason
 from trunkline_worker.core.speed import calibrate
 from trunkline_worker.core.step import Chunk, ChunkResult, NewSequence, Sampling, StepPlan

@@ -7,8 +7,8 @@ from tests.support import vocabularies
 from tests.support.engines import run, sequence
 from tests.support.fakes import FakeRunner, fake_engine, scripted
 from trunkline_protos.v1.worker_pb2 import ThinkingBudget
-from trunkline_worker.core.drafters import NgramDrafter
-from trunkline_worker.core.speculation import Speculator, StepTimes
+from trunkline_worker.core.speculative.drafters import NgramDrafter
+from trunkline_worker.core.speculative.speculation import Speculator, StepTimes
 from trunkline_worker.service.matchers import RequestGrammar, SequenceGrammar
 from trunkline_worker.service.thinking import ThinkingLimit
 

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, field
 
 from trunkline_protos.load import Load, Speeds, Work
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.sequence import SequenceOutput
 from trunkline_worker.core.step import Runner, StepPlan
 from trunkline_worker.core.totals import Totals

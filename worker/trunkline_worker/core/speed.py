@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from trunkline_protos.load import Speeds, Work
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.step import Sampling
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trunkline_protos import tensors
 from trunkline_protos.kserve.kserve_pb2 import ModelConfig
 from trunkline_protos.v1.worker_pb2 import InferRequest, TextModelInfo
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.step import Runner
 from trunkline_worker.oneshot.queue import BatchLimits, Item
 

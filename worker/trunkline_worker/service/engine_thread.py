@@ -9,7 +9,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.speed import SpeedMeter, calibrate
 from trunkline_worker.service.held_reports import HeldReports, TimedReport
 from trunkline_worker.startup.loaded import LoadedModel

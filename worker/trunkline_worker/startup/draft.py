@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.core.drafters import DeviceDrafter, ModelDrafter, NgramDrafter
-from trunkline_worker.core.speculation import Drafter, Speculator, StepTimes, time_steps
+from trunkline_worker.core.speculative.drafters import DeviceDrafter, ModelDrafter, NgramDrafter
+from trunkline_worker.core.speculative.speculation import Drafter, Speculator, StepTimes, time_steps
 from trunkline_worker.lora_flags import LoraFlags
 from trunkline_worker.model_flags import HubOptions, ModelFlags
 from trunkline_worker.models.weights.precision import CODES

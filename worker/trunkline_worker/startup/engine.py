@@ -7,8 +7,8 @@ from trunkline_kernels.driver import DRIVER, Driver
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.pacing import PrefillLimiter
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.pacing import PrefillLimiter
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.weights.hub import log_commit
 from trunkline_worker.models.weights.overrides import unread_overrides

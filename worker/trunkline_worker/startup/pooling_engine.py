@@ -9,7 +9,7 @@ import torch
 from trunkline_kernels.driver import DRIVER, Driver
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.models.families.registry import FAMILIES
 from trunkline_worker.oneshot.backend import DecoderEngine, UnsupportedDecoderError
 from trunkline_worker.resources import available_memory

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from trunkline_protos.load import Load
 from trunkline_protos.telemetry.metrics import MetricRow, metric_families
 from trunkline_protos.telemetry.vllm import vllm_families, worker_counter_rows
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.totals import Totals
 from trunkline_worker.telemetry.hardware import Peaks
 from trunkline_worker.telemetry.nvml import GpuReadings, open_sensors

@@ -8,7 +8,7 @@ from trunkline_loadtest.bench.workloads import STANDARD, WORKLOADS, Workload
 from trunkline_loadtest.reporting.figures import Figure
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler, SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import Scheduler, SchedulerConfig
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.step import ChunkResult, Masks, Sampling, StepPlan, StepResult
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.startup.cache.kv_size import CacheSize, size_cache
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from trunkline_protos.hashes import root_hash
 from trunkline_worker.core import sequence as core
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.step import Masks, Runner, Sampling, StepPlan, StepResult
 from trunkline_worker.models.weights.checkpoint import Checkpoint
 from trunkline_worker.models.weights.source import ModelSource

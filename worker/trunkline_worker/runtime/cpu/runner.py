@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.operations import SamplingBatch
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.step import Chunk, Logprob, Masks, NewSequence, StepPlan, StepResult, verify_drafts
 from trunkline_worker.models.decoder import Decoder, Workspace
 from trunkline_worker.runtime.cpu.inputs import Inputs, upload

@@ -1,6 +1,6 @@
 """The step sizes that get a CUDA graph. One graph serves decode, mixed and speculative steps of up to its size."""
 
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 
 _LARGEST = 1024  # Beyond this many tokens, the GPU's work hides the launches.
 

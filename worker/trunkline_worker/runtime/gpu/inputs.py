@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.operations import PAGE_SIZE, ForwardBatch, Spans
-from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.core.speculation import MAX_DRAFTS
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
+from trunkline_worker.core.speculative.speculation import MAX_DRAFTS
 from trunkline_worker.core.step import Chunk, StepPlan
 from trunkline_worker.models.cache_layout import CacheLayout
 from trunkline_worker.runtime.gpu.staging import Staging

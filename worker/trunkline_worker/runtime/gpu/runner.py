@@ -15,7 +15,7 @@ from torch import Tensor
 from trunkline_kernels.driver import Gpu
 from trunkline_kernels.operations import ForwardBatch, Scores
 from trunkline_kernels.step import StepKernels
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.step import (
     Chunk,
     ChunkResult,

@@ -6,8 +6,8 @@ from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.core.cache.hybrid import HybridCache
 from trunkline_worker.core.cache.kv_cache import KVCache
-from trunkline_worker.core.scheduler import SchedulerConfig
-from trunkline_worker.core.speculation import MAX_DRAFTS
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
+from trunkline_worker.core.speculative.speculation import MAX_DRAFTS
 from trunkline_worker.models.cache_layout import CacheLayout, plan_layout
 from trunkline_worker.models.weights.checkpoint import Gather
 from trunkline_worker.runtime.kv_pool import KVPool

@@ -8,7 +8,7 @@ from trunkline_kernels.driver import Gpu, Memory
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_protos.cache_shape import PLAIN, CacheShape
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.step import Chunk, NewSequence, Sampling, StepPlan, without_sampling
 from trunkline_worker.models.cache_layout import CacheLayout
 from trunkline_worker.models.decoder import Decoder

@@ -17,7 +17,7 @@ from trunkline_protos.hashes import files_digest
 from trunkline_worker import models, runtime
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.tiers.cache import TieredCache
 from trunkline_worker.core.tiers.copies import Copier
 from trunkline_worker.core.tiers.hybrid import TieredHybridCache

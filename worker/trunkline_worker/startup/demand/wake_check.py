@@ -7,7 +7,7 @@ from itertools import zip_longest
 from trunkline_protos.hashes import files_digest
 from trunkline_worker.config import StartupError
 from trunkline_worker.core.engine import Engine
-from trunkline_worker.core.scheduler import Scheduler
+from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.step import Sampling
 from trunkline_worker.startup.loaded import LoadedModel

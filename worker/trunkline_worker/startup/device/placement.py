@@ -14,7 +14,7 @@ from trunkline_kernels.reference import TorchKernels
 from trunkline_kernels.step import StepKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.models.blocks.latent_attention import LatentAttentionSpec
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.weights.precision import Precision

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.core.adapter_slots import AdapterSlots
+from trunkline_worker.core.scheduling.adapter_slots import AdapterSlots
 from trunkline_worker.core.step import PackedAdapter
 from trunkline_worker.lora_flags import LoraModule, OwnAdapter
 from trunkline_worker.model_flags import HubOptions

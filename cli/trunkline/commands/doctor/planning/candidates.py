@@ -9,7 +9,7 @@ from trunkline.commands.doctor.planning.question import Question
 from trunkline.commands.doctor.planning.step_times import GPU_ASSUMPTIONS, GpuSteps, StepCosts
 from trunkline.commands.doctor.sizing import Size, size_of, splits_of
 from trunkline_loadtest.simulator.replica import Replica, StepSeconds
-from trunkline_worker.core.scheduler import SchedulerConfig
+from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.startup.device.placement import GPU_LIMITS
 from trunkline_worker.telemetry.gpu_specs import GpuSpec

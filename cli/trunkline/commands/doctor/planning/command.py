@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
     from trunkline.commands.doctor.planning import candidates, cpu, report, search
     from trunkline.commands.doctor.planning.question import Question, read_model
     from trunkline_loadtest.bench.sweep.load import LatencyGoal
-    from trunkline_worker.core import pacing
+    from trunkline_worker.core.scheduling import pacing
 
     pacing.logger.setLevel(logging.ERROR)  # Simulated workers would warn of plans that are then rejected.
     model = read_model(args.model)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trunkline_worker.core.running import RunningSequence
+from trunkline_worker.core.scheduling.running import RunningSequence
+from trunkline_worker.core.scheduling.waiting import WaitingQueue, arrival_order
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.core.waiting import WaitingQueue, arrival_order
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

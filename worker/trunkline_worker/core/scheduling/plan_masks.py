@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from trunkline_worker.core.masks import ComputeMasks, MaskRequest
-from trunkline_worker.core.running import RunningSequence
+from trunkline_worker.core.scheduling.running import RunningSequence
 from trunkline_worker.core.step import Chunk, Masks
 from trunkline_worker.core.totals import Totals
 

@@ -13,18 +13,18 @@ from itertools import chain
 from operator import attrgetter
 
 from trunkline_protos.load import Load
-from trunkline_worker.core.adapter_slots import AdapterSlots
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.images.scheduling import ImageScheduler
-from trunkline_worker.core.limits import SchedulerConfig as SchedulerConfig
-from trunkline_worker.core.load import summarize_load, with_images
 from trunkline_worker.core.masks import ComputeMasks, compute_inline
-from trunkline_worker.core.pacing import PrefillLimiter
-from trunkline_worker.core.plan_masks import collect_masks
-from trunkline_worker.core.pool import Pool
-from trunkline_worker.core.running import PlanBuilder, RunningSequence
+from trunkline_worker.core.scheduling.adapter_slots import AdapterSlots
+from trunkline_worker.core.scheduling.limits import SchedulerConfig as SchedulerConfig
+from trunkline_worker.core.scheduling.load import summarize_load, with_images
+from trunkline_worker.core.scheduling.pacing import PrefillLimiter
+from trunkline_worker.core.scheduling.plan_masks import collect_masks
+from trunkline_worker.core.scheduling.pool import Pool
+from trunkline_worker.core.scheduling.running import PlanBuilder, RunningSequence
 from trunkline_worker.core.sequence import Sequence, SequenceOutput
-from trunkline_worker.core.speculation import Speculator
+from trunkline_worker.core.speculative.speculation import Speculator
 from trunkline_worker.core.step import Chunk, Masks, StepPlan, StepResult
 from trunkline_worker.core.totals import Totals
 

@@ -7,8 +7,8 @@ import pytest
 from tests.support.engines import random_tokens, run, sequence
 from tests.support.fakes import FakeRunner, fake_engine, hashed_token, instant, scripted, solo_tokens
 from trunkline_worker.core.cache.kv_cache import KVCache
-from trunkline_worker.core.drafters import ModelDrafter, NgramDrafter
-from trunkline_worker.core.speculation import Speculator, StepTimes
+from trunkline_worker.core.speculative.drafters import ModelDrafter, NgramDrafter
+from trunkline_worker.core.speculative.speculation import Speculator, StepTimes
 
 # A step is memory-bound up to eight tokens, and compute-bound after that.
 TIMES = StepTimes((1, 8, 16), (1.0, 1.1, 2.2))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from trunkline_worker.core.running import RunningSequence
+from trunkline_worker.core.scheduling.running import RunningSequence
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.core.step import AdapterLoad, PackedAdapter
 from trunkline_worker.core.totals import Totals

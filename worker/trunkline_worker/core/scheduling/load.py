@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from trunkline_protos.load import Load
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.images.scheduling import ImageScheduler
-from trunkline_worker.core.pool import Pool
-from trunkline_worker.core.running import RunningSequence
+from trunkline_worker.core.scheduling.pool import Pool
+from trunkline_worker.core.scheduling.running import RunningSequence
+from trunkline_worker.core.scheduling.waiting import WaitingQueue
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.core.waiting import WaitingQueue
 
 
 def summarize_load(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from trunkline_worker.core.cache.kv_cache import KVCache, PageTable
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.core.speculation import UNSEEN_DRAFT, Draft, DraftRequest, StepTimes
+from trunkline_worker.core.speculative.speculation import UNSEEN_DRAFT, Draft, DraftRequest, StepTimes
 from trunkline_worker.core.step import Chunk, NewSequence, Runner, StepPlan
 
 _NGRAM_SIZES = (12, 5, 3, 2, 1)

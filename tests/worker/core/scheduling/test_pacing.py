@@ -8,7 +8,7 @@ import pytest
 from tests.support.engines import random_tokens, sequence
 from tests.support.fakes import FakeRunner, fake_engine, instant
 from trunkline_protos.load import Speeds
-from trunkline_worker.core.pacing import PrefillLimiter
+from trunkline_worker.core.scheduling.pacing import PrefillLimiter
 
 SPEEDS = Speeds(step_seconds=0.008, token_seconds=0.0005, context_token_seconds=1e-6, attention_pair_seconds=2e-7)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from trunkline_worker.core.cache.kv_cache import KVCache, PageTable
 from trunkline_worker.core.images.scheduling import ImageScheduler
-from trunkline_worker.core.limits import SchedulerConfig
+from trunkline_worker.core.scheduling.limits import SchedulerConfig
 from trunkline_worker.core.sequence import FinishReason, Sequence, SequenceOutput
-from trunkline_worker.core.speculation import DraftPlanner, Speculator
+from trunkline_worker.core.speculative.speculation import DraftPlanner, Speculator
 from trunkline_worker.core.step import AdapterLoad, Chunk, ChunkResult, NewSequence, StepPlan
 from trunkline_worker.core.totals import Totals
 

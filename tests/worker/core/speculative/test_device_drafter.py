@@ -8,8 +8,8 @@ from tests.support.engines import random_tokens, run, sequence
 from tests.support.fakes import FakeRunner, fake_engine, hashed_token, solo_tokens
 from tests.support.lookups import LookingUp
 from trunkline_worker.core.cache.kv_cache import KVCache
-from trunkline_worker.core.drafters import DeviceDrafter
-from trunkline_worker.core.speculation import Speculator, StepTimes
+from trunkline_worker.core.speculative.drafters import DeviceDrafter
+from trunkline_worker.core.speculative.speculation import Speculator, StepTimes
 
 PAGE = 4
 
