@@ -11,7 +11,7 @@ from tests.support.cluster import collect, joined, until
 from tests.support.engines import always_speculate
 from trunkline import FinishReason, TrunklineError
 from trunkline_router.grammar import checker
-from trunkline_worker.service import grammar, mask_threads
+from trunkline_worker.service.structured_output import grammar, mask_threads
 
 LONG = {"regex": "[a-f]{20}-[0-9]{20}", "seed": 3}
 CHAIN = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(20_000)} | {"20000": {}}

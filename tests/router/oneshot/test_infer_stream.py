@@ -13,7 +13,8 @@ from tests.support.oneshots import outputs_of, request
 from trunkline_protos.errors import TrunklineError
 from trunkline_router.workers.infer_stream import InferStream
 from trunkline_worker.oneshot.preprocessing import Preprocessor
-from trunkline_worker.service import service, tensors
+from trunkline_worker.service import service
+from trunkline_worker.service.infer import tensors
 
 
 @pytest.fixture(scope="module")

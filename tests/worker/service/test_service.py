@@ -12,7 +12,8 @@ from tests.support.cluster import until
 from tests.support.engines import random_tokens
 from trunkline_protos.v1 import worker_pb2, worker_pb2_grpc
 from trunkline_worker.core.step import Sampling
-from trunkline_worker.service import grammar, mask_threads, requests
+from trunkline_worker.service import requests
+from trunkline_worker.service.structured_output import grammar, mask_threads
 
 
 async def connect(cluster, worker):

@@ -23,15 +23,15 @@ from trunkline_worker.core.totals import Totals
 from trunkline_worker.service import messages
 from trunkline_worker.service.adapters.service import AdapterService
 from trunkline_worker.service.engine_thread import Command, EngineThread
-from trunkline_worker.service.grammar import GrammarCompiler
 from trunkline_worker.service.held_reports import TimedReport, joined_outputs
 from trunkline_worker.service.images import ImageFetcher
-from trunkline_worker.service.mask_threads import MaskThreads
 from trunkline_worker.service.outbox import joined_messages
 from trunkline_worker.service.preparing import prepare, prepare_at_once
 from trunkline_worker.service.repository.model_set import ModelSet
 from trunkline_worker.service.requests import RequestTable, RouterStream
 from trunkline_worker.service.snapshots import cache_snapshot, engine_snapshot
+from trunkline_worker.service.structured_output.grammar import GrammarCompiler
+from trunkline_worker.service.structured_output.mask_threads import MaskThreads
 from trunkline_worker.startup.loaded import LoadedModel
 from trunkline_worker.telemetry.machine import describe_hardware, software_versions
 from trunkline_worker.telemetry.metrics import EngineSnapshot

@@ -4,8 +4,8 @@ from trunkline_protos import errors
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.core.sequence import Sequence
 from trunkline_worker.service.adapters.host_cache import Lease
-from trunkline_worker.service.grammar import GrammarCompiler, GrammarError
 from trunkline_worker.service.images import check_adapter
+from trunkline_worker.service.structured_output.grammar import GrammarCompiler, GrammarError
 from trunkline_worker.startup.loaded import LoadedModel
 
 

@@ -17,7 +17,7 @@ from trunkline_protos.wire import MODEL_INDEX_KEY
 from trunkline_worker.config import ServiceConfig
 from trunkline_worker.service.adapters.service import AdapterService
 from trunkline_worker.service.demand.models import OnDemandModels
-from trunkline_worker.service.infer_stream import serve_infer_stream
+from trunkline_worker.service.infer.infer_stream import serve_infer_stream
 from trunkline_worker.service.model_service import ModelService, WorkerIdentity
 from trunkline_worker.service.repository.model_set import ModelSet
 from trunkline_worker.service.requests import RouterStream

@@ -13,8 +13,8 @@ from trunkline_protos.v1.worker_pb2 import InferRequest, InferResponse
 from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.oneshot.messages import ResponseTensors
 from trunkline_worker.oneshot.python.events import STREAM_PARAMETER, events_of
+from trunkline_worker.service.infer.tensors import write_outputs
 from trunkline_worker.service.repository.model_set import ModelSet
-from trunkline_worker.service.tensors import write_outputs
 
 MAX_UNREAD_BYTES = 64 << 20
 _RESPONSE_OVERHEAD_BYTES = 1024

@@ -14,9 +14,9 @@ from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.oneshot.repository.ensemble import Ensemble, Step
-from trunkline_worker.service.oneshot import OneShotService
+from trunkline_worker.service.infer.oneshot import OneShotService
+from trunkline_worker.service.infer.tensors import write_outputs
 from trunkline_worker.service.repository.steps import Infer, RawTensor, decode, fit_shape, run_step
-from trunkline_worker.service.tensors import write_outputs
 
 _INLINE_BYTES = 64 << 10  # A larger response, or one with classes, is encoded on a thread.
 

@@ -17,7 +17,7 @@ from trunkline_protos.telemetry.metrics import MetricRow
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.oneshot.backend import OneShotModel, Tensors
 from trunkline_worker.oneshot.python.events import ModelCall, events_of
-from trunkline_worker.service.oneshot import OneShotService
+from trunkline_worker.service.infer.oneshot import OneShotService
 from trunkline_worker.service.repository.ensemble import EnsembleService
 from trunkline_worker.service.repository.steps import Infer, run_model_call
 

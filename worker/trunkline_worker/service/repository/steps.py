@@ -14,7 +14,7 @@ from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.oneshot.backend import OneShotModel, Tensors
 from trunkline_worker.oneshot.python.events import ModelCall
 from trunkline_worker.oneshot.repository.ensemble import Ensemble, Step
-from trunkline_worker.service.tensors import read_inputs, write_outputs
+from trunkline_worker.service.infer.tensors import read_inputs, write_outputs
 
 Infer = Callable[[worker_pb2.InferRequest], Awaitable[worker_pb2.InferResponse]]
 

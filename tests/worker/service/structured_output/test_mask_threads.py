@@ -4,9 +4,9 @@ import threading
 from types import SimpleNamespace
 
 from tests.support.cluster import until
-from trunkline_worker.service import mask_threads
-from trunkline_worker.service.mask_threads import PROBATION_MASKS, PROBATION_SECONDS, MaskThreads
-from trunkline_worker.service.matchers import RequestGrammar
+from trunkline_worker.service.structured_output import mask_threads
+from trunkline_worker.service.structured_output.mask_threads import PROBATION_MASKS, PROBATION_SECONDS, MaskThreads
+from trunkline_worker.service.structured_output.matchers import RequestGrammar
 
 
 class FakeMasks:

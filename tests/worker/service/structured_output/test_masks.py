@@ -11,7 +11,7 @@ import pytest
 from tests.support.cluster import read_metrics, until
 from trunkline import TrunklineError
 from trunkline_router.grammar import checker
-from trunkline_worker.service import matchers
+from trunkline_worker.service.structured_output import matchers
 
 LETTERS = {"regex": "[a-z]{30}", "seed": 1}
 DIGITS = {"regex": "[0-9]{30}", "seed": 1}

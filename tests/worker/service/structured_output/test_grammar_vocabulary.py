@@ -1,7 +1,7 @@
 """Grammars over a tokenizer that does not match the model's vocabulary."""
 
 from tests.support import vocabularies
-from trunkline_worker.service.grammar import _index_vocabulary
+from trunkline_worker.service.structured_output.grammar import _index_vocabulary
 
 
 def test_added_tokens_that_the_model_lacks_are_left_out():

@@ -18,7 +18,7 @@ from trunkline_worker.oneshot.batcher import BatchedRequest, Batcher
 from trunkline_worker.oneshot.preprocessing import Preprocessor
 from trunkline_worker.oneshot.queue import Item
 from trunkline_worker.resources import count_threads
-from trunkline_worker.service import tensors
+from trunkline_worker.service.infer import tensors
 
 _MAX_INLINE_ITEMS = 16  # A text model's response up to this size is encoded on the event loop. Others use a thread.
 _MAX_INLINE_BYTES = 1024  # Texts up to this size are tokenized on the event loop, in less time than a thread takes.

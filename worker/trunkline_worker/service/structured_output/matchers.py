@@ -6,7 +6,7 @@ import time
 from llguidance import LLMatcher
 
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.service.thinking import ThinkingLimit
+from trunkline_worker.service.structured_output.thinking import ThinkingLimit
 
 # A typical mask takes 0.1 ms. A request has one bucket of CPU time for all its choices, which refills with every
 # mask, and its grammar fails if that runs out.

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from trunkline_worker.core.masks import MaskRequest
-from trunkline_worker.service.matchers import RequestGrammar, SequenceGrammar
-from trunkline_worker.service.thinking import ThinkingLimit
+from trunkline_worker.service.structured_output.matchers import RequestGrammar, SequenceGrammar
+from trunkline_worker.service.structured_output.thinking import ThinkingLimit
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from trunkline_protos.v1 import worker_pb2
 from trunkline_worker.core.sequence import Sequence
-from trunkline_worker.service.matchers import RequestGrammar, SequenceGrammar
-from trunkline_worker.service.thinking import ThinkingLimit
+from trunkline_worker.service.structured_output.matchers import RequestGrammar, SequenceGrammar
+from trunkline_worker.service.structured_output.thinking import ThinkingLimit
 from trunkline_worker.startup.loaded import LoadedModel
 
 _CACHED_GRAMMARS = 32

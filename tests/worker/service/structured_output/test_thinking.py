@@ -9,8 +9,8 @@ from tests.support.fakes import FakeRunner, fake_engine, scripted
 from trunkline_protos.v1.worker_pb2 import ThinkingBudget
 from trunkline_worker.core.speculative.drafters import NgramDrafter
 from trunkline_worker.core.speculative.speculation import Speculator, StepTimes
-from trunkline_worker.service.matchers import RequestGrammar, SequenceGrammar
-from trunkline_worker.service.thinking import ThinkingLimit
+from trunkline_worker.service.structured_output.matchers import RequestGrammar, SequenceGrammar
+from trunkline_worker.service.structured_output.thinking import ThinkingLimit
 
 TOKENIZER = vocabularies.byte_level()
 VOCABULARY = LLTokenizer(TOKENIZER.to_str(), n_vocab=vocabularies.VOCAB_SIZE, eos_token=vocabularies.EOS)

@@ -1,0 +1,1 @@
+"""Serves `Infer` and `InferStream`, the calls to one-shot models."""
