@@ -6,8 +6,8 @@ from dataclasses import replace
 from trunkline_worker.models.blocks.latent_attention import LatentAttentionSpec
 from trunkline_worker.models.blocks.rope import parse_rope, yarn_score_factor
 from trunkline_worker.models.config import LayerSpec, ModelConfig
-from trunkline_worker.models.families import common, deepseek_moe
-from trunkline_worker.models.families.multimodal import text_model
+from trunkline_worker.models.families.parsing import common, deepseek_moe
+from trunkline_worker.models.families.parsing.multimodal import text_model
 from trunkline_worker.models.settings import Settings
 
 _DEFAULTS = {

@@ -14,7 +14,7 @@ from trunkline_worker.models.blocks.layer_embedding import LayerEmbeddingSpec
 from trunkline_worker.models.blocks.mlp import MlpSpec
 from trunkline_worker.models.blocks.rope import Rope, parse_proportional_rope, parse_rope, type_key
 from trunkline_worker.models.config import LayerSpec, ModelConfig, SublayerSpec
-from trunkline_worker.models.families import common
+from trunkline_worker.models.families.parsing import common
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.shard import Part
 from trunkline_worker.models.weights.loader import NO_NORM, multiplier

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trunkline_worker.models.blocks.rope import parse_rope
 from trunkline_worker.models.config import LayerSpec, ModelConfig
-from trunkline_worker.models.families import common, deepseek_moe
+from trunkline_worker.models.families.parsing import common, deepseek_moe
 from trunkline_worker.models.settings import Settings
 
 _DEFAULTS = {

@@ -3,7 +3,7 @@
 from trunkline_worker.models.blocks.attention import SelfAttentionSpec
 from trunkline_worker.models.blocks.mlp import MlpSpec
 from trunkline_worker.models.config import LayerSpec, ModelConfig, SublayerSpec
-from trunkline_worker.models.families import common
+from trunkline_worker.models.families.parsing import common
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.loader import NormSpec
 

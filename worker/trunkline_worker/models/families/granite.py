@@ -15,7 +15,8 @@ from trunkline_worker.models.blocks.experts import MoeSpec
 from trunkline_worker.models.blocks.mlp import MlpSpec
 from trunkline_worker.models.blocks.rope import parse_rope
 from trunkline_worker.models.config import ModelConfig, SublayerSpec
-from trunkline_worker.models.families import common, hybrid, llama
+from trunkline_worker.models.families import llama
+from trunkline_worker.models.families.parsing import common, hybrid
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.loader import multiplier
 from trunkline_worker.models.weights.stacked import StackedLayout

@@ -8,7 +8,7 @@ from trunkline_worker.models.blocks.base import BlockSpec
 from trunkline_worker.models.blocks.experts import MoeSpec
 from trunkline_worker.models.blocks.rope import QueryScaling, parse_rope, rope_settings
 from trunkline_worker.models.config import LayerSpec, ModelConfig
-from trunkline_worker.models.families import common
+from trunkline_worker.models.families.parsing import common
 from trunkline_worker.models.settings import Settings
 
 

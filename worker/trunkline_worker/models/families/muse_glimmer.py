@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trunkline_worker.models.blocks.rope import parse_rope, rope_settings
 from trunkline_worker.models.config import LayerSpec, ModelConfig
-from trunkline_worker.models.families import common
+from trunkline_worker.models.families.parsing import common
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.loader import NormSpec
 

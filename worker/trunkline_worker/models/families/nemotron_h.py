@@ -12,7 +12,7 @@ from trunkline_worker.models.blocks.branches import BranchesSpec, BranchSpec
 from trunkline_worker.models.blocks.experts import LatentSpec
 from trunkline_worker.models.blocks.mlp import MlpSpec
 from trunkline_worker.models.config import LayerSpec, ModelConfig, SublayerSpec
-from trunkline_worker.models.families import common, hybrid
+from trunkline_worker.models.families.parsing import common, hybrid
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.loader import NormSpec
 from trunkline_worker.models.weights.stacked import StackedLayout

@@ -13,7 +13,7 @@ from trunkline_worker.models.blocks.branches import BranchesSpec, BranchSpec
 from trunkline_worker.models.blocks.recurrent import CONVOLVED, Field, RecurrentSpec, StoredLayer
 from trunkline_worker.models.blocks.rope import parse_rope
 from trunkline_worker.models.config import LayerSpec, ModelConfig, SublayerSpec
-from trunkline_worker.models.families import common, hybrid
+from trunkline_worker.models.families.parsing import common, hybrid
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.loader import NormSpec
 

@@ -23,7 +23,7 @@ from trunkline_worker.models.families import (
     qwen3_5,
     smollm3,
 )
-from trunkline_worker.models.families.multimodal import (
+from trunkline_worker.models.families.parsing.multimodal import (
     causal_images,
     gemma3_images,
     gemma4_images,
@@ -31,7 +31,7 @@ from trunkline_worker.models.families.multimodal import (
     qwen3_vl_images,
     text_model,
 )
-from trunkline_worker.models.families.unread import parse_strictly, refuse_sparse_attention
+from trunkline_worker.models.families.parsing.unread import parse_strictly, refuse_sparse_attention
 from trunkline_worker.models.settings import Settings
 
 

@@ -2,7 +2,7 @@
 
 from trunkline_worker.models.blocks.rope import parse_rope
 from trunkline_worker.models.config import LayerSpec, ModelConfig
-from trunkline_worker.models.families import common
+from trunkline_worker.models.families.parsing import common
 from trunkline_worker.models.settings import Settings
 
 

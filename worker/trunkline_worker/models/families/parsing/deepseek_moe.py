@@ -5,7 +5,7 @@ from dataclasses import replace
 from trunkline_worker.models.blocks.base import BlockSpec
 from trunkline_worker.models.blocks.branches import BranchesSpec, BranchSpec
 from trunkline_worker.models.config import ModelConfig
-from trunkline_worker.models.families import common
+from trunkline_worker.models.families.parsing import common
 from trunkline_worker.models.settings import Settings
 
 # A model whose layers are all dense may still have these.

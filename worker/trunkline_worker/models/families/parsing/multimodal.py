@@ -6,7 +6,7 @@ from dataclasses import replace
 from trunkline_worker.models.blocks.attention import SelfAttentionSpec
 from trunkline_worker.models.blocks.rope import rope_settings
 from trunkline_worker.models.config import ImageInput, ModelConfig, SublayerSpec
-from trunkline_worker.models.families.unread import parse_strictly
+from trunkline_worker.models.families.parsing.unread import parse_strictly
 from trunkline_worker.models.settings import Settings
 
 Parser = Callable[[Settings], ModelConfig]
