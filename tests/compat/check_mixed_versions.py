@@ -12,7 +12,7 @@ from tests.compat.checkpoints import VARIANTS
 from tests.compat.endpoints import DECODER, ENCODER, router_of, worker_of
 from tests.support.images import image_file
 from trunkline import Client, TrunklineError
-from trunkline_loadtest.bench.adapters import write_random_adapter
+from trunkline_loadtest.bench.synthetic.adapters import write_random_adapter
 from trunkline_loadtest.bench.throughput import read_shape
 
 PROMPT = "A prompt that is longer than one page of the KV cache."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 
-from trunkline_loadtest.bench.workloads import Workload
+from trunkline_loadtest.bench.synthetic.workloads import Workload
 from trunkline_loadtest.client.targets import RequestResult, RequestSpec, Target
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.percentiles import Percentiles

@@ -123,7 +123,7 @@ async def _measure(servers: list[_Server], options: EmbedOptions, progress: Call
     for server in servers:
         await _check_length(server, max(options.tokens))
     if is_loopback(first.address.rpartition(":")[0]):
-        from trunkline_loadtest.bench import offline_loops  # It imports torch and transformers.
+        from trunkline_loadtest.bench.baselines import offline_loops  # It imports torch and transformers.
 
         loops = offline_loops.load_loops(name, options.onnx_file, progress)
     for tokens in options.tokens:

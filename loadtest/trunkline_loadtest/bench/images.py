@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from trunkline_loadtest.bench.pictures import random_picture
 from trunkline_loadtest.bench.processes import Program, local_servers, wait_until_serving
+from trunkline_loadtest.bench.synthetic.pictures import random_picture
 from trunkline_loadtest.client.http import HttpServer
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.figures import Figure

@@ -21,7 +21,7 @@ from trunkline_loadtest.bench.processes import (
     wait_until,
     wait_until_serving,
 )
-from trunkline_loadtest.bench.workloads import WORKLOADS, Workload
+from trunkline_loadtest.bench.synthetic.workloads import WORKLOADS, Workload
 from trunkline_loadtest.client.targets import GrpcTarget
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.figures import Figure

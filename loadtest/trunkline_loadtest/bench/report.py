@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
+from trunkline_loadtest.bench.baselines.roofline import Ceilings
 from trunkline_loadtest.bench.driver import Run
-from trunkline_loadtest.bench.roofline import Ceilings
 from trunkline_loadtest.reporting.tables import align, milliseconds
 
 FORMAT_VERSION = 1

@@ -15,12 +15,12 @@ import torch
 import uvloop
 
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET, NATIVE_DOTS
-from trunkline_loadtest.bench.adapters import linear_modules, write_random_adapter
-from trunkline_loadtest.bench.ceilings import measure_ceilings, measure_integer_rate
+from trunkline_loadtest.bench.baselines.ceilings import measure_ceilings, measure_integer_rate
+from trunkline_loadtest.bench.baselines.roofline import ModelSize, Roofline
 from trunkline_loadtest.bench.driver import Run, drive
 from trunkline_loadtest.bench.report import Report, Result
-from trunkline_loadtest.bench.roofline import ModelSize, Roofline
-from trunkline_loadtest.bench.workloads import Workload
+from trunkline_loadtest.bench.synthetic.adapters import linear_modules, write_random_adapter
+from trunkline_loadtest.bench.synthetic.workloads import Workload
 from trunkline_loadtest.client.http import choose_model
 from trunkline_loadtest.client.targets import GENERATE, Target, connect_target
 from trunkline_loadtest.errors import BenchError

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trunkline_kernels.cuda.backend import CudaKernels
-from trunkline_loadtest.bench.random_models import DTYPE, Server, load_random
+from trunkline_loadtest.bench.synthetic.random_models import DTYPE, Server, load_random
 from trunkline_loadtest.gpu.engines import REPETITIVE, decode_speed, start, step_times
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, measured, verdict
 from trunkline_worker.core.speculative.drafters import DeviceDrafter

@@ -9,7 +9,7 @@ from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import expert_cases
 from trunkline_kernels.operations import Activation, ExpertBuffers, Experts, Matrix, Routing
 from trunkline_kernels.reference import TorchKernels
-from trunkline_loadtest.bench.random_models import DTYPE, load_random
+from trunkline_loadtest.bench.synthetic.random_models import DTYPE, load_random
 from trunkline_loadtest.gpu.engines import Chooser, time_model
 from trunkline_loadtest.gpu.kernels import agreements
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, measured, seconds_each

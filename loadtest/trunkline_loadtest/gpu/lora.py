@@ -10,7 +10,7 @@ from trunkline_kernels.cases.lora import LoraCase
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import lora_cases
 from trunkline_kernels.lora import LoraPart
-from trunkline_loadtest.bench.random_models import DTYPE
+from trunkline_loadtest.bench.synthetic.random_models import DTYPE
 from trunkline_loadtest.gpu.kernels import agreements
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, graph_seconds, measured
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from trunkline_kernels.reference import TorchKernels
-from trunkline_loadtest.bench.random_models import DTYPE, RandomWeights, load_random
+from trunkline_loadtest.bench.synthetic.random_models import DTYPE, RandomWeights, load_random
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, Sizes, verdict
 
 # Its steps are so short that the host and the router decide its speed.
@@ -41,7 +41,7 @@ def _write_model(sizes: Sizes, folder: Path, device: torch.device) -> None:
 async def _serve(plan: Plan, folder: Path, num_ranks: int, name: str) -> Finding:
     from trunkline_loadtest.bench.driver import drive
     from trunkline_loadtest.bench.processes import Program, local_servers, wait_until_serving
-    from trunkline_loadtest.bench.workloads import Workload
+    from trunkline_loadtest.bench.synthetic.workloads import Workload
     from trunkline_loadtest.client.targets import open_target
     from trunkline_protos.transport.channels import Credentials
 

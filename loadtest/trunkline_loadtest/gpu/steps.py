@@ -7,7 +7,7 @@ from functools import cache, partial
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_loadtest.bench.overhead.gpu_step import COSTLY_SAMPLING
-from trunkline_loadtest.bench.random_models import DTYPE, Server, load_random
+from trunkline_loadtest.bench.synthetic.random_models import DTYPE, Server, load_random
 from trunkline_loadtest.gpu.engines import REPETITIVE, decode_speed, speeds, start, step_times
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, Sizes, against_target, measured, verdict
 from trunkline_worker.core.speculative.drafters import NgramDrafter

@@ -12,7 +12,7 @@ from trunkline_kernels.cuda.products.variants import every_product_variant
 from trunkline_kernels.cuda.recurrent.calls import every_recurrent_variant
 from trunkline_kernels.cuda.step.calls import STEP_VARIANTS
 from trunkline_kernels.cuda.variants import model_variants, soft_cap_variant
-from trunkline_loadtest.bench.random_models import DTYPE
+from trunkline_loadtest.bench.synthetic.random_models import DTYPE
 from trunkline_loadtest.gpu.plan import Sizes
 
 

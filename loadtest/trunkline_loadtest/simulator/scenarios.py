@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from trunkline_loadtest.bench.roofline import Ceilings, ModelSize, Roofline
+from trunkline_loadtest.bench.baselines.roofline import Ceilings, ModelSize, Roofline
 from trunkline_loadtest.simulator.simulation import FleetConfig
 from trunkline_loadtest.simulator.traffic import Outcome, SimulatedTraffic, closed_loop, open_loop
 from trunkline_router.config import AdmissionConfig

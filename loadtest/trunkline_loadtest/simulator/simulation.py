@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from trunkline_loadtest.bench.roofline import Roofline
+from trunkline_loadtest.bench.baselines.roofline import Roofline
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.hashes import page_hashes
 from trunkline_protos.load import Speeds

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import uvloop
 
-from trunkline_loadtest.bench.ceilings import measure_ceilings
-from trunkline_loadtest.bench.roofline import ModelSize, Roofline
+from trunkline_loadtest.bench.baselines.ceilings import measure_ceilings
+from trunkline_loadtest.bench.baselines.roofline import ModelSize, Roofline
 from trunkline_loadtest.bench.throughput import read_shape
 from trunkline_loadtest.client.addresses import resolve
 from trunkline_loadtest.client.targets import GrpcTarget, RequestResult, RequestSpec

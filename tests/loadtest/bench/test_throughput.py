@@ -11,9 +11,9 @@ from tests.support import CACHE_DIR
 from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import load
 from trunkline_loadtest.bench import throughput
+from trunkline_loadtest.bench.baselines.roofline import Ceilings
 from trunkline_loadtest.bench.report import to_table
-from trunkline_loadtest.bench.roofline import Ceilings
-from trunkline_loadtest.bench.workloads import WORKLOADS
+from trunkline_loadtest.bench.synthetic.workloads import WORKLOADS
 from trunkline_loadtest.errors import BenchError
 
 

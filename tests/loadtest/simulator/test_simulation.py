@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from trunkline_loadtest.bench.roofline import Ceilings
+from trunkline_loadtest.bench.baselines.roofline import Ceilings
 from trunkline_loadtest.simulator.scenarios import FLEET
 from trunkline_loadtest.simulator.simulation import SimulatedRequest, Simulation
 from trunkline_loadtest.simulator.traffic import SimulatedTraffic, closed_loop

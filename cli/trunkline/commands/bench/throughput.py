@@ -8,7 +8,7 @@ from trunkline.options.environment import cache_dir
 from trunkline.options.security import add_client_flags, client_credentials
 from trunkline.options.tools import MODEL_HELP, add_json_flag, add_served_model_flag
 from trunkline.processes.tool import progress, set_up_tool
-from trunkline_loadtest.bench.workloads import STANDARD, WORKLOADS
+from trunkline_loadtest.bench.synthetic.workloads import STANDARD, WORKLOADS
 from trunkline_protos.flags.values import integer
 
 

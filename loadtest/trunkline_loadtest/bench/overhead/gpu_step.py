@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.driver import Argument, Binary, Card, Grid, Launch, Memory
-from trunkline_loadtest.bench.random_models import DTYPE, Server, load_random
+from trunkline_loadtest.bench.synthetic.random_models import DTYPE, Server, load_random
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.figures import Figure
 from trunkline_worker.core.bad_words import BadWords

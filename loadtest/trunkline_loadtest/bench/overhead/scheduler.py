@@ -4,7 +4,7 @@ import gc
 import random
 import time
 
-from trunkline_loadtest.bench.workloads import STANDARD, WORKLOADS, Workload
+from trunkline_loadtest.bench.synthetic.workloads import STANDARD, WORKLOADS, Workload
 from trunkline_loadtest.reporting.figures import Figure
 from trunkline_worker.core.cache.kv_cache import KVCache
 from trunkline_worker.core.engine import Engine

@@ -4,7 +4,7 @@ import base64
 import json
 from pathlib import Path
 
-from trunkline_loadtest.bench.pictures import random_picture
+from trunkline_loadtest.bench.synthetic.pictures import random_picture
 from trunkline_loadtest.chaos.variants.base import Setup, Variant
 from trunkline_loadtest.errors import BenchError
 

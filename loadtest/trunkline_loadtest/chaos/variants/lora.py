@@ -8,7 +8,7 @@ _RANKS = (4, 8, 16, 16, 8, 4)
 
 
 def _prepare(model: str, folder: Path) -> Setup:
-    from trunkline_loadtest.bench.adapters import linear_modules, write_random_adapter
+    from trunkline_loadtest.bench.synthetic.adapters import linear_modules, write_random_adapter
     from trunkline_loadtest.bench.throughput import read_shape
 
     shape, names = read_shape(model), [f"adapter-{index}" for index in range(len(_RANKS))]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.engines import random_tokens, run, sequence
 from tests.support.fakes import FakeRunner, HybridRunner, fake_engine, instant, solo_tokens
-from trunkline_loadtest.bench.workloads import WORKLOADS
+from trunkline_loadtest.bench.synthetic.workloads import WORKLOADS
 from trunkline_protos.cache_shape import PLAIN, CacheShape
 
 PAGE = 16

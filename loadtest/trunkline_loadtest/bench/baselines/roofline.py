@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from trunkline_loadtest.bench.workloads import Workload
+from trunkline_loadtest.bench.synthetic.workloads import Workload
 from trunkline_worker.idle_experts import NO_EXPERTS, IdleExperts
 
 if TYPE_CHECKING:

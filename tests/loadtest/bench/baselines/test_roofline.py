@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support import SMOLLM
-from trunkline_loadtest.bench.roofline import Ceilings, ModelSize, Roofline
-from trunkline_loadtest.bench.workloads import WORKLOADS
+from trunkline_loadtest.bench.baselines.roofline import Ceilings, ModelSize, Roofline
+from trunkline_loadtest.bench.synthetic.workloads import WORKLOADS
 from trunkline_worker.models.families import llama
 from trunkline_worker.models.weights.source import ModelSource
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from trunkline_loadtest.bench.workloads import WORKLOADS
+from trunkline_loadtest.bench.synthetic.workloads import WORKLOADS
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import choose_dots
 from trunkline_kernels.cpu.jit.isa import NATIVE_DOTS
 from trunkline_kernels.cpu.probe import Probe
-from trunkline_loadtest.bench.roofline import Ceilings
+from trunkline_loadtest.bench.baselines.roofline import Ceilings
 from trunkline_worker.models.weights.precision import Precision
 from trunkline_worker.telemetry.peaks import PRODUCT_SHAPE, fastest, prepare_trials
 

@@ -1,0 +1,1 @@
+"""Seeded random inputs for benchmarks: prompts, pictures, LoRA adapters and models."""
