@@ -15,8 +15,9 @@ from tests.support import CACHE_DIR, ROOT
 from tests.support.stand_in.gpu import StandInGpu, driver_of
 from trunkline_kernels.cases.common import QUANTIZED_CASES
 from trunkline_kernels.cuda.checks import expert_cases, lora_cases
-from trunkline_loadtest.gpu import primitives, report, serving
+from trunkline_loadtest.gpu import report
 from trunkline_loadtest.gpu.plan import Plan, Sizes, attempt, verdict
+from trunkline_loadtest.gpu.sections import primitives, serving
 from trunkline_loadtest.gpu.variants import needed_variants
 
 pytestmark = pytest.mark.xdist_group("rehearsal")  # Groups start first, and this one is long.

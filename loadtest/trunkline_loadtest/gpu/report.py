@@ -32,7 +32,8 @@ Section = tuple[str, float, Callable[[], Iterable[Check]]]
 def _checks_of(name: str, *arguments: object) -> Iterable[Check]:
     """Imported in the child, so that a missing library fails only the sections that need it."""
     module, _, function = name.partition(".")
-    checks: Iterable[Check] = getattr(import_module(f"{__package__}.{module}"), function or "checks")(*arguments)
+    imported = import_module(f"{__package__}.sections.{module}")
+    checks: Iterable[Check] = getattr(imported, function or "checks")(*arguments)
     return checks
 
 

@@ -10,10 +10,10 @@ from trunkline_kernels.cases.common import QUANTIZED_CASES
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.operations import Matrix
 from trunkline_kernels.quantized import KV_LIMITS, Code, quantize
-from trunkline_loadtest.gpu.attention import Lengths, Scene
 from trunkline_loadtest.gpu.engines import Chooser
-from trunkline_loadtest.gpu.kernels import agreements
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, graph_seconds, measured
+from trunkline_loadtest.gpu.sections.attention import Lengths, Scene
+from trunkline_loadtest.gpu.sections.kernels import agreements
 
 _DTYPE = torch.bfloat16
 

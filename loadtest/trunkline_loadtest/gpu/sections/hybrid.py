@@ -7,8 +7,8 @@ from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import recurrent_cases
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE, load_random
 from trunkline_loadtest.gpu.engines import time_model
-from trunkline_loadtest.gpu.kernels import agreements
 from trunkline_loadtest.gpu.plan import Check, Plan
+from trunkline_loadtest.gpu.sections.kernels import agreements
 from trunkline_worker.models.shard import WHOLE
 
 

@@ -11,8 +11,8 @@ from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import lora_cases
 from trunkline_kernels.lora import LoraPart
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE
-from trunkline_loadtest.gpu.kernels import agreements
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, graph_seconds, measured
+from trunkline_loadtest.gpu.sections.kernels import agreements
 
 _RANKS = (16,) * 16
 

@@ -11,8 +11,8 @@ from trunkline_kernels.operations import Activation, ExpertBuffers, Experts, Mat
 from trunkline_kernels.reference import TorchKernels
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE, load_random
 from trunkline_loadtest.gpu.engines import Chooser, time_model
-from trunkline_loadtest.gpu.kernels import agreements
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, measured, seconds_each
+from trunkline_loadtest.gpu.sections.kernels import agreements
 
 _MAX_REPEATS = 10  # The reference launches several kernels for each expert.
 _MAX_LAYERS = 4  # At the default sizes, each has 4.8 GB of weights.
