@@ -22,6 +22,7 @@ _VERSION_2_SETTINGS = (
     "--truncate",
     "wrapped header",
 )
+_SETTING_NAMES = {"sampling": "--max-tokens, --temperature or --seed"}  # Where the saved key is not a flag.
 _SYNC_SECONDS = 5.0
 _LAST_ROW = 1 << 32
 
@@ -94,8 +95,9 @@ class Journal:
         if changed := [key for key, value in job.items() if self._job.get(key) != value]:
             if self.num_done > self.num_failed:
                 files = "it" if self._path == self._output else f"it and {self._path.name}"
+                setting = _SETTING_NAMES.get(changed[0], changed[0])
                 raise BenchError(
-                    f"{self._output} was begun with another {changed[0]}; choose another OUTPUT, or delete {files}"
+                    f"{self._output} was begun with another {setting}; choose another OUTPUT, or delete {files}"
                 )
             self.clear()  # It holds only errors, which the new settings may fix.
         self._job |= job

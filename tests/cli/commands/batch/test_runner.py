@@ -81,7 +81,7 @@ async def test_an_output_is_never_mixed_with_another_jobs(cluster, tmp_path):
     await cluster.start()
     source, output = write(tmp_path / "in.jsonl", "ab"), tmp_path / "out"
     await batch(cluster, source, output)
-    with pytest.raises(BenchError, match="begun with another sampling"):
+    with pytest.raises(BenchError, match="begun with another --max-tokens, --temperature or --seed"):
         await batch(cluster, source, output, defaults={})
     with pytest.raises(BenchError, match="begun with another input"):
         await batch(cluster, write(source, "ac"), output)
