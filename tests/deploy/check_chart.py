@@ -95,6 +95,14 @@ def test_tuned_values_give_the_flags_that_were_tuned():
     assert objects["Deployment", "trunkline-worker-default"]["spec"]["replicas"] == 2
 
 
+def test_the_autoscaler_of_tuned_values_watches_the_served_name():
+    values = yaml.safe_load(to_helm_values("a/b", {"served-model-name": "chat"}, False, frozenset()))
+    values["worker"]["autoscaling"] = {"enabled": True}
+    objects = render(values | {"monitoring": {"prometheusUrl": "http://prometheus:9090"}})
+    queued, _ = objects["ScaledObject", "trunkline-worker-default"]["spec"]["triggers"]
+    assert 'model_name="chat"' in queued["metadata"]["query"]
+
+
 def test_the_production_example_gives_each_group_its_own_settings():
     objects = render(PRODUCTION)
     nightly, router = parsed(objects, "worker-chat-nightly"), parsed(objects, "router")

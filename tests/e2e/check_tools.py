@@ -25,6 +25,7 @@ def test_tune_writes_a_config_that_serves_and_tools_stop_cleanly(tiny, tmp_path)
     assert json.loads(result.stdout)["confirmed"]["point"]["requests"] > 0, result.stderr
     values = yaml.safe_load((tmp_path / "best.values.yaml").read_text())["worker"]
     assert (values["replicas"], values["extraArgs"]) == (1, ["--max-num-batched-tokens=64"])
+    assert values["model"] == f"/models/{tiny.name}"
     with serving("--config", tmp_path / "best.yaml", "--itl-p95", "0.001ms", "--max-num-seqs", 2) as server:
         sweep = "bench", "sweep", server.address, "--prompt-tokens=4", "--seconds=0.5", "--concurrency=1" + ",2" * 200
         for arguments, seen, result in (

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import yaml
 
 from trunkline.commands.tune import outputs, search
 from trunkline.commands.tune.axes import SearchSpace, language_axes
@@ -77,3 +78,21 @@ async def test_an_impossible_target_gets_what_can_be_met(monkeypatch):
     assert result.confirmed is None
     assert "This is what can be met" in outputs.to_text(result)
     assert "P95 TTFT 104 ms" in outputs.to_text(result)
+
+
+def helm_values(model, setting, is_local=False):
+    return yaml.safe_load(outputs.to_helm_values(model, setting, False, frozenset(), is_local))["worker"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "in_pod"),
+    [("./chat/", "/models/chat"), ("~/org/chat", "/models/chat"), ("/models/org/chat", "/models/org/chat")],
+)
+def test_helm_values_name_a_local_model_by_its_path_in_the_pod(folder, in_pod):
+    assert helm_values(folder, {}, is_local=True)["model"] == in_pod
+
+
+def test_helm_values_give_the_chart_the_served_name_and_the_revision():
+    values = helm_values("a/b", {"served-model-name": "a/b=chat", "revision": 1234567, "dtype": "half"})
+    assert (values["model"], values["servedModelName"], values["revision"]) == ("a/b", "chat", "1234567")
+    assert values["extraArgs"] == ["--dtype=half"]

@@ -1,8 +1,10 @@
 """Formats a search's result as text, JSON or Helm values."""
 
 import json
+import os
 import re
 from dataclasses import asdict
+from pathlib import Path
 
 import yaml
 
@@ -11,13 +13,23 @@ from trunkline.options.config_file import as_arguments
 from trunkline_loadtest.bench.sweep.tables import describe_goal
 
 FORMAT_VERSION = 1
+_MODEL_VOLUME = Path("/models")
+# The chart has values of its own for these flags. Its autoscaler finds a model's queue by servedModelName.
+_MODEL_VALUES = {"served-model-name": "servedModelName", "revision": "revision"}
 
 
-def to_helm_values(model: str, setting: Setting, on_gpu: bool, options: frozenset[str]) -> str:
+def _path_in_pod(local_model: str) -> str:
+    """Where a worker's pod finds a local model, once it is on the chart's modelVolume."""
+    path = Path(os.path.abspath(os.path.expanduser(local_model)))
+    return str(path if path.is_relative_to(_MODEL_VOLUME) else _MODEL_VOLUME / path.name)
+
+
+def to_helm_values(model: str, setting: Setting, on_gpu: bool, options: frozenset[str], is_local: bool = False) -> str:
     """The flags in `options` become the chart's `worker.options`, and the others become `extraArgs`."""
-    flags = {flag: value for flag, value in setting.items() if flag not in ("workers", "device")}
+    flags = {flag: value for flag, value in setting.items() if flag not in ("workers", "device", *_MODEL_VALUES)}
     worker = {
-        "model": model,
+        "model": _path_in_pod(model) if is_local else model,
+        **{key: str(setting[flag]).removeprefix(f"{model}=") for flag, key in _MODEL_VALUES.items() if flag in setting},
         "device": "cuda" if on_gpu else "cpu",
         "replicas": setting.get("workers", 1),
         "options": {

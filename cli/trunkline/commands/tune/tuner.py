@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import os
 import re
 import time
 from collections.abc import AsyncIterator
@@ -78,8 +79,10 @@ def tune(args: argparse.Namespace) -> None:
     setting = result.confirmed.setting | fixed
     args.output.write_text(to_config(args.model, setting))
     chart_options = frozenset({*result.confirmed.setting, *_PARALLEL_SIZES})
-    values_path.write_text(outputs.to_helm_values(args.model, setting, num_gpus > 0, chart_options))
-    progress(f"Run `trunkline serve --config {args.output}`, or install the Helm chart with `-f {values_path}`.")
+    is_local = os.path.exists(os.path.expanduser(args.model))
+    values_path.write_text(outputs.to_helm_values(args.model, setting, num_gpus > 0, chart_options, is_local))
+    chart = f"install the Helm chart with `-f {values_path}`" + " and a modelVolume that holds the model" * is_local
+    progress(f"Run `trunkline serve --config {args.output}`, or {chart}.")
 
 
 def _hub_options(model: str, fixed: Setting) -> HubOptions:

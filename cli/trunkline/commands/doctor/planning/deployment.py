@@ -59,8 +59,8 @@ def command_line(question: Question, plan: Plan) -> tuple[str, str]:
 
 def helm_values(question: Question, plan: Plan) -> dict[str, Any]:
     model, candidate, flags = question.model, plan.candidate, worker_flags(question, plan)
-    name = f"/models/{Path(model.name).expanduser().absolute().name}" if model.is_local else model.name
-    text = to_helm_values(name, flags | {"workers": plan.workers}, not candidate.threads, frozenset(flags))
+    setting = flags | {"workers": plan.workers}
+    text = to_helm_values(model.name, setting, not candidate.threads, frozenset(flags), model.is_local)
     worker = {key: value for key, value in yaml.safe_load(text)["worker"].items() if value}
     if candidate.threads:
         size, sequences = candidate.size, candidate.replica.limits.max_num_seqs
