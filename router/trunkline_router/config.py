@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trunkline_protos.flags.fields import flag, validate_flags
-from trunkline_protos.flags.values import BadValueError, OneOf, integer, json_object, number, switch, token_count, utf8
+from trunkline_protos.flags.values import (
+    BadValueError,
+    OneOf,
+    integer,
+    json_object,
+    matching,
+    number,
+    switch,
+    token_count,
+    utf8,
+)
 from trunkline_protos.transport.channels import Credentials
 from trunkline_protos.transport.limits import MAX_CONNECTIONS, MAX_INFLIGHT_BYTES, Limits, Timeouts
 from trunkline_protos.wire import MAX_REQUEST_BYTES
@@ -52,6 +62,11 @@ def _media_options(given: object) -> Mapping[str, Any]:
         return given if isinstance(given, Mapping) else json_object(given)
     except BadValueError:
         return {"image": given}
+
+
+def content_format(given: object) -> str:
+    """vLLM's third value, openai, would keep a message's text parts apart. The fronts join them."""
+    return matching(given, "auto|string", "auto or string; auto gives a list of parts to a template that needs one")
 
 
 @dataclass(frozen=True)
@@ -190,6 +205,12 @@ class RouterConfig:
         _media_options,
         "vLLM's options for decoding; if it has any for images, images are refused",
         metavar="JSON",
+    )
+    chat_template_content_format: str = flag(
+        "auto",
+        content_format,
+        "vLLM's form for a message's content; string changes nothing for text, and with it, images are refused",
+        metavar="{auto,string}",
     )
     owns_workers: bool = False  # Whether its workers have no other router, and no /metrics that anyone scrapes.
     # The keys are digests of API keys. With no accounts, the router accepts requests from anyone.

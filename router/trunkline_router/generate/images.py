@@ -75,7 +75,7 @@ class ImageReader:
     def __init__(self, config: RouterConfig, threads: TokenizerThreads) -> None:
         self.held_bytes = SharedBytes(MAX_ALL_IMAGE_BYTES)
         self.fetcher = urls.Fetcher(config.allowed_media_domains)
-        self._decoding_options = (config.media_io_kwargs or {}).get("image")
+        self._refusal = _refusal(config)
         self._threads = threads
 
     def memory(self, tenant: str) -> contextlib.AbstractContextManager[ImageMemory]:
@@ -93,8 +93,8 @@ class ImageReader:
         support = find_support()
         if not (given := _find_images(request, support)) or support is None:
             return NO_IMAGES
-        if self._decoding_options:
-            raise invalid(given[0].field, "the server's --media-io-kwargs has image options, which are not supported")
+        if self._refusal:
+            raise invalid(given[0].field, self._refusal)
         layout = _layout(request.template.image_options_json, support)
         size, run = request.ByteSize(), self._threads.run
         files = await self._fetch(given, memory)
@@ -127,6 +127,15 @@ class ImageReader:
         except* TrunklineError as failures:
             raise failures.exceptions[0] from None
         return files
+
+
+def _refusal(config: RouterConfig) -> str | None:
+    """Name the flag that keeps out images. In vLLM, these change the pixels or the prompt, and here they would not."""
+    if (config.media_io_kwargs or {}).get("image"):
+        return "the server's --media-io-kwargs has image options, which are not supported"
+    if config.chat_template_content_format == "string":
+        return "images are not supported with the server's --chat-template-content-format string; remove that flag"
+    return None
 
 
 def image_charge(images: Sequence[PromptImage]) -> int:

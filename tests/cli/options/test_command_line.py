@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from trunkline.commands.router import router_config
 from trunkline.commands.worker import worker_config
 from trunkline.main import command_parser, parse_arguments
 from trunkline.options.command_line import UsageError
@@ -183,3 +184,12 @@ def test_the_routers_flags_for_images_take_vllms_forms_and_do_not_stop_a_worker(
     assert args.allowed_media_domains == ["a.example", "b.example:9000"]
     assert args.media_io_kwargs == {"video": {"num_frames": 3}}
     assert "--allowed-media-domains, --media-io-kwargs" in parsed(flags, "worker").notice
+
+
+def test_a_content_format_reaches_the_router_or_is_refused():
+    flag = "--chat-template-content-format"
+    assert router_config(parsed(f"m {flag}=string")).chat_template_content_format == "string"
+    assert f"{flag} (it is for `trunkline serve` and" in parsed(f"m {flag} string", "worker").notice
+    for command in ("serve", "worker"):
+        with pytest.raises(UsageError, match=f"^{flag}: 'openai' is not auto or string"):
+            parsed(f"m {flag} openai", command)

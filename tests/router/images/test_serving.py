@@ -149,6 +149,18 @@ async def test_a_bad_request_fails_alone_and_names_its_cause(cluster, start, mon
     await until(lambda: not cluster.router.dispatcher.images.held_bytes.total)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("chat_template_content_format", "string"), ("media_io_kwargs", {"image": {"a": 1}})]
+)
+async def test_a_flag_that_is_not_obeyed_for_images_refuses_them_and_leaves_text_alone(cluster, start, name, value):
+    await start(**{name: value})
+    for path in ("/v1/chat/completions", "/tokenize"):
+        status, reply = await cluster.post(path, {"messages": user(chat_parts("Look", ONE))})
+        assert (status, reply["error"]["param"]) == (400, "messages[0].content[1]")
+        assert f"--{name.replace('_', '-')}" in reply["error"]["message"]
+    assert len((await ask(cluster, "Only text")).choices[0].token_ids) == 6
+
+
 async def test_a_listed_host_is_fetched_and_images_are_charged(cluster, start):
     async def image(_):
         return web.Response(body=ONE)

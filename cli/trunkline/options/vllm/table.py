@@ -180,11 +180,6 @@ _REFUSED = (
     _refused("tool-server=", "have the client run its tools"),
     _refused("tool-strict-level=", "set strict on the request's tools", unless="auto"),
     _refused("exclude-tools-when-tool-choice-none", "leave the tools out of such requests"),
-    _refused(
-        "chat-template-content-format=",
-        "remove it; a template gets a list of parts if a message has images or it reads only lists, and else a string",
-        unless="auto string",
-    ),
     _refused("response-role=", "replies are the assistant's; rename the role in the client", unless="assistant"),
     _refused(
         "anthropic-disabled-thinking-effort=",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from trunkline.options.given import Given, Takes
 from trunkline.options.vllm.table import LORA_RULES, RULES
 from trunkline_protos.flags.values import BadValueError, integer, json_object
+from trunkline_router.config import content_format
 
 SHORT_NAMES = {
     "tp": "tensor-parallel-size",
@@ -51,8 +52,13 @@ OTHER_NAMES = {
     "speculative-model": "speculative-config.model",
     "num-speculative-tokens": "speculative-config.num_speculative_tokens",
 }
-_TRANSLATED = ("model", "data-parallel-size", "speculative-config", "structured-outputs-config", "api-server-count")
-_ROUTER_ONLY = {"allowed-media-domains": Takes.SEVERAL, "media-io-kwargs": Takes.ONE}
+_TRANSLATED = ("model", "data-parallel-size", "speculative-config", "structured-outputs-config")
+_ROUTER_ONLY = {
+    "api-server-count": Takes.ONE,
+    "allowed-media-domains": Takes.SEVERAL,
+    "media-io-kwargs": Takes.ONE,
+    "chat-template-content-format": Takes.ONE,
+}
 _DRAFT_HEADS = (
     "(?i)eagle|medusa|mtp|speculator|dflash|-assistant"  # In the names of drafters that are not whole models.
 )
@@ -92,7 +98,9 @@ class Translator:
                 return self._speculative(given)
             case "structured-outputs-config":
                 return self._structured_outputs(given)
-            case "api-server-count" | "allowed-media-domains" | "media-io-kwargs":
+            case name if name in _ROUTER_ONLY:
+                if name == "chat-template-content-format":
+                    content_format(given.values[0])  # A worker refuses the values that no router takes.
                 return self._note(given, "it is for `trunkline serve` and `trunkline router`")
             case "tokenizer" if list(given.values) == self.models:
                 return self._note(given, "it is the model's own")
