@@ -126,6 +126,11 @@ def test_stop_reasons(llm):
     assert (by_string.finish_reason, by_token.finish_reason, free.stop_reason) == ("stop", "stop", None)
 
 
+def test_an_answer_stops_at_the_end_of_the_context(llm):
+    (output,) = llm.generate([7] * 250, SamplingParams(max_tokens=1000, min_tokens=500))[0].outputs
+    assert (len(output.token_ids), output.finish_reason) == (6, "length")
+
+
 def test_a_bad_prompt_fails_alone(llm, capsys):
     prompts = [PROMPTS[0], "word " * 300, None, {"prompt": "a", "prompt_embeds": [1.0]}, PROMPTS[1]]
     with pytest.raises(ValueError, match=r"prompt 1: .* exceed the context limit of 256 \(3 of 5") as caught:

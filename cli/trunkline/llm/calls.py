@@ -4,7 +4,7 @@ import heapq
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import grpc
@@ -17,18 +17,13 @@ MAX_CALLS = 2048  # In flight. It fills the batches of eight workers, and lets t
 MAX_BYTES = 64 << 20  # Of the requests in flight.
 PATIENCE_SECONDS = 600.0  # Refused calls are retried until nothing has succeeded for this long.
 
-Amend = Callable[[Any, TrunklineError], bool]
 
-
-def run_calls(
-    server: TemporaryServer, method: Any, requests: Sequence[Any], amend: Amend = lambda request, error: False
-) -> Generator[tuple[int, Any], None, None]:
+def run_calls(server: TemporaryServer, method: Any, requests: Sequence[Any]) -> Generator[tuple[int, Any], None, None]:
     """Yields each request's index, with its response or its TrunklineError, as they finish.
 
-    A call that the server has no room or no worker for is sent again later, and so is a refused request if `amend`
-    changes it and returns True. Closing the iterator cancels the rest.
+    A call that the server has no room or no worker for is sent again later. Closing the iterator cancels the rest.
     """
-    caller = _Caller(server, method, requests, amend)
+    caller = _Caller(server, method, requests)
     try:
         caller.start()
         for _ in requests:
@@ -42,10 +37,10 @@ def run_calls(
 class _Caller(threading.Thread):
     """Makes the calls off the main thread. A KeyboardInterrupt inside gRPC would make its channel hang for good."""
 
-    def __init__(self, server: TemporaryServer, method: Any, requests: Sequence[Any], amend: Amend) -> None:
+    def __init__(self, server: TemporaryServer, method: Any, requests: Sequence[Any]) -> None:
         super().__init__(daemon=True)
         self.results: queue.SimpleQueue[tuple[int, Any] | Exception] = queue.SimpleQueue()
-        self._server, self._method, self._requests, self._amend = server, method, requests, amend
+        self._server, self._method, self._requests = server, method, requests
         self._finished: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # None only wakes this thread.
         self._running: dict[int, Any] = {}
         self._retries: list[tuple[float, int]] = []  # A heap of times and indices.
@@ -100,9 +95,6 @@ class _Caller(threading.Thread):
             result = TrunklineError(grpc.StatusCode.UNAVAILABLE, f"the server has stopped: {server.last_log_line}")
         else:
             result = errors.from_call(call)
-            if self._amend(self._requests[index], result):
-                self._send(index)
-                return
             is_patient = self._running or time.monotonic() - self._progressed_at < PATIENCE_SECONDS
             if result.retry_delay is not None and is_patient:
                 heapq.heappush(self._retries, (time.monotonic() + min(result.retry_delay, 1.0), index))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import random
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +19,6 @@ _T = TypeVar("_T")
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 _TEXTS_IN_A_CALL = 32
-_TOO_MANY_TOKENS = re.compile(r"sampling\.max_tokens: ([0-9]+) prompt tokens and [0-9]+ to generate exceed")
 
 
 class Runner:
@@ -58,12 +56,12 @@ class Runner:
                 try:
                     request.MergeFrom(build(prompt))
                     request.pool = pb.POOL_BATCH  # It waits as long as it must.
+                    request.cap_max_tokens = True  # vLLM's class stops at the end of the context.
                     built[index] = request
                 except TrunklineError as error:
                     results.fail(index, error)
             indices = list(built)
-            calls = run_calls(self._connection.server, method, list(built.values()), self._fit_context)
-            with contextlib.closing(calls):
+            with contextlib.closing(run_calls(self._connection.server, method, list(built.values()))) as calls:
                 for position, response in calls:
                     index = indices[position]
                     if isinstance(response, TrunklineError):
@@ -73,16 +71,6 @@ class Runner:
                     results.count_tokens(response.usage.prompt_tokens, response.usage.completion_tokens)
                     results.add(index, request_output(ids[index], built[index], response, detokenize, adapters[index]))
         return results.outputs
-
-    def _fit_context(self, request: pb.GenerateRequest, error: TrunklineError) -> bool:
-        """The server refuses a `max_tokens` that does not fit. vLLM's class stops at the end of the context."""
-        if not (refusal := _TOO_MANY_TOKENS.match(error.message)):
-            return False
-        room = self._connection.model.max_model_len - int(refusal[1])
-        if not 0 < room < request.sampling.max_tokens:
-            return False
-        request.sampling.max_tokens, request.sampling.min_tokens = room, min(room, request.sampling.min_tokens)
-        return True
 
     def pool(
         self,

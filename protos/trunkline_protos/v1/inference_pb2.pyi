@@ -141,6 +141,7 @@ class GenerateRequest(google.protobuf.message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     RAW_OUTPUT_FIELD_NUMBER: builtins.int
     RETURN_PROMPT_FIELD_NUMBER: builtins.int
+    CAP_MAX_TOKENS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """May be left out when only one model is served."""
     prompt: builtins.str
@@ -157,6 +158,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """Leave reasoning and tool calls in the text. An output format then covers all of it. Not with tool_choice."""
     return_prompt: builtins.bool
     """Fill in the response's prompt_token_ids and prompt."""
+    cap_max_tokens: builtins.bool
+    """If max_tokens or min_tokens does not fit the context after the prompt, lower it. Default: refuse the request."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """A conversation, rendered with the model's chat template and its generation prompt."""
@@ -199,9 +202,10 @@ class GenerateRequest(google.protobuf.message.Message):
         add_special_tokens: builtins.bool | None = ...,
         raw_output: builtins.bool = ...,
         return_prompt: builtins.bool = ...,
+        cap_max_tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "output_format", b"output_format", "prompt", b"prompt", "sampling", b"sampling", "template", b"template", "tool_choice", b"tool_choice"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "output_format", b"output_format", "pool", b"pool", "priority", b"priority", "prompt", b"prompt", "raw_output", b"raw_output", "return_prompt", b"return_prompt", "sampling", b"sampling", "template", b"template", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "cap_max_tokens", b"cap_max_tokens", "messages", b"messages", "model", b"model", "output_format", b"output_format", "pool", b"pool", "priority", b"priority", "prompt", b"prompt", "raw_output", b"raw_output", "return_prompt", b"return_prompt", "sampling", b"sampling", "template", b"template", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload

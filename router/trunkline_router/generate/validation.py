@@ -87,6 +87,8 @@ async def validate(
     if field != "token_ids":
         given, placed = await threads.run(tenant, size, tokenize, request, model, images.images)
     prompt, placed = truncate(given, placed, request, model)
+    if request.cap_max_tokens:
+        _cap_at_context(params, len(prompt), model)
     _fit_context(field, prompt, params, model)
     _expect_reply(reply_memory, len(prompt), params, streaming)
 
@@ -143,6 +145,15 @@ async def validate(
 def cache_namespace(account: Account, salt: str) -> str:
     """The length prefix stops a crafted salt from spelling another account's namespace."""
     return f"{len(account.cache)} {account.cache}{salt}"
+
+
+def _cap_at_context(params: SamplingParams, prompt_tokens: int, model: ServedLanguageModel) -> None:
+    """Lower max_tokens and min_tokens to the space that is left. `_fit_context` refuses a prompt that leaves none."""
+    room = max(1, model.max_model_len - prompt_tokens)
+    if not params.HasField("max_tokens") or params.min_tokens <= params.max_tokens:  # Otherwise it is still an error.
+        params.min_tokens = min(params.min_tokens, room)
+    if params.max_tokens > room:
+        params.max_tokens = room
 
 
 def _fit_context(field: str, prompt: Sequence[int], params: SamplingParams, model: ServedLanguageModel) -> None:

@@ -172,3 +172,20 @@ async def test_a_reply_may_be_larger_than_grpcs_default_limit(cluster):
     tokenizer = vocabularies.byte_level(["x" * 250])
     client = await cluster.start(scripted(tokenizer.get_vocab_size() - 1), tokenizer=tokenizer)
     assert (await client.generate("a", n=16, max_tokens=620, logprobs=0)).ByteSize() > 5_000_000
+
+
+async def test_a_request_may_ask_for_its_lengths_to_be_capped_at_the_context(cluster):
+    (model,) = await (await cluster.start()).list_models()
+
+    async def generate(room, **sampling):
+        prompt, sampling = [3] * (model.max_model_len - room), {"ignore_eos": True, **sampling}
+        request = GenerateRequest(token_ids=prompt, sampling=sampling, cap_max_tokens=True)
+        try:
+            return len((await cluster.stub().Generate(request)).choices[0].token_ids)
+        except grpc.aio.AioRpcError as error:
+            return errors.from_call(error).field
+
+    assert await generate(5, max_tokens=2**32 - 1, min_tokens=9) == await generate(5, min_tokens=9) == 5
+    assert [await generate(5, max_tokens=count) for count in (0, 4, 5, 6)] == [0, 4, 5, 5]
+    assert await generate(5, max_tokens=8, min_tokens=9) == "sampling.min_tokens"
+    assert await generate(0, max_tokens=8) == await generate(-1, max_tokens=8) == "token_ids"
