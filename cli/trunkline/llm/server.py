@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import os
 import shutil
 import sys
@@ -16,6 +15,7 @@ from trunkline.commands import serve
 from trunkline.llm.adapters import AdapterFolder
 from trunkline.llm.params import LoRARequest
 from trunkline.options.command_line import parse_server_flags
+from trunkline.options.config_file import as_arguments
 from trunkline.processes.temporary_server import TemporaryServer
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.v1 import inference_pb2 as pb
@@ -33,7 +33,8 @@ def server_arguments(model: str, options: Mapping[str, Any]) -> list[str]:
     for name, value in options.items():
         if name in _OWN_OPTIONS or name.startswith(_OWN_PREFIXES):
             raise ValueError(f"{name} does not apply, because an LLM's server is private; use `trunkline serve`")
-        flags += _flags(name.replace("_", "-"), value)
+        is_dtype = name.endswith("dtype") and value is not None  # It may be a torch.dtype.
+        flags += as_arguments({name.replace("_", "-"): str(value).removeprefix("torch.") if is_dtype else value})
     parser = argparse.ArgumentParser("trunkline serve", allow_abbrev=False)
     serve.add_flags(parser)
     try:
@@ -41,17 +42,6 @@ def server_arguments(model: str, options: Mapping[str, Any]) -> list[str]:
     except BenchError as error:
         raise ValueError(str(error)) from None
     return arguments
-
-
-def _flags(name: str, value: object) -> list[str]:
-    if value is None:
-        return []
-    if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}"]
-    if isinstance(value, list | tuple):
-        return [flag for item in value for flag in _flags(name, item)]
-    text = json.dumps(value) if isinstance(value, Mapping) else str(value)
-    return [f"--{name}={text.removeprefix('torch.') if name.endswith('dtype') else text}"]
 
 
 class Connection:

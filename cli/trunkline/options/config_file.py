@@ -38,13 +38,14 @@ def to_config(model: str, flags: Mapping[str, Any]) -> str:
 
 
 def as_arguments(flags: Mapping[str, Any]) -> list[str]:
-    """The command-line form of these flags. A bool is a switch, and a list is a repeated flag."""
+    """The command-line form of these flags. A bool is a switch, a list is a repeated flag, and None is left out."""
     arguments = []
     for name, value in flags.items():
-        if isinstance(value, bool):
-            arguments.append(f"--{name}" if value else f"--no-{name}")
-        else:
-            arguments += [f"--{name}={item}" for item in (value if isinstance(value, list) else [value])]
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, bool):
+                arguments.append(f"--{name}" if item else f"--no-{name}")
+            elif item is not None:
+                arguments.append(f"--{name}={json.dumps(item) if isinstance(item, Mapping) else item}")
     return arguments
 
 

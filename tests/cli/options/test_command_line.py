@@ -6,6 +6,7 @@ import pytest
 
 from trunkline.commands.router import router_config
 from trunkline.commands.worker import worker_config
+from trunkline.llm.server import server_arguments
 from trunkline.main import command_parser, parse_arguments
 from trunkline.options.command_line import UsageError
 from trunkline.options.given import Takes
@@ -193,3 +194,11 @@ def test_a_content_format_reaches_the_router_or_is_refused():
     for command in ("serve", "worker"):
         with pytest.raises(UsageError, match=f"^{flag}: 'openai' is not auto or string"):
             parsed(f"m {flag} openai", command)
+
+
+def test_keyword_arguments_become_the_same_flags():
+    options = {"dtype": "torch.float16", "revision": None, "kv_cache_dtype": None, "enable_prefix_caching": False}
+    options |= {"hf_overrides": {"a": True}, "enable_lora": True, "lora_modules": ("a=b", "c=d"), "max_loras": 2}
+    flags = """--dtype float16 --no-enable-prefix-caching --hf-overrides '{"a": true}' --enable-lora --max-loras 2"""
+    expected = settings(f"m {flags} --lora-modules a=b c=d --max-queued-tokens {2**31 - 1}")
+    assert settings(shlex.join(server_arguments("m", options))) == expected
