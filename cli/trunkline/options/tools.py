@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trunkline.options.security import client_credentials
 from trunkline_loadtest.errors import BenchError
-from trunkline_protos.flags.values import utf8
+from trunkline_protos.flags.values import integer, utf8
 
 MODEL_HELP = "a Hugging Face id or a folder"
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -23,6 +23,16 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_served_model_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="", help="the served model's name; needed only when a server has several")
+
+
+def add_repeat_flag(parser: argparse.ArgumentParser, text: str, default: int = 3) -> None:
+    parser.add_argument(
+        "--repeat", type=integer(1, 100), default=default, metavar="N", help=f"{text} (default: {default})"
+    )
+
+
+def add_threads_flag(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--threads", type=integer(1, 1024), metavar="N", help=f"{text} (default: the whole CPU quota)")
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser) -> None:

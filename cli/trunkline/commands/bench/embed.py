@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trunkline.client import DEFAULT_ADDRESS
 from trunkline.options.security import add_client_flags, client_credentials
-from trunkline.options.tools import add_json_flag, add_served_model_flag
+from trunkline.options.tools import add_json_flag, add_repeat_flag, add_served_model_flag
 from trunkline.processes.tool import print_figures, progress, set_up_tool
 from trunkline_protos.flags.values import integer, number
 
@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("targets", nargs="*", default=[DEFAULT_ADDRESS], metavar="ADDRESS", help=targets_help)
     add_served_model_flag(parser)
     add("--seconds", type=number(0.1, 600), default=5.0, help="the duration of each measurement (default: %(default)g)")
-    add("--repeat", type=integer(1, 100), default=3, metavar="N", help="the number of rounds (default: %(default)s)")
+    add_repeat_flag(parser, "the number of rounds")
     tokens_help = "the length of the texts; repeat it for several (default: 16 and 128)"
     add("--tokens", type=integer(3, 8192), action="append", metavar="N", help=tokens_help)
     onnx_help = "the model's ONNX file, for the ONNX Runtime and OpenVINO loops (default: export it)"

@@ -4,10 +4,10 @@ import argparse
 
 import uvloop
 
-from trunkline.commands.bench.local import attached_program
-from trunkline.options.tools import MODEL_HELP, add_json_flag
+from trunkline.commands.bench.local import add_model_flag, attached_program
+from trunkline.options.tools import add_json_flag, add_repeat_flag, add_threads_flag
 from trunkline.processes.tool import progress, set_up_tool
-from trunkline_protos.flags.values import duration, integer, json_object, utf8
+from trunkline_protos.flags.values import duration, integer, json_object
 
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ONE_TILE = {"size": {"longest_edge": 512}}
@@ -17,7 +17,7 @@ _BATCH_SIZES = (4, 8, 16)
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", type=utf8, default=_MODEL, metavar="MODEL", help=f"{MODEL_HELP} (default: %(default)s)")
+    add_model_flag(parser, _MODEL)
     check_help = (
         "second-question asks about one image twice, burst compares 16 requests about 8 images with transformers, and "
         "streams times 4 text streams beside such a burst; may be repeated (default: all)"
@@ -29,10 +29,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", action="append", type=integer(1, 16), metavar="N", help=size_help)
     add("--max-tokens", type=integer(1, 1024), default=32, metavar="N", help="each answer's length (default: 32)")
     add("--itl-p95", type=duration, default=0.05, metavar="TIME", help="the target of the streams (default: 50ms)")
-    repeat_help = "the number of rounds; transformers runs one for each batch size (default: %(default)s)"
-    add("--repeat", type=integer(1, 100), default=3, metavar="N", help=repeat_help)
-    threads_help = "the number of CPU threads on both sides (default: the whole CPU quota)"
-    add("--threads", type=integer(1, 1024), metavar="N", help=threads_help)
+    add_repeat_flag(parser, "the number of rounds; transformers runs one for each batch size")
+    add_threads_flag(parser, "the number of CPU threads on both sides")
     add_json_flag(parser)
     parser.epilog = "The servers run on loopback and on the CPU, and are stopped before transformers runs."
 

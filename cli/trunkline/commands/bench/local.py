@@ -21,6 +21,13 @@ _MODEL_FLAGS = {
 _NOT_INHERITED = ("VLLM_API_KEY", "TRUNKLINE_API_KEY", "TRUNKLINE_WORKER_SECRET", "OTEL_")
 
 
+def add_model_flag(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL) -> None:
+    """For a benchmark of one model."""
+    parser.add_argument(
+        "--model", type=utf8, default=default, metavar="MODEL", help=f"{MODEL_HELP} (default: {default})"
+    )
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("models", f"Each is {MODEL_HELP}.")
     for name, text, default in _MODEL_FLAGS.values():

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import uvloop
 
-from trunkline.commands.bench.local import attached_program
-from trunkline.commands.serve import DEFAULT_MODEL
-from trunkline.options.tools import MODEL_HELP, add_json_flag
+from trunkline.commands.bench.local import add_model_flag, attached_program
+from trunkline.options.tools import add_json_flag, add_repeat_flag, add_threads_flag
 from trunkline.processes.tool import progress, set_up_tool
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.flags.values import integer, number, utf8
@@ -19,7 +18,7 @@ _TIERS = ("host", "disk")
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", type=utf8, default=DEFAULT_MODEL, metavar="MODEL", help=f"{MODEL_HELP} (default: %(default)s)")
+    add_model_flag(parser)
     check_help = (
         "rag has documents that fill the KV cache four times, no-reuse has prompts that never repeat, and restart "
         "repeats a prompt of 4,096 tokens after a kill; may be repeated (default: all)"
@@ -27,15 +26,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--check", action="append", choices=_CHECKS, help=check_help)
     tier_help = "a tier to compare with none; restart always uses the disk; may be repeated (default: both)"
     add("--tier", action="append", choices=_TIERS, help=tier_help)
-    repeat_help = "report the median of N rounds, or of 8N short ones for no-reuse (default: %(default)s)"
-    add("--repeat", type=integer(1, 100), default=3, metavar="N", help=repeat_help)
+    add_repeat_flag(parser, "report the median of N rounds, or of 8N short ones for no-reuse")
     add("--seed", type=integer(0), default=0, metavar="N", help="the seed of the prompts (default: %(default)s)")
     size_help = "the host tier's size, which should hold 20,000 tokens; the disk gets an eighth (default: %(default)g)"
     add("--kv-offloading-size", type=number(0.01, 65536), default=0.5, metavar="GIB", help=size_help)
     folder_help = "an existing folder on the disk to measure; it is left as it was (default: the temporary folder)"
     add("--kv-offloading-dir", type=utf8, metavar="FOLDER", help=folder_help)
-    threads_help = "the number of CPU threads for each worker (default: the whole CPU quota)"
-    add("--threads", type=integer(1, 1024), metavar="N", help=threads_help)
+    add_threads_flag(parser, "the number of CPU threads for each worker")
     add_json_flag(parser)
     parser.epilog = "The servers run on loopback and on the CPU, and only one is busy at a time."
 

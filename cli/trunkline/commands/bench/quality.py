@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trunkline.options.environment import cache_dir
-from trunkline.options.tools import MODEL_HELP, add_json_flag
+from trunkline.options.tools import MODEL_HELP, add_json_flag, add_threads_flag
 from trunkline.processes.tool import progress, set_up_tool
 from trunkline_loadtest.datasets.text import UNDECODED, open_text
 from trunkline_loadtest.errors import BenchError
@@ -24,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     max_tokens_help = "score only the first N tokens of the text (default: %(default)s)"
     add("--max-tokens", type=integer(2, 1 << 20), default=8192, metavar="N", help=max_tokens_help)
     add("--device", type=device_name, default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
-    add("--threads", type=integer(1, 1024), metavar="N", help="the number of CPU threads (default: the whole quota)")
+    add_threads_flag(parser, "the number of CPU threads")
     add_json_flag(parser)
 
     note = "Each flag may be repeated. If none is given, every weight type and KV cache type is measured."

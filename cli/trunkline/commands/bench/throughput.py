@@ -6,7 +6,7 @@ from pathlib import Path
 from trunkline.client import DEFAULT_ADDRESS
 from trunkline.options.environment import cache_dir
 from trunkline.options.security import add_client_flags, client_credentials
-from trunkline.options.tools import MODEL_HELP, add_json_flag, add_served_model_flag
+from trunkline.options.tools import MODEL_HELP, add_json_flag, add_repeat_flag, add_served_model_flag, add_threads_flag
 from trunkline.processes.tool import progress, set_up_tool
 from trunkline_loadtest.bench.synthetic.workloads import STANDARD, WORKLOADS
 from trunkline_protos.flags.values import integer
@@ -27,12 +27,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_served_model_flag(parser)
     checkpoint_help = f"{MODEL_HELP} to read the model's dimensions from (default: the served model's name)"
     add("--checkpoint", metavar="MODEL", help=checkpoint_help)
-    repeat_help = "report the median of N runs (default: %(default)s)"
-    add("--repeat", type=integer(1, 100), default=1, metavar="N", help=repeat_help)
+    add_repeat_flag(parser, "report the median of N runs", default=1)
     seed_help = "the random seed for the prompts; repeating a seed hits the server's prefix cache (default: random)"
     add("--seed", type=integer(0), help=seed_help)
-    threads_help = "the number of threads for measuring this machine's peak speed (default: the whole CPU quota)"
-    add("--threads", type=integer(1, 1024), metavar="N", help=threads_help)
+    add_threads_flag(parser, "the number of threads for measuring this machine's peak speed")
     modules_help = "also run each workload spread over these served LoRA adapters, and compare it with the base model"
     add("--lora-modules", nargs="+", default=[], metavar="NAME", help=modules_help)
     folder_help = "the same with random adapters, which are kept in the server's --lora-dir for the length of the run"
