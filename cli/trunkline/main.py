@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-from trunkline.options.command_line import UsageError, parse_server_flags
+from trunkline.options.command_line import UsageError, parse_plain_flags, parse_server_flags
 from trunkline_loadtest.errors import BenchError
 from trunkline_protos.errors import TrunklineError
 from trunkline_protos.transport.tls import TlsError
@@ -57,9 +57,8 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     for words in (arguments[:2], arguments[:1]):
         if words in commands:
             parser, rest = command_parser(" ".join(words)), arguments[len(words) :]
-            return (
-                parse_server_flags(parser, rest) if parser.get_default("has_config_file") else parser.parse_args(rest)
-            )
+            parse = parse_server_flags if parser.get_default("has_config_file") else parse_plain_flags
+            return parse(parser, rest)
     _overview_parser().parse_args(arguments)  # This exits after printing the help, the version or an error.
     raise StartupError("COMMAND must be the first argument")
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from trunkline.options.given import Given, Takes, read_flag
 from trunkline.options.vllm import translate as vllm
 from trunkline.options.vllm.table import RULES
 from trunkline_loadtest.errors import BenchError
-from trunkline_protos.flags.values import BadValueError, utf8
+from trunkline_protos.flags.values import BadValueError, switch, utf8
 
 _FLAG = re.compile(r"(--[^\s=]+|-[A-Za-z][\w.+-]*)(=|$)")
 _MAX_KEYS = 32
@@ -37,6 +38,20 @@ def parse_server_flags(
     The result's `notice` lists the flags that are not applied, and `arguments` is the same command in plain flags.
     """
     return _Reader(parser, without).read(arguments)
+
+
+def parse_plain_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """For the other commands. A switch that has a `--no-` form also takes `=true` or `=false`, as a worker's does."""
+    words = list(arguments)
+    for index, word in enumerate(takewhile(lambda each: each != "--", arguments)):
+        name, equals, value = word.partition("=")
+        if equals and isinstance(action := parser._option_string_actions.get(name), argparse.BooleanOptionalAction):
+            (opposite,) = (each for each in action.option_strings if each != name)
+            try:
+                words[index] = name if switch(value) else opposite
+            except BadValueError as error:
+                parser.error(f"argument {name}: {error}")
+    return parser.parse_args(words)
 
 
 def _all_models(positional: list[str], flags: list[Given]) -> list[str]:

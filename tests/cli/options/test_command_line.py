@@ -202,3 +202,13 @@ def test_keyword_arguments_become_the_same_flags():
     flags = """--dtype float16 --no-enable-prefix-caching --hf-overrides '{"a": true}' --enable-lora --max-loras 2"""
     expected = settings(f"m {flags} --lora-modules a=b c=d --max-queued-tokens {2**31 - 1}")
     assert settings(shlex.join(server_arguments("m", options))) == expected
+
+
+def test_a_routers_switch_takes_a_value_as_a_workers_does(capsys):
+    for command in ("router --worker a:1", "worker m"):
+        name, rest = command.split(maxsplit=1)
+        forms = "--vllm-metrics=true", "--no-vllm-metrics=false", "--vllm-metrics --vllm-metrics=false"
+        assert [parsed(f"{rest} {form}", name).vllm_metrics for form in forms] == [True, True, False]
+    with pytest.raises(SystemExit, match="2"):
+        parsed("--worker a:1 --vllm-metrics=maybe", "router")
+    assert "--vllm-metrics: 'maybe' is not true or false" in capsys.readouterr().err

@@ -91,9 +91,6 @@ livenessProbe:
 {{- end }}
 {{- else if kindIs "map" $value }}
 - {{ printf "--%s=%s" (kebabcase $key) (toJson $value) | quote }}
-{{- else if and (kindIs "bool" $value) (eq $.container "router") }}
-{{- /* Only a worker's switches take a value. */}}
-- --{{ $value | ternary "" "no-" }}{{ kebabcase $key }}
 {{- else }}
 - --{{ kebabcase $key }}={{ toJson $value | trimAll "\"" }}
 {{- end }}
