@@ -70,12 +70,10 @@ class Dispatcher:
         caller: Caller,
         streaming: bool,
         memory: ReplyMemory | None = None,
-        max_tokens_cap: int | None = None,
     ) -> AsyncIterator[GenerateJob]:
         """Admit a generation request and yield its job. Leaving the block in any way cancels what is unfinished.
 
         A front passes its own `reply_memory` if the reply covers several requests, or is sent after the block.
-        `max_tokens_cap` takes the place of the request's `max_tokens`, and may be more than the context has room for.
         """
         size = request.ByteSize()
         is_counted = size > SMALL_BYTES or caller.earlier_charge  # One call may have thousands of small prompts.
@@ -85,7 +83,7 @@ class Dispatcher:
             contextlib.nullcontext(memory) if memory else self.reply_memory(caller) as memory,
             self.images.memory(caller.account.tenant) as image_memory,
         ):
-            job = await self._prepare(request, log, streaming, memory, image_memory, max_tokens_cap)
+            job = await self._prepare(request, log, streaming, memory, image_memory)
             try:
                 with self._admitted(job, job.request.model, log):
                     yield job
@@ -191,7 +189,6 @@ class Dispatcher:
         streaming: bool,
         memory: ReplyMemory,
         image_memory: ImageMemory,
-        cap: int | None,
     ) -> GenerateJob:
         (model, adapter), account = await self.adapters.find(request.model), log.caller.account
         if adapter is not None:
@@ -204,9 +201,7 @@ class Dispatcher:
         images = await self.images.read(request, support, cache_namespace(account, request.cache_salt), image_memory)
         valid = await validate(request, model, self.threads, self.grammars, account, memory, streaming, adapter, images)
         log.on_images(valid.images.images)
-        if cap is not None:
-            valid.sampling.max_tokens = min(valid.sampling.max_tokens, cap)
-        is_clients_choice = cap is not None or request.sampling.HasField("max_tokens")
+        is_clients_choice = request.sampling.HasField("max_tokens")
         valid.sampling.max_tokens = model.limit_output(valid.sampling.max_tokens, is_clients_choice)
         vllm_totals = self.vllm_metrics.totals_of(model) if self.vllm_metrics else None
         log.on_validated(len(valid.prompt), valid.sampling, valid.n, vllm_totals)

@@ -12,7 +12,7 @@ from trunkline_router.text.pieces import Pieces
 from trunkline_router.workers.models import ServedLanguageModel
 
 
-def can_bind(budget: int, max_tokens: int) -> bool:
+def _can_bind(budget: int, max_tokens: int) -> bool:
     """Whether a budget leaves room for the end marker and one token of an answer. -1 means no budget."""
     return 0 <= budget < max_tokens - 1
 
@@ -24,7 +24,7 @@ def plan_thinking_budget(
     sampling, markers, tokenizer = request.sampling, model.chat_format.reasoning_format, model.tokenizer
     if markers is None or not sampling.HasField("thinking_token_budget"):
         return None
-    if not can_bind(sampling.thinking_token_budget, max_tokens):
+    if not _can_bind(sampling.thinking_token_budget, max_tokens):
         return None
     thinking = find_thinking(request, prompt, tokenizer, markers)
     if not (plan and plan.has_grammar) and _continues_reasoning(request, prompt, markers, model):

@@ -24,7 +24,6 @@ class Call:
     request: GenerateRequest
     stream: bool
     tool_paths: Sequence[str]  # Where each of the request's tools is in the body.
-    max_tokens_cap: int | None = None  # As in `Dispatcher.generate`.
 
 
 async def answer(
@@ -33,7 +32,7 @@ async def answer(
     """`new_reply` makes the front's reply, once the request has been admitted."""
     reply: Reply
     with dispatcher.reply_memory(caller) as memory, _tools_located(call):
-        generation = dispatcher.generate(call.request, caller, call.stream, memory, call.max_tokens_cap)
+        generation = dispatcher.generate(call.request, caller, call.stream, memory)
         if not call.stream:
             async with generation as job:
                 reply = new_reply(job)

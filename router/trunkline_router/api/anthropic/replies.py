@@ -88,7 +88,8 @@ class MessageReply(Reply):
             request, length = self.job.request, len(self.token_ids)
             # The cap is the request's, or the server's if the context still has room.
             is_at_cap = (
-                length == self._call.max_tokens_cap or len(request.prompt) + length < request.model.max_model_len
+                length == self._call.request.sampling.max_tokens
+                or len(request.prompt) + length < request.model.max_model_len
             )
             reason = "max_tokens" if is_at_cap else "model_context_window_exceeded"
         else:

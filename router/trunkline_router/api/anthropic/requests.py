@@ -19,7 +19,6 @@ from trunkline_router.api.json_body import JsonFields, schema_text
 from trunkline_router.api.other_fields import check_other_fields
 from trunkline_router.chat.conversation import MAX_CHAT_PARTS, MAX_MESSAGES, MAX_TOOLS
 from trunkline_router.generate.sampling import PARAMETERS
-from trunkline_router.generate.thinking_budget import can_bind
 from trunkline_router.text.cancellation import stop_if_cancelled
 
 _Body = TypeVar("_Body", bound=bodies.CountTokensRequest)
@@ -59,11 +58,11 @@ def read_messages(fields: JsonFields, context: int) -> MessagesCall:
     sampling = pb.SamplingParams(
         temperature=body.temperature, top_p=body.top_p, top_k=body.top_k, seed=body.seed, stop=body.stop_sequences
     )
-    # Validation would compare the budget only with the context, because this `max_tokens` is applied after it.
-    if body.thinking and (budget := body.thinking.budget_tokens) is not None and can_bind(budget, body.max_tokens):
+    sampling.max_tokens = body.max_tokens
+    if body.thinking and (budget := body.thinking.budget_tokens) is not None:
         sampling.thinking_token_budget = budget
     request = pb.GenerateRequest(
-        sampling=sampling, cache_salt=body.cache_salt, priority=body.priority, pool=fields.pool()
+        sampling=sampling, cache_salt=body.cache_salt, priority=body.priority, pool=fields.pool(), cap_max_tokens=True
     )
     tool_paths = _read_chat(body, request, context)
     read_image_options(fields, request)
@@ -75,7 +74,6 @@ def read_messages(fields: JsonFields, context: int) -> MessagesCall:
         request=request,
         stream=body.stream,
         tool_paths=tool_paths,
-        max_tokens_cap=body.max_tokens,
         hides_thinking=body.thinking is not None and body.thinking.display == "omitted",
     )
 
