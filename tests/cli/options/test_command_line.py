@@ -50,6 +50,7 @@ def settings(line):
         ),
         ("--trust-remote-code m --enable-chunked-prefill -O3 -cc.mode=3 --kernel-config.a 0", "m"),
         ("m --no-enable-lora --cpu-offload-gb 0 --tokenizer m --load_format safetensors --ignore-patterns a b", "m"),
+        ("m --h11-max-header-count 512 --h11-max-incomplete-event-size 1048576", "m"),
         ("--served-model-name a m", "m --served-model-name a"),
         ("--served-model-name a b --model m", """m --served-model-name '["a", "b"]'"""),
         ("m --enable-prefix-caching False --enable-chunked-prefill true", "m --no-enable-prefix-caching"),

@@ -111,6 +111,7 @@ _NO_EFFECT = (
         """enable-request-id-headers disable-fastapi-docs enable-offline-docs enable-tokenizer-info-endpoint
         sse-keep-alive-interval= fingerprint-mode= fingerprint-value= cohere-is-reasoning-model cohere-format=""",
     ),
+    _no_effect("the HTTP port has its own limits on headers", "h11-max-incomplete-event-size= h11-max-header-count="),
     _no_effect(
         "Trunkline chooses its own LoRA kernels, and refuses an adapter that it cannot apply in full",
         """fully-sharded-loras specialize-active-lora enable-tower-connector-lora enable-mixed-moe-lora-format
