@@ -145,6 +145,7 @@ def test_a_bad_prompt_fails_alone(llm, capsys):
     ("call", "problem"),
     [
         (lambda llm: llm.generate(PROMPTS, SamplingParams(top_p=2)), "^sampling.top_p: 2.0 is not between"),
+        (lambda llm: llm.generate(PROMPTS, SamplingParams(logprobs=-1)), "^logprobs: .* from 0 to 20$"),
         (lambda llm: llm.generate(PROMPTS, [GREEDY]), "sampling_params has 1 entries"),
         (lambda llm: llm.generate(PROMPTS, {"n": 2}), "expected trunkline.SamplingParams"),
         (lambda llm: llm.generate("a", lora_request=LoRARequest("a", 1, "b")), "needs LLM.model, enable_lora=True"),

@@ -12,7 +12,7 @@ from trunkline_protos.v1 import inference_pb2 as pb
 from trunkline_router.api.json_body import JsonFields
 from trunkline_router.api.openai import text_fields
 from trunkline_router.api.openai.requests import read_chat, read_completion, read_shared
-from trunkline_router.generate.sampling import check_sampling
+from trunkline_router.generate.sampling import check_sampling, integer_range
 
 _TOKENIZATION_KEYS = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
 
@@ -33,7 +33,7 @@ def sampling_fields(params: SamplingParams, vocab_size: int) -> pb.GenerateReque
     if params.allowed_token_ids is not None and not len(params.allowed_token_ids):
         raise invalid("allowed_token_ids", "an empty list allows no token; leave it out to allow all")
     body = _body(asdict(params))
-    logprobs, prompt_logprobs = body.integer("logprobs"), body.integer("prompt_logprobs")
+    logprobs, prompt_logprobs = (body.integer(name, *integer_range(name)) for name in ("logprobs", "prompt_logprobs"))
     request = read_shared(body, obeyed=("prompt_logprobs", "detokenize"))
     request.sampling.MergeFrom(pb.SamplingParams(logprobs=logprobs, prompt_logprobs=prompt_logprobs))
     request.sampling.prompt_ranks = prompt_logprobs is not None
