@@ -43,7 +43,7 @@ REFUSALS = (
     Refusal("documents", "pass them as chat_template_kwargs.documents", ()),
     Refusal("task", "write the task's token in a prompt for /v1/completions", ()),
     Refusal("prompt_embeds input_ids", "send token ids as the prompt of /v1/completions", ()),
-    Refusal("lora_path", "serve a model with the adapter merged in", ()),
+    Refusal("lora_path", "start the server with --enable-lora, and give the adapter's name as the model", ()),
     Refusal("use_beam_search", _NO_BEAMS),
     Refusal("length_penalty", _NO_BEAMS, (1,)),
     Refusal(
