@@ -147,7 +147,7 @@ class LLM:
         return self._runner.pool(pairs, *steps, pooling_params, tokenization_kwargs, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Returns the parameters of a call that gives none, which come from the model's generation config."""
+        """Returns the parameters of a call that gives none, which the `generation_config` option decides."""
         return requests.default_params(self._model)
 
     def get_tokenizer(self) -> Any:
