@@ -16,11 +16,11 @@ from trunkline_protos import tensors
 from trunkline_protos.kserve import kserve_pb2 as pb
 from trunkline_protos.kserve.kserve_pb2_grpc import GRPCInferenceServiceStub
 from trunkline_worker.config import BatchingConfig, OneShotConfig, ServiceConfig
+from trunkline_worker.config.repository_flags import RepositoryFlags
 from trunkline_worker.oneshot.backend import DATATYPES
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.loading.loader import load_one_shot_models
 from trunkline_worker.oneshot.repository.manager import Repository
-from trunkline_worker.repository_flags import RepositoryFlags
 from trunkline_worker.server import Worker
 from trunkline_worker.startup.loaded import Models
 

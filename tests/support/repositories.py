@@ -12,9 +12,9 @@ from tests.support.cluster import ANY_PORTS, until
 from trunkline_protos.kserve import kserve_pb2 as pb
 from trunkline_protos.kserve.kserve_pb2_grpc import GRPCInferenceServiceStub
 from trunkline_worker.config import ServiceConfig
+from trunkline_worker.config.repository_flags import RepositoryFlags
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.repository.manager import Repository
-from trunkline_worker.repository_flags import RepositoryFlags
 from trunkline_worker.server import Worker
 from trunkline_worker.startup.loaded import Models
 

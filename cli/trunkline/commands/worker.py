@@ -14,7 +14,7 @@ from trunkline_protos.flags.fields import Scope
 from trunkline_protos.flags.values import utf8
 from trunkline_router.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from trunkline_worker.config import BatchingConfig, EngineConfig, ServiceConfig, StartupError, WorkerConfig
-from trunkline_worker.repository_flags import RepositoryFlags
+from trunkline_worker.config.repository_flags import RepositoryFlags
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,11 @@ Parsing a result again returns it unchanged. A bad value raises BadValueError, w
 import argparse
 import contextlib
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 _MAX_JSON_CHARS = 1 << 16
@@ -121,6 +123,11 @@ def json_object(value: object) -> dict[str, Any]:
 
 def device_name(value: object) -> str:
     return matching(value, r"auto|cpu|cuda(:[0-9]{1,2})?", "auto, cpu, cuda or cuda:N")
+
+
+def folder(value: object) -> Path:
+    text = matching(str(value) if isinstance(value, Path) else value, r"[^\0\ud800-\udfff]+", "the path of a folder")
+    return Path(os.path.expanduser(text))
 
 
 def utf8(value: object) -> str:

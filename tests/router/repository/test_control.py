@@ -25,7 +25,7 @@ from tests.support.repositories import (
 from trunkline_protos.kserve import kserve_pb2 as pb
 from trunkline_router.api.auth import parse_keys
 from trunkline_worker.config import EngineConfig, StartupError, WorkerConfig
-from trunkline_worker.repository_flags import RepositoryFlags
+from trunkline_worker.config.repository_flags import RepositoryFlags
 
 EXPLICIT = {"model_control_mode": "explicit"}
 X_TO_Y = declare("input", "x", "INT64", [-1, -1]) + declare("output", "y", "INT64", [-1, -1])

@@ -12,7 +12,7 @@ from huggingface_hub import constants, snapshot_download
 from tests.support import oneshots
 from tests.support.checkpoints import edit_config, make_checkpoint
 from trunkline_worker.config import EngineConfig, StartupError, WorkerConfig
-from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.config.model_flags import HubOptions
 from trunkline_worker.models.weights.source import ModelSource
 from trunkline_worker.startup.models import load_models
 

@@ -15,8 +15,7 @@ from tests.support.families import VARIANTS
 from tests.support.stand_in.copy_stream import LateCopyStream
 from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import StandInGpu, driver_of
-from trunkline_worker import offloading_flags
-from trunkline_worker.config import EngineConfig, ProcessSlot, StartupError
+from trunkline_worker.config import EngineConfig, ProcessSlot, StartupError, offloading_flags
 from trunkline_worker.core.tiers import loading
 from trunkline_worker.runtime.tiers import copier
 from trunkline_worker.runtime.tiers.disk import DiskTier

@@ -6,10 +6,10 @@ from pathlib import Path
 from trunkline_protos.flags.fields import Scope, flag, validate_flags
 from trunkline_protos.flags.values import OneOf, device_name, duration, integer, number, switch, token_count, utf8
 from trunkline_protos.wire import MAX_LANGUAGE_MODELS
-from trunkline_worker.image_flags import ImageFlags
-from trunkline_worker.lora_flags import LoraFlags
-from trunkline_worker.model_flags import HubOptions, ModelFlags
-from trunkline_worker.offloading_flags import OffloadingFlags
+from trunkline_worker.config.image_flags import ImageFlags
+from trunkline_worker.config.lora_flags import LoraFlags
+from trunkline_worker.config.model_flags import HubOptions, ModelFlags
+from trunkline_worker.config.offloading_flags import OffloadingFlags
 
 RANK_BEAT_SECONDS = 0.5  # The interval between the heartbeats that a worker's ranks exchange.
 

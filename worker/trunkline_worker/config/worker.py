@@ -7,8 +7,8 @@ from pathlib import Path
 from trunkline_protos.flags.fields import Scope, changed_flags, flag, validate_flags
 from trunkline_protos.flags.values import integer, switch
 from trunkline_worker.config.engine import EngineConfig, StartupError
-from trunkline_worker.model_flags import HubOptions
-from trunkline_worker.repository_flags import RepositoryFlags
+from trunkline_worker.config.model_flags import HubOptions
+from trunkline_worker.config.repository_flags import RepositoryFlags
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from trunkline_kernels.operations import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
+from trunkline_worker.config.lora_flags import LoraFlags
+from trunkline_worker.config.model_flags import HubOptions, ModelFlags
 from trunkline_worker.core.speculative.drafters import DeviceDrafter, ModelDrafter, NgramDrafter
 from trunkline_worker.core.speculative.speculation import Drafter, Speculator, StepTimes, time_steps
-from trunkline_worker.lora_flags import LoraFlags
-from trunkline_worker.model_flags import HubOptions, ModelFlags
 from trunkline_worker.models.weights.precision import CODES
 from trunkline_worker.models.weights.quantized_config import parse_scheme
 from trunkline_worker.models.weights.source import ModelSource

@@ -26,7 +26,7 @@ from trunkline_loadtest.errors import BenchError
 from trunkline_protos.flags.fields import flags_of
 from trunkline_protos.flags.values import BadValueError, switch
 from trunkline_worker.config import BatchingConfig, EngineConfig
-from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.config.model_flags import HubOptions
 from trunkline_worker.oneshot.loading.kinds import find_kind
 from trunkline_worker.resources import count_threads
 

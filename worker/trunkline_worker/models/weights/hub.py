@@ -15,7 +15,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm as hub_tqdm
 
 from trunkline_worker.config import StartupError
-from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.config.model_flags import HubOptions
 
 logger = logging.getLogger(__name__)
 

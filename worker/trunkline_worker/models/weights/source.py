@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline_worker.config import StartupError
-from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.config.model_flags import HubOptions
 from trunkline_worker.models.settings import Settings
 from trunkline_worker.models.weights.hub import fetch, fetch_more
 from trunkline_worker.models.weights.names import text_model_name

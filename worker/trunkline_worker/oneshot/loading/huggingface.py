@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from trunkline_worker.config import StartupError
-from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.config.model_flags import HubOptions
 from trunkline_worker.models.weights.hub import fetch, fetch_more, log_commit
 from trunkline_worker.oneshot.backend import LoadedBackend, Tensors, strings
 from trunkline_worker.oneshot.backends.cpu_linear import use_kernels

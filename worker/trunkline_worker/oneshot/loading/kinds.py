@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline_worker.config import StartupError
-from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.config.model_flags import HubOptions
 from trunkline_worker.models.weights.hub import fetch
 
 FILE_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth", ".plan", ".engine", ".trt")

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from trunkline_protos.repository import EXPLICIT, NONE, with_steps
 from trunkline_worker.config import StartupError
+from trunkline_worker.config.repository_flags import RepositoryFlags
 from trunkline_worker.oneshot.backend import OneShotModel
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.loading.repository import list_models, read_config, read_model
 from trunkline_worker.oneshot.python.backend import close_models
 from trunkline_worker.oneshot.repository.versions import load_versions
-from trunkline_worker.repository_flags import RepositoryFlags
 
 logger = logging.getLogger(__name__)
 

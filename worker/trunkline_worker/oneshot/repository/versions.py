@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from trunkline_protos.repository import NONE, to_json
 from trunkline_worker.config import StartupError
+from trunkline_worker.config.repository_flags import RepositoryFlags
 from trunkline_worker.oneshot.backend import Backend, OneShotModel
 from trunkline_worker.oneshot.device import DeviceContext
 from trunkline_worker.oneshot.loading import digests, hints, loader, sizing
@@ -13,7 +14,6 @@ from trunkline_worker.oneshot.loading.kinds import ModelKind
 from trunkline_worker.oneshot.loading.repository import ENSEMBLE, PYTHON, ModelFile
 from trunkline_worker.oneshot.python.backend import PythonBackend, close_models
 from trunkline_worker.oneshot.repository.ensemble import plan_ensemble
-from trunkline_worker.repository_flags import RepositoryFlags
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from trunkline_kernels.driver import Driver
 from trunkline_protos.heap import release_free_memory
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError
-from trunkline_worker.model_flags import HubOptions
+from trunkline_worker.config.model_flags import HubOptions
 from trunkline_worker.models.weights.source import ModelSource
 from trunkline_worker.runtime.devices import find_gpu
 from trunkline_worker.startup.demand.reloading_gpu import for_reloading

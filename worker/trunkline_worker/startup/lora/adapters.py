@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from trunkline_worker.config import EngineConfig, StartupError
+from trunkline_worker.config.lora_flags import LoraModule, OwnAdapter
+from trunkline_worker.config.model_flags import HubOptions
 from trunkline_worker.core.scheduling.adapter_slots import AdapterSlots
 from trunkline_worker.core.step import PackedAdapter
-from trunkline_worker.lora_flags import LoraModule, OwnAdapter
-from trunkline_worker.model_flags import HubOptions
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.lora.files import (
     CONFIG_NAME,

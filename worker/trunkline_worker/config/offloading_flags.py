@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline_protos.flags.fields import Scope, flag
-from trunkline_protos.flags.values import matching, number
+from trunkline_protos.flags.values import folder, number
 
 _DEFAULT_DISK_GIB = 16.0
 _BUFFER_GIB = 0.25
 
 
-def _folder(value: object) -> Path:
-    text = matching(str(value) if isinstance(value, Path) else value, r"[^\0\ud800-\udfff]+", "the path of a folder")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+def _absolute_folder(value: object) -> Path:
+    return Path(os.path.abspath(folder(value)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,7 @@ class OffloadingFlags:
     )
     kv_offloading_dir: Path | None = flag(  # noqa: RUF009 (the default is None)
         None,
-        _folder,
+        _absolute_folder,
         "keep copies of KV cache pages in this folder, which outlives restarts and which workers may share",
         metavar="FOLDER",
         default_help="off",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline_protos.flags.fields import Scope, flag
-from trunkline_protos.flags.values import BadValueError, json_object, json_value, switch, utf8
+from trunkline_protos.flags.values import BadValueError, folder, json_object, json_value, switch, utf8
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 _JINJA_TAGS = ("{{", "{%")
@@ -26,10 +26,6 @@ def _names(value: object) -> tuple[str, ...]:
     """One name, or a JSON list of them."""
     names = json_value(value) if isinstance(value, str) and value.startswith('["') else value
     return tuple(dict.fromkeys(map(utf8, names if isinstance(names, list | tuple) and names else [names])))
-
-
-def _folder(value: object) -> Path:
-    return Path(os.path.expanduser(value if isinstance(value, Path) else utf8(value)))
 
 
 def _chat_template(value: object) -> str:
@@ -74,7 +70,7 @@ class ModelFlags:
         default_help="main",
     )
     download_dir: Path | None = flag(  # noqa: RUF009 (the default is None)
-        None, _folder, "where to keep downloaded models", metavar="FOLDER", default_help="the Hugging Face cache"
+        None, folder, "where to keep downloaded models", metavar="FOLDER", default_help="the Hugging Face cache"
     )
     hf_overrides: Mapping[str, Any] | None = flag(
         None, json_object, "values that replace those of config.json", metavar="JSON", scope=Scope.LANGUAGE

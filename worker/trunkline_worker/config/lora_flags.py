@@ -1,13 +1,12 @@
 """The flags for LoRA adapters. Those that vLLM has keep its spelling."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from trunkline_protos.adapters import MAX_NAME_BYTES, is_valid_name
 from trunkline_protos.flags.fields import Scope, changed_flags, flag
-from trunkline_protos.flags.values import BadValueError, integer, json_object, switch, utf8
+from trunkline_protos.flags.values import BadValueError, folder, integer, json_object, switch, utf8
 
 
 class LoraModule(NamedTuple):
@@ -41,10 +40,6 @@ def _module(value: object) -> LoraModule:
     return LoraModule(*parts)
 
 
-def _folder(value: object) -> Path:
-    return Path(os.path.expanduser(value if isinstance(value, Path) else utf8(value)))
-
-
 @dataclass(frozen=True, kw_only=True)
 class LoraFlags:
     enable_lora: bool = flag(
@@ -59,7 +54,7 @@ class LoraFlags:
     )
     lora_dir: Path | None = flag(  # noqa: RUF009 (the default is None)
         None,
-        _folder,
+        folder,
         "serve each adapter under this folder by its relative path, and load it when a request names it",
         metavar="FOLDER",
         default_help="VLLM_LORA_RESOLVER_CACHE_DIR",
