@@ -203,8 +203,9 @@ async def _open_loop(
             tasks.add(task := group.create_task(client.send_conversation(next(conversations), scheduled)))
             task.add_done_callback(tasks.discard)
     # Even a server that keeps up needs one request's latency after the last arrival, so that time is not counted.
+    # Requests that outlast the arrivals never reach a steady state, so at most `seconds` is left out.
     quickest = min((result.arrivals[-1][0] - result.sent for result in client.results), default=0)
-    client.seconds = max(seconds, time.perf_counter() - began - quickest)
+    client.seconds = max(seconds, time.perf_counter() - began - min(quickest, seconds))
 
 
 def _summarize(clients: list[_Client], level: LoadLevel, seconds: float, goal: LatencyGoal) -> SweepPoint:

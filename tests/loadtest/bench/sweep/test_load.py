@@ -44,6 +44,19 @@ async def test_an_open_loop_times_from_when_it_meant_to_send():
     assert point.first_token_quantiles[-1] >= 10 * 0.05 - 0.1
 
 
+async def test_an_open_loop_counts_the_time_of_requests_that_outlast_it(monkeypatch):
+    now = [0.0]
+
+    async def slow(model, spec):
+        now[0] = 10.0
+        return RequestResult(arrivals=[(now[0], 1)], completion_tokens=100)
+
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    target, traffic = SimpleNamespace(name="", send=slow), Traffic(TrafficConfig(), "generate", print)
+    point = await run_level(target, "", traffic, LoadLevel(rate=100), seconds=0.01, goal=LatencyGoal(), seed=0)
+    assert point.tokens_per_second == pytest.approx(10, rel=0.01)
+
+
 @pytest.mark.parametrize("front", ["http", "grpc"])
 async def test_rejections_are_counted_and_late_answers_are_not_goodput(cluster, front):
     await cluster.start(step_seconds=0.02, max_num_seqs=1, router={"max_queued_tokens": 100})
