@@ -69,8 +69,8 @@ coding-agents-check: .venv/.dev-installed .venv/coding-agents/.installed
 loadtest: .venv/.installed
 	PATH="$$PATH:$(CURDIR)/$(DEPLOY_TOOLS)/bin" $(BIN)/python -m trunkline_loadtest.scenarios $(ARGS)
 
-# Kills, freezes and drains a fleet of its own for ten minutes, and compares every answer. It then does the same with a
-# hybrid model. ARGS=--help lists the options.
+# Kills, freezes and drains a fleet of its own for ten minutes, and compares every answer. It then does the same with each
+# variant and with a hybrid model. ARGS=--help lists the options.
 chaos: .venv/.installed
 	$(BIN)/trunkline bench chaos --model $(MODEL) $(ARGS)
 	$(BIN)/trunkline bench chaos --model $(MODEL) --variant lora $(ARGS)

@@ -81,7 +81,7 @@ def _load_python(file: ModelFile, flags: RepositoryFlags, context: DeviceContext
     # Other files may be logs or caches that the model writes, which would differ between workers.
     revision = digests.digest(sorted({file.path, *file.path.parent.rglob("*.py")}))
     backend = PythonBackend(file, context, flags.python_backend_timeout_seconds)
-    logger.info("Loaded %s version %d: Python, %d instances", file.config.name, file.version, backend.num_instances)
+    logger.info("Loaded %s version %d: Python, instances %d", file.config.name, file.version, backend.num_instances)
     return _unmeasured(file, backend, context, revision, _PYTHON_ROW_SECONDS)
 
 
