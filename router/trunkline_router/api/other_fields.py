@@ -14,7 +14,8 @@ NO_EFFECT = (
     *MEDIA_OPTIONS,
     # Labels, and hints for caching, routing and speed.
     *("user", "metadata", "safety_identifier", "request_id", "rid", "session_id", "custom_labels"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
+    *("service_tier", "prediction"),
     *("routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank", "disagg_local_prefill", "stream_interval"),
     # Options of something that is refused below, or that vLLM itself ignores on these routes.
     *("routed_experts_prompt_start", "routed_experts_start_len", "sampling_logprobs_mode"),
@@ -43,7 +44,8 @@ REFUSALS = (
     Refusal("documents", "pass them as chat_template_kwargs.documents", ()),
     Refusal("task", "write the task's token in a prompt for /v1/completions", ()),
     Refusal("prompt_embeds input_ids", "send token ids as the prompt of /v1/completions", ()),
-    Refusal("lora_path", "start the server with --enable-lora, and give the adapter's name as the model", ()),
+    Refusal("multi_modal_data", "send images as image_url parts of a chat", ()),
+    Refusal("lora_path", "give the adapter's name as model, on a server with --enable-lora", ()),
     Refusal("use_beam_search", _NO_BEAMS),
     Refusal("length_penalty", _NO_BEAMS, (1,)),
     Refusal(

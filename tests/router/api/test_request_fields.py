@@ -283,3 +283,22 @@ async def test_every_other_field_is_accepted_in_silence_or_refused_with_advice(c
             path, body = ("/v1/responses", {"input": "a"}) if each.advice.endswith(CHAT) else (CHAT, ASK)
             param, message = await refusal(cluster, path, body | {key: 7})
             assert (param, message.endswith(each.advice)) == (key, True)
+
+
+async def test_cache_control_is_accepted_in_silence_in_the_body_and_in_a_part(cluster, caplog):
+    await cluster.start()
+    hint = {"cache_control": {"type": "ephemeral"}}
+    message = {"role": "user", "content": [{"type": "text", "text": "ab"} | hint]}
+    await served(cluster, CHAT, ASK | hint | {"messages": [message]})
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+
+
+async def test_sglangs_lora_path_is_told_how_to_choose_an_adapter(cluster):
+    await cluster.start()
+    assert "adapter's name as model" in (await refusal(cluster, CHAT, ASK | {"lora_path": "sql"}))[1]
+
+
+async def test_a_completion_is_not_answered_without_the_images_of_its_multi_modal_data(cluster):
+    await cluster.start()
+    body = {"prompt": "<image>a", "multi_modal_data": {"image": "data:;base64,AAAA"}}
+    assert (await refusal(cluster, COMPLETIONS, body))[0] == "multi_modal_data"
