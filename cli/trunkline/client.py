@@ -41,7 +41,9 @@ _OPTIONS = (
 )
 
 
-def _credentials(api_key: str | None, tls: bool | str | Path) -> Credentials:
+def _credentials(address: str, api_key: str | None, tls: bool | str | Path) -> Credentials:
+    if address.lower().startswith(("http://", "https://")):
+        raise errors.invalid("address", f"give the gRPC host:port, such as {DEFAULT_ADDRESS}, and not an HTTP URL")
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise errors.invalid("api_key", "gRPC metadata must be printable ASCII")
     return Credentials(api_key, Tls(ca=None if tls is True else Path(tls)) if tls else None)
@@ -65,7 +67,7 @@ class Client:
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | Path = False
     ) -> None:
-        credentials = _credentials(api_key, tls)
+        credentials = _credentials(address, api_key, tls)
         self._metadata = credentials.metadata
         self._channel = credentials.open(grpc, address, _OPTIONS)
         self._stub = InferenceServiceStub(self._channel)
@@ -176,7 +178,7 @@ class AsyncClient:
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | Path = False
     ) -> None:
-        credentials = _credentials(api_key, tls)
+        credentials = _credentials(address, api_key, tls)
         self._metadata = credentials.metadata
         self._channel = credentials.open(grpc.aio, address, _OPTIONS)
         self._stub: Any = InferenceServiceStub(self._channel)

@@ -138,7 +138,11 @@ def prompt_fields(prompt: Prompt) -> dict[str, Any]:
         )
     if isinstance(prompt, str):
         return {"prompt": prompt}
-    return {"messages": prompt} if len(prompt) and isinstance(prompt[0], Mapping) else {"token_ids": prompt}
+    if not (len(prompt) and isinstance(prompt[0], Mapping)):
+        return {"token_ids": prompt}
+    if any(isinstance(each, Mapping) and isinstance(each.get("content"), list) for each in prompt):
+        raise errors.invalid("messages", "a message's content must be a string; put text and images in its parts")
+    return {"messages": prompt}
 
 
 def build(kind: type[_Message], fields: Mapping[str, Any]) -> _Message:
