@@ -61,7 +61,8 @@ class Fetcher:
             raise BadImageError(f"has a URL, and this server fetches none (--allowed-media-domains); {_SEND_INLINE}")
         host = url.host_subcomponent
         if not self._hosts & {host, f"{host}:{url.port}"}:
-            raise BadImageError(f"is on {host[:100]!r}, which --allowed-media-domains does not list; {_SEND_INLINE}")
+            place = f"{host[:100]}:{url.port}"
+            raise BadImageError(f"is on {place!r}, which --allowed-media-domains does not list; {_SEND_INLINE}")
         if url.user or url.password:
             raise BadImageError("has a URL with a user name or a password, which is not supported")
         return url
