@@ -27,7 +27,7 @@ def test_the_operations_also_pass_with_avx2_tiles():
 def test_the_integer_dot_products_also_pass_with_avx2_tiles():
     features = "+avx,+avx2,+fma,+f16c" + ",+avxvnni" * ("+avxvnni" in get_host_cpu_features().split(","))
     files = "tests/kernels/test_dots.py", "tests/kernels/test_dot_check.py", "tests/kernels/test_dot_attention.py"
-    chosen = "a_rotated_product or five_times or largest_sum or portable_forms or (attention and int16)"
+    chosen = "a_rotated_product or five_times or single_row or largest_sum or portable_forms or (attention and int16)"
     result = run_as("haswell", features, "-m", "pytest", "-q", *files, "-k", chosen)
     assert result.returncode == 0, result.stdout
 

@@ -11,6 +11,7 @@ from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.cpu.jit.isa import NATIVE_DOTS
 from trunkline_kernels.cpu.jit.types import Dot
+from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.operations import Activation
 from trunkline_kernels.quantized import GROUP, MXFP4_GROUP, NVFP4_GROUP, ROTATED_GROUP, Code, align, quantize, rotate
 from trunkline_kernels.reference import TorchKernels
@@ -80,6 +81,23 @@ def test_a_product_in_int16_is_five_times_as_exact_as_in_bfloat16(older_cpu, dty
     matrix, expected = older_cpu.matrix(weight, bias), x @ weight.float().T + bias
     assert matrix.data.dtype is torch.int16
     assert relative_error(product(older_cpu, x, matrix), expected) < 3e-4  # bfloat16 gives 1.7e-3.
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("inputs", "panels"), [(37, 1), (256, 2), (257, 5), (600, 8), (64, 11)])
+def test_a_single_row_in_int16_has_the_bits_of_a_batch(older_cpu, inputs, panels, has_bias):
+    x, weight = torch.randn(9, inputs), torch.randn(panels * PANEL, inputs).bfloat16()
+    matrix = older_cpu.matrix(weight, torch.randn(len(weight)) if has_bias else None)
+    assert torch.equal(product(older_cpu, x[:1], matrix), product(older_cpu, x, matrix)[:1])
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_a_single_row_in_int16_is_gated_with_the_bits_of_a_batch(older_cpu, activation):
+    x, matrix = torch.randn(9, 300), older_cpu.matrix(torch.randn(6 * PANEL, 300).bfloat16())
+    alone, together = torch.empty(1, 3 * PANEL), torch.empty(9, 3 * PANEL)
+    for out in (alone, together):
+        older_cpu.activated_linear(x[: len(out)], matrix, activation, torch.empty(len(out), 6 * PANEL), out)
+    assert torch.equal(alone, together[:1])
 
 
 @pytest.mark.parametrize("size", [1e-12, 1 - 2**-8, 1.0, 1e12])

@@ -137,7 +137,11 @@ class CpuKernels:
 
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation, product: Tensor, out: Tensor) -> None:
         width = out.shape[1]
-        if matrix.num_outputs == 2 * width and width % linear.PANEL == 0:
+        if (
+            matrix.num_outputs == 2 * width
+            and width % linear.PANEL == 0
+            and not self._matrices.is_single_row(x, matrix)
+        ):
             self._run(*self._matrices.gated_linear(x, matrix, activation, out))
         else:
             self.linear(x, matrix, product)

@@ -10,10 +10,11 @@ from trunkline_kernels.cpu.arguments import checked, ints, pointer_type
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.cpu.jit.codes import run_length
 from trunkline_kernels.cpu.jit.compiler import Compiler
+from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET
 from trunkline_kernels.cpu.jit.memory import Arena, SharedBuffer
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, encode_call
 from trunkline_kernels.cpu.jit.types import Dot, PointerType
-from trunkline_kernels.cpu.products import fixed_point, gated, head_linear, linear, quantized_linear
+from trunkline_kernels.cpu.products import fixed_point, gated, head_linear, linear, quantized_linear, single_row
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.operations import Activation, Matrix
 from trunkline_kernels.quantized import GROUP, NVFP4_GROUP, ROTATED_GROUP, Code, Coding, Quantized
@@ -96,7 +97,21 @@ class Matrices:
         return KernelCall(address=address, num_tasks=len(ids), arguments=(*arguments, *scaling))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> list[KernelCall]:
-        return self._product(x, matrix, checked(out, len(x), matrix.num_outputs))
+        *conversion, product = self._product(x, matrix, checked(out, len(x), matrix.num_outputs))
+        if self.is_single_row(x, matrix):
+            converted, _, _, _, *weights = product.arguments
+            product = KernelCall(
+                address=self._address(single_row.multiply, pointer_type(matrix.data, self._dots)),
+                num_tasks=-(-product.num_tasks // single_row.NUM_STREAMS),
+                arguments=(converted, out, *weights),
+                scratch_floats=single_row.NUM_STREAMS * PANEL,
+            )
+        return [*conversion, product]
+
+    def is_single_row(self, x: Tensor, matrix: Matrix) -> bool:
+        """Whether `linear` takes single_row.py's kernel. That is known to be faster only with AVX2."""
+        is_suited = matrix.data.dtype is torch.int16 and matrix.num_outputs % PANEL == 0
+        return len(x) == 1 and is_suited and INSTRUCTION_SET == "AVX2"
 
     def gated_linear(
         self,
