@@ -43,6 +43,8 @@ class Meter:
 
     def reset_peak(self) -> None:
         self.added_peak_bytes = 0
+        # A process can shrink, as when the kernel evicts its idle pages. Growth would hide in that gap too.
+        self._start_bytes = min(self._start_bytes, self._read("VmRSS"))
         for process in self._family():
             with contextlib.suppress(*_GONE):
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")
