@@ -10,18 +10,21 @@ import secrets
 from asyncio.subprocess import PIPE
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from trunkline.processes.banner import Banner
 from trunkline.processes.config import ProcessConfig
 from trunkline.processes.lifecycle import AlreadyReportedError, ServerContext, until_first
 from trunkline.processes.roles import WorkerSpec, drain_on_sigterm, listen_config, log_addresses, new_router
-from trunkline.processes.routers.group import RouterGroup
 from trunkline.processes.subprocess import child_process, describe_exit
 from trunkline_protos.transport.channels import Credentials
 from trunkline_router.config import RouterConfig
-from trunkline_router.server import Router
 from trunkline_worker import resources
 from trunkline_worker.config import ProcessSlot, ServiceConfig, StartupError, WorkerConfig
+
+if TYPE_CHECKING:
+    from trunkline.processes.routers.group import RouterGroup
+    from trunkline_router.server import Router
 
 logger = logging.getLogger(__name__)
 
@@ -78,9 +81,13 @@ async def serve(
     service = ServiceConfig(secret=secrets.token_hex(16))
     worker_process = replace(process, host="127.0.0.1", grpc_port=0, port=0, grpc_tls=None, http_tls=None)
     router_config = replace(router_config, worker_credentials=Credentials(service.secret), owns_workers=True)
-    router = new_router(router_config, process, num_routers, context)
     needs_key = bool(router_config.accounts)
+    listening: asyncio.Future[Router | RouterGroup] = asyncio.get_running_loop().create_future()
     supervisors: list[asyncio.Task[None]] = []
+    for number, config in enumerate(workers, 1):
+        name = "worker" if len(workers) == 1 else f"worker-{number}"
+        spec = WorkerSpec(name=name, config=config, process=worker_process, service=service)
+        supervisors.append(asyncio.create_task(_supervise_worker(listening, spec, context.terminating)))
 
     async def announce() -> None:
         await _wait_for_workers(router, len(workers))
@@ -92,12 +99,11 @@ async def serve(
         await drain_on_sigterm(router, context.terminating, process.drain_seconds)
 
     try:
+        await asyncio.sleep(0)  # The workers' processes start here, and import their modules while this one does.
+        router = new_router(router_config, process, num_routers, context)
         async with router.running(listen_config(process)):
             log_addresses(router.endpoint, process.host, is_authenticated=needs_key)
-            for number, config in enumerate(workers, 1):
-                name = "worker" if len(workers) == 1 else f"worker-{number}"
-                spec = WorkerSpec(name=name, config=config, process=worker_process, service=service)
-                supervisors.append(asyncio.create_task(_supervise_worker(router, spec, context.terminating)))
+            listening.set_result(router)
             await until_first(announce_and_drain(), *map(asyncio.shield, supervisors))
     finally:
         # The workers stop after the router, which would otherwise log their exit as a failure.
@@ -106,13 +112,16 @@ async def serve(
         await asyncio.gather(*supervisors, return_exceptions=True)
 
 
-async def _supervise_worker(router: Router | RouterGroup, spec: WorkerSpec, terminating: asyncio.Event) -> None:
+async def _supervise_worker(
+    listening: "asyncio.Future[Router | RouterGroup]", spec: WorkerSpec, terminating: asyncio.Event
+) -> None:
     """Runs a worker, and restarts it whenever it exits. Only a failure of its first start stops the server."""
     has_served, delay = False, 0.0
     while not terminating.is_set():
         async with child_process("trunkline.processes.worker_main", stop_seconds=_STOP_SECONDS, stdout=PIPE) as process:
             assert process.stdin is not None
             assert process.stdout is not None
+            router = await asyncio.shield(listening)  # If it cannot listen, the worker must not begin to load.
             process.stdin.write(pickle.dumps(spec))
             if address := (await process.stdout.readline()).decode().strip():
                 has_served, delay = True, 0.0
@@ -130,14 +139,14 @@ async def _supervise_worker(router: Router | RouterGroup, spec: WorkerSpec, term
     await asyncio.Event().wait()  # Returning would stop the server before it has drained.
 
 
-async def _wait_for_workers(router: Router | RouterGroup, num_workers: int) -> None:
+async def _wait_for_workers(router: "Router | RouterGroup", num_workers: int) -> None:
     while (status := router.status).num_workers < num_workers:
         if status.problem:
             raise StartupError(status.problem)
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _show_banner(router: Router | RouterGroup, process: ProcessConfig, needs_key: bool) -> None:
+def _show_banner(router: "Router | RouterGroup", process: ProcessConfig, needs_key: bool) -> None:
     banner = Banner(
         models=router.status.models,
         has_chat_template=router.status.has_chat_template,

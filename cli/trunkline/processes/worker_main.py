@@ -17,7 +17,10 @@ def main() -> None:
     # The real standard output is kept for the address. Whatever a library prints goes to the log instead.
     to_parent = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    spec: WorkerSpec = pickle.load(sys.stdin.buffer)
+    try:
+        spec: WorkerSpec = pickle.load(sys.stdin.buffer)
+    except EOFError:  # The router could not start, and reports why.
+        return
 
     def report_address(address: str) -> None:
         os.write(to_parent, f"{address}\n".encode())

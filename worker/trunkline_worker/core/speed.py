@@ -85,7 +85,10 @@ def calibrate(engine: Engine, max_model_len: int, clock: Callable[[], float]) ->
                 if work := probe.step().work:
                     seconds = clock() - started
                     fastest[work] = min(seconds, fastest.get(work, seconds))
-        if clock() - began > _PROBE_SECONDS and length > 1:
+            # Warm-up is a small part of a long attempt, so repeating that would only delay the start.
+            if is_long := length > 1 and clock() - began > _PROBE_SECONDS:
+                break
+        if is_long:
             break
     meter = SpeedMeter()
     meter.start(fastest)
