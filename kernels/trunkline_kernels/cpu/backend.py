@@ -63,7 +63,7 @@ class CpuKernels:
         self._thread_pool = ThreadPool(self._compiler, num_threads)
         self._num_threads = num_threads
         self._arena = Arena()
-        self._matrices = Matrices(self._compiler, self._arena, self.dots, self._run)
+        self._matrices = Matrices(self._compiler, self._arena, self.dots, num_threads, self._run)
         self._attention = AttentionCalls(self._compiler, self._arena, self.dots, num_threads)
         self._experts = ExpertCalls(self._compiler, self._matrices)
         self._lora = lora_calls.LoraCalls(self._compiler)

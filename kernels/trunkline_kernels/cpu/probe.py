@@ -9,8 +9,9 @@ from torch import Tensor
 from trunkline_kernels.cpu.jit.compiler import Compiler
 from trunkline_kernels.cpu.jit.dots import multiply_each, round_to_pairs
 from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
-from trunkline_kernels.cpu.jit.primitives import load, load_tile, store_tile, zeros
+from trunkline_kernels.cpu.jit.primitives import load
 from trunkline_kernels.cpu.jit.thread_pool import KernelCall, Program, ThreadPool
+from trunkline_kernels.cpu.jit.tiles import load_tile, store_tile, zeros
 from trunkline_kernels.cpu.jit.types import Floats, PointerType, Stored
 
 _NUM_SUMS = 16 if NUM_REGISTERS == 32 else 12  # Enough to hide the instruction's latency.

@@ -11,21 +11,17 @@ from trunkline_kernels.cpu import recurrent_inputs as word
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
     float_from_bits,
     floats_at,
     fma,
     is_null,
     load,
-    load_tile,
     prefetch,
-    scale_tile,
     splat,
     store,
-    store_tile,
     sum_lanes,
-    zeros,
 )
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_tile, scale_tile, store_tile, zeros
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Tile
 from trunkline_kernels.cpu.recurrent_inputs import (
     LINE,

@@ -10,18 +10,8 @@ from trunkline_kernels.cpu.attention import softmax
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import drop_seconds, round_to_pairs, values_per_element
 from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
-from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
-    is_null,
-    load,
-    load_row,
-    load_scattered_row,
-    load_tile,
-    prefetch,
-    splat,
-    store,
-    store_tile,
-)
+from trunkline_kernels.cpu.jit.primitives import is_null, load, prefetch, splat, store
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_row, load_scattered_row, load_tile, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import load_two, load_up_to, over_rows
 from trunkline_kernels.operations import PAGE_SIZE

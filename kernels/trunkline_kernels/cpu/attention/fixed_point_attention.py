@@ -28,16 +28,8 @@ from trunkline_kernels.cpu.attention.softmax import STATE_FLOATS
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums, round_to_pairs
 from trunkline_kernels.cpu.jit.isa import LANES
-from trunkline_kernels.cpu.jit.primitives import (
-    load,
-    load_tile,
-    prefetch,
-    splat,
-    store,
-    store_tile,
-    sum_lanes,
-    where_less,
-)
+from trunkline_kernels.cpu.jit.primitives import load, prefetch, splat, store, sum_lanes, where_less
+from trunkline_kernels.cpu.jit.tiles import load_tile, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import coarse_exp2, load_up_to, over_rows
 from trunkline_kernels.cpu.products.fixed_point import NORM, round_group

@@ -22,18 +22,8 @@ from trunkline_kernels.cpu.attention.block import (
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import drop_seconds, values_per_element
 from trunkline_kernels.cpu.jit.isa import LANES
-from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
-    float_from_bits,
-    floats_at,
-    is_null,
-    load,
-    load_row,
-    load_tile,
-    null_floats,
-    store,
-    store_tile,
-)
+from trunkline_kernels.cpu.jit.primitives import float_from_bits, floats_at, is_null, load, null_floats, store
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_row, load_tile, store_tile
 from trunkline_kernels.cpu.jit.transposes import as_transposed, transpose_square
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import largest_magnitude, over_rows

@@ -9,18 +9,8 @@ import math
 
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.isa import LANES
-from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
-    is_null,
-    load,
-    load_panel_row,
-    max_lanes,
-    splat,
-    store,
-    store_tile,
-    sum_lanes,
-    zeros,
-)
+from trunkline_kernels.cpu.jit.primitives import is_null, load, max_lanes, splat, store, sum_lanes
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, store_tile, zeros
 from trunkline_kernels.cpu.jit.transposes import transpose_square
 from trunkline_kernels.cpu.jit.types import Floats, Ints
 from trunkline_kernels.cpu.jit.vectors import exp, load_up_to, maximum, store_up_to

@@ -18,16 +18,8 @@ from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums, round_to_pairs
 from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
 from trunkline_kernels.cpu.jit.memory import Arena
-from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
-    load,
-    load_panel_row,
-    load_tile,
-    prefetch,
-    store,
-    store_tile,
-    zeros,
-)
+from trunkline_kernels.cpu.jit.primitives import load, prefetch, store
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, load_tile, store_tile, zeros
 from trunkline_kernels.cpu.jit.types import Floats, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import euclidean_norm, load_two, store_up_to
 from trunkline_kernels.cpu.products.fixed_point import NORM

@@ -1,4 +1,4 @@
-"""The LLVM primitives of the CPU kernels: pointers, vectors, register tiles and atomics."""
+"""The LLVM primitives of the CPU kernels: pointers, vectors and atomics."""
 
 import operator
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
 
-from trunkline_kernels.cpu.jit.dots import accumulate
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET, LANES
 from trunkline_kernels.cpu.jit.lowering import (
     F32,
@@ -28,17 +27,12 @@ from trunkline_kernels.cpu.jit.lowering import (
     to_float32,
     vector_at,
 )
-from trunkline_kernels.cpu.jit.types import VECTOR, PointerType, TileType
+from trunkline_kernels.cpu.jit.types import VECTOR, PointerType
 
 NUM_KERNEL_ARGUMENTS = 19
 
 _SCALARS = {"int32": types.int32, "int64": types.int64}
 _numba: Any = extending
-
-
-def _tile_offsets(builder: Any, tile: TileType, stride: Any) -> list[Any]:
-    rows = [builder.mul(stride, I64(row)) for row in range(tile.rows)]
-    return [builder.add(row, I64(column * LANES)) for row in rows for column in range(tile.vectors)]
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
@@ -88,12 +82,16 @@ def float_from_bits(_: Any, bits: Any) -> Lowering:
     return lower(types.float32, (types.int32,), lambda b, x: b.bitcast(x, F32))
 
 
-@primitive
-def prefetch(_: Any, pointer: Any) -> Lowering:
-    def emit(b: Any, address: Any) -> None:
-        call_function(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(address, I8.as_pointer()), I32(0), I32(3), I32(1))
+def _prefetch(locality: int) -> Callable[..., Any]:
+    def emit(b: Any, p: Any) -> None:
+        call_function(
+            b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(p, I8.as_pointer()), I32(0), I32(locality), I32(1)
+        )
 
-    return lower(types.void, (pointer,), emit)
+    return primitive(lambda _, pointer: lower(types.void, (pointer,), emit))
+
+
+prefetch, prefetch_to_l2 = _prefetch(3), _prefetch(2)
 
 
 @primitive
@@ -181,96 +179,6 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
 
 sum_lanes = _reduction(lambda b, x, y: b.fadd(x, y))
 max_lanes = _reduction(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), y, x))
-
-
-@primitive
-def zeros(_: Any, rows: Any, vectors: Any) -> Lowering:
-    """Return a tile of zeros. Its shape must be known at compile time."""
-    tile = TileType(rows.literal_value, vectors.literal_value)
-    return lower(tile, (rows, vectors), lambda b, *_: [FLOATS(None)] * (tile.rows * tile.vectors))
-
-
-@primitive
-def zeros_of_each_height(_: Any, max_rows: Any, vectors: Any) -> Lowering:
-    """Return a tuple of tiles of zeros, from the tallest down to one row."""
-    tiles = types.Tuple([TileType(rows, vectors.literal_value) for rows in range(max_rows.literal_value, 0, -1)])
-    layout = ir.LiteralStructType([ir.ArrayType(FLOATS, tile.rows * tile.vectors) for tile in tiles])
-    return lower(tiles, (max_rows, vectors), lambda b, *_: layout(None))
-
-
-@primitive
-def tile_height(_: Any, tile: Any) -> Lowering:
-    return lower(types.int64, (tile,), lambda b, _: I64(tile.rows))
-
-
-@primitive
-def load_tile(_: Any, like: Any, pointer: Any, stride: Any) -> Lowering:
-    def emit(b: Any, _: Any, p: Any, step: Any) -> Any:
-        return [load_floats(b, p, offset, pointer.element) for offset in _tile_offsets(b, like, step)]
-
-    return lower(like, (like, pointer, types.int64), emit)
-
-
-@primitive
-def store_tile(_: Any, tile: Any, pointer: Any, stride: Any) -> Lowering:
-    def emit(b: Any, vectors: Any, p: Any, step: Any) -> None:
-        for vector, offset in zip(vectors, _tile_offsets(b, tile, step), strict=True):
-            b.store(vector, vector_at(b, p, offset, F32), 4)
-
-    return lower(types.void, (tile, pointer, types.int64), emit)
-
-
-@primitive
-def load_row(_: Any, like: Any, pointer: Any) -> Lowering:
-    """Load one row as wide as the tile `like` from contiguous memory."""
-
-    def emit(b: Any, _: Any, p: Any) -> Any:
-        return [load_floats(b, p, I64(column * LANES), pointer.element) for column in range(like.vectors)]
-
-    return lower(TileType(1, like.vectors, pointer), (like, pointer), emit)
-
-
-@primitive
-def load_scattered_row(_: Any, like: Any, pointer: Any, offsets: Any) -> Lowering:
-    """Gather one row as wide as the tile `like`. Its vector i is read from pointer + offsets[i]."""
-
-    def emit(b: Any, _: Any, p: Any, table: Any) -> Any:
-        return [load_floats(b, p, b.load(b.gep(table, [I64(i)])), pointer.element) for i in range(like.vectors)]
-
-    return lower(TileType(1, like.vectors, pointer), (like, pointer, offsets), emit)
-
-
-@primitive
-def load_panel_row(_: Any, pointer: Any) -> Lowering:
-    """Load a panel's weights for one input, as two vectors. In bfloat16, each 32-bit lane holds one of each."""
-
-    def emit(b: Any, p: Any) -> Any:
-        if pointer.element != "bfloat16":
-            return [load_floats(b, p, I64(start), pointer.element) for start in (0, LANES)]
-        pairs = b.load(vector_at(b, p, I64(0), I32), align=2)
-        return [b.bitcast(bits, FLOATS) for bits in (b.shl(pairs, INTS(16)), b.and_(pairs, INTS(-1 << 16)))]
-
-    return lower(TileType(1, 2, pointer), (pointer,), emit)
-
-
-@primitive
-def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Lowering:
-    """Return tile[i, j] + column[i * stride] * row[j], with fused multiply-adds, or dot products of pairs."""
-
-    def emit(b: Any, sums: Any, p: Any, step: Any, vectors: Any) -> Any:
-        result = []
-        for i in range(tile.rows):
-            factor = broadcast(b, b.load(b.gep(p, [b.mul(step, I64(i))])))
-            for j, vector in enumerate(vectors):
-                result.append(accumulate(b, row.source, sums[i * tile.vectors + j], factor, vector))
-        return result
-
-    return lower(tile, (tile, column, types.int64, row), emit)
-
-
-@primitive
-def scale_tile(_: Any, tile: Any, factor: Any) -> Lowering:
-    return lower(tile, (tile, types.float32), lambda b, vectors, x: [b.fmul(each, broadcast(b, x)) for each in vectors])
 
 
 @primitive

@@ -18,10 +18,9 @@ from trunkline_kernels.cpu.jit.primitives import (
     store,
     store_masked,
     sum_lanes,
-    tile_height,
     where_less,
-    zeros_of_each_height,
 )
+from trunkline_kernels.cpu.jit.tiles import tile_height, zeros_of_each_height
 from trunkline_kernels.cpu.jit.types import Floats, Vector
 
 _LOG2_E = math.log2(math.e)

@@ -8,16 +8,8 @@ typical value 11 bits, where bfloat16 has 8. Weights go into linear.py's panels,
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums, round_to_pairs
 from trunkline_kernels.cpu.jit.isa import LANES
-from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
-    as_longs,
-    float_from_bits,
-    is_null,
-    load_panel_row,
-    load_tile,
-    prefetch,
-    store_tile,
-)
+from trunkline_kernels.cpu.jit.primitives import as_longs, float_from_bits, is_null, prefetch
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, load_tile, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Shorts, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import euclidean_norm, load_two, over_rows, store_up_to
 from trunkline_kernels.cpu.products.linear import PANEL, TILE_ROWS, over_panels, plan_prefetch

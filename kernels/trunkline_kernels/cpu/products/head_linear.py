@@ -5,7 +5,8 @@ from torch import Tensor
 
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.memory import Arena
-from trunkline_kernels.cpu.jit.primitives import add_outer, load_panel_row, prefetch, store_tile
+from trunkline_kernels.cpu.jit.primitives import prefetch
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import over_rows
 from trunkline_kernels.cpu.products import linear

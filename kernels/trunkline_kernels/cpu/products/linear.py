@@ -17,7 +17,8 @@ from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import round_to_pairs, values_per_element
 from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
 from trunkline_kernels.cpu.jit.memory import Arena
-from trunkline_kernels.cpu.jit.primitives import add_outer, is_null, load_panel_row, load_tile, prefetch, store_tile
+from trunkline_kernels.cpu.jit.primitives import is_null, prefetch
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, load_tile, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import load_two, over_rows, store_up_to
 

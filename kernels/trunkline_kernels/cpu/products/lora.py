@@ -6,20 +6,8 @@ sum has one fixed order, so a token's bits do not depend on its tile, its slot o
 
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.isa import LANES
-from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
-    call_kernel,
-    float_from_bits,
-    is_null,
-    load,
-    load_panel_row,
-    load_row,
-    load_tile,
-    prefetch,
-    store,
-    store_tile,
-    tile_height,
-)
+from trunkline_kernels.cpu.jit.primitives import call_kernel, float_from_bits, is_null, load, prefetch, store
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, load_row, load_tile, store_tile, tile_height
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import load_up_to, over_rows, store_up_to
 from trunkline_kernels.cpu.products.linear import PANEL, TILE_ROWS

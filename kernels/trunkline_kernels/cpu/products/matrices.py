@@ -14,7 +14,7 @@ from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET
 from trunkline_kernels.cpu.jit.memory import Arena, SharedBuffer
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, encode_call
 from trunkline_kernels.cpu.jit.types import Dot, PointerType
-from trunkline_kernels.cpu.products import fixed_point, gated, head_linear, linear, quantized_linear, single_row
+from trunkline_kernels.cpu.products import fixed_point, gated, head_linear, linear, quantized_linear, single_row, wide
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.operations import Activation, Matrix
 from trunkline_kernels.quantized import GROUP, NVFP4_GROUP, ROTATED_GROUP, Code, Coding, Quantized
@@ -42,7 +42,10 @@ class ProductPlan:
 
 
 class Matrices:
-    def __init__(self, compiler: Compiler, arena: Arena, dots: Dots, run: Callable[[KernelCall], None]) -> None:
+    def __init__(
+        self, compiler: Compiler, arena: Arena, dots: Dots, num_threads: int, run: Callable[[KernelCall], None]
+    ) -> None:
+        self._num_threads = num_threads
         self._run = run
         self._address = compiler.address
         self._arena = arena
@@ -97,7 +100,10 @@ class Matrices:
         return KernelCall(address=address, num_tasks=len(ids), arguments=(*arguments, *scaling))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> list[KernelCall]:
-        *conversion, product = self._product(x, matrix, checked(out, len(x), matrix.num_outputs))
+        checked(out, len(x), matrix.num_outputs)
+        if self._is_wide(matrix) and not self.is_single_row(x, matrix):
+            return self._wide_product(x, matrix, out, wide.NO_ACTIVATION)
+        *conversion, product = self._product(x, matrix, out)
         if self.is_single_row(x, matrix):
             converted, _, _, _, *weights = product.arguments
             product = KernelCall(
@@ -125,9 +131,12 @@ class Matrices:
 
         `wrap` replaces the product's call with one that also changes each panel before it is gated.
         """
-        *conversion, product = self._product(x, matrix, None)
+        width, is_wide = matrix.num_outputs // 2, self._is_wide(matrix)
+        if is_wide and wrap is None:
+            return self._wide_product(x, matrix, checked(out, len(x), width), int(activation))
+        *conversion, product = self._product(x, matrix, None, is_wide)
         product = wrap(product) if wrap else product
-        width, block_rows = matrix.num_outputs // 2, product.scratch_floats // PANEL
+        block_rows = product.scratch_floats // PANEL
         words = torch.tensor(encode_call(product.address, product.arguments))
         fused = replace(
             product,
@@ -146,13 +155,13 @@ class Matrices:
         arguments = words, checked(out, *shape), *shape, product.scratch_floats // PANEL
         return [*conversion, replace(product, address=self._address(finish), arguments=arguments, inner=product)]
 
-    def plan(self, matrix: Matrix, must_copy: bool = False) -> ProductPlan:
+    def plan(self, matrix: Matrix, must_copy: bool = False, is_wide: bool = False) -> ProductPlan:
         """With `must_copy`, there is a conversion even if it changes nothing."""
         if matrix.coding is not None:
             return self._quantized_plan(matrix, matrix.coding)
         depth, stored = matrix.data.shape[1], pointer_type(matrix.data, self._dots)
         if matrix.data.dtype is torch.int16:
-            round_inputs, multiply = fixed_point.round_inputs, fixed_point.multiply
+            round_inputs, multiply = fixed_point.round_inputs, wide.multiply_wide if is_wide else fixed_point.multiply
         else:
             round_inputs, multiply = linear.round_inputs, linear.multiply
         copy = self._address(linear.copy_inputs) if must_copy and not stored.dot else 0
@@ -160,10 +169,10 @@ class Matrices:
             conversion=self._address(round_inputs, stored) if stored.dot else copy,
             conversion_arguments=(matrix.data, matrix.num_inputs) if stored.dot else (matrix.num_inputs,),
             product=self._address(multiply, stored),
-            product_arguments=(matrix.data, matrix.bias, depth, matrix.num_outputs),
+            product_arguments=(matrix.data, matrix.bias, depth, matrix.num_outputs, *[wide.NO_ACTIVATION] * is_wide),
             row_floats=depth,
             row_bytes=4 * depth,
-            tile_rows=linear.TILE_ROWS,
+            tile_rows=wide.TILE_ROWS if is_wide else linear.TILE_ROWS,
         )
 
     def _pack_in_int16(self, weight: Tensor) -> Tensor:
@@ -195,9 +204,22 @@ class Matrices:
             tile_rows=quantized_linear.TILE_ROWS,
         )
 
-    def _product(self, x: Tensor, matrix: Matrix, out: Tensor | None) -> list[KernelCall]:
-        """The call that converts the inputs, if one is needed, and then the product's."""
-        plan, num_rows, calls = self.plan(matrix), len(x), []
+    def _is_wide(self, matrix: Matrix) -> bool:
+        """It does not depend on the rows, so that warm-up compiles every kernel that a step can need."""
+        is_suited = matrix.data.dtype is torch.int16 and INSTRUCTION_SET == "AVX-512"
+        return is_suited and wide.is_faster(matrix.num_outputs, matrix.num_inputs, self._num_threads)
+
+    def _wide_product(self, x: Tensor, matrix: Matrix, out: Tensor, activation: int) -> list[KernelCall]:
+        conversion, call = self._product(x, matrix, out, is_wide=True)
+        arguments = *call.arguments[:-1], activation
+        return [
+            conversion,
+            replace(call, num_tasks=call.num_tasks // 2, arguments=arguments, scratch_floats=2 * call.scratch_floats),
+        ]
+
+    def _product(self, x: Tensor, matrix: Matrix, out: Tensor | None, is_wide: bool = False) -> list[KernelCall]:
+        """The call that converts the inputs, if one is needed, and then the product's, with a task for each panel."""
+        plan, num_rows, calls = self.plan(matrix, is_wide=is_wide), len(x), []
         checked(x, num_rows, matrix.num_inputs)
         if plan.conversion:
             converted = self.converted.at_least((num_rows + plan.tile_rows) * plan.row_floats)

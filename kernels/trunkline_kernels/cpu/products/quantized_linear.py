@@ -14,7 +14,7 @@ from torch import Tensor
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
 from trunkline_kernels.cpu.jit.memory import Arena
-from trunkline_kernels.cpu.jit.primitives import float_from_bits, is_null, load, load_tile, prefetch, store_tile
+from trunkline_kernels.cpu.jit.primitives import float_from_bits, is_null, load, prefetch
 from trunkline_kernels.cpu.jit.quantized_primitives import (
     add_run,
     inputs_per_lane,
@@ -27,6 +27,7 @@ from trunkline_kernels.cpu.jit.quantized_primitives import (
     store_inputs,
     store_total,
 )
+from trunkline_kernels.cpu.jit.tiles import load_tile, store_tile
 from trunkline_kernels.cpu.jit.types import Bytes, Floats, Halves, Ints, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import largest_magnitude, over_rows
 from trunkline_kernels.cpu.products.linear import PANEL, copy_partial_panel

@@ -6,15 +6,8 @@ quarter of the matrix apart. Each output has the same sums in the same order as 
 
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums
-from trunkline_kernels.cpu.jit.primitives import (
-    add_outer,
-    is_null,
-    load_panel_row,
-    load_tile,
-    prefetch,
-    store_tile,
-    zeros,
-)
+from trunkline_kernels.cpu.jit.primitives import is_null, prefetch
+from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, load_tile, store_tile, zeros
 from trunkline_kernels.cpu.jit.types import Floats, Stored, Tile
 from trunkline_kernels.cpu.products.fixed_point import GROUP_PAIRS
 from trunkline_kernels.cpu.products.linear import PANEL
