@@ -25,10 +25,11 @@ from trunkline_kernels.cpu.jit.dots import values_per_element
 from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import as_longs, float_from_bits, floats_at, is_null, load, splat, store
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored
-from trunkline_kernels.cpu.jit.vectors import store_up_to
+from trunkline_kernels.cpu.jit.vectors import prefetch_floats, store_up_to
 from trunkline_kernels.operations import PAGE_SIZE
 
 _QUERIES_PER_TASK = 96
+_TOKENS_AHEAD = 3  # How early a query is fetched.
 _BLOCK_FLOATS = 4 * BLOCK_PAGES  # Room for two lists of a block's pages, as int64.
 
 
@@ -47,7 +48,7 @@ def sequences_per_task(group: int, num_tasks: int, num_threads: int) -> int:
 
 def scratch_floats(group: int, padded_dim: int, is_latent: bool) -> int:
     num_queries, query_floats = tokens_per_task(group) * group, 2 * padded_dim + BLOCK + softmax.STATE_FLOATS
-    spare = latent_attention.spare_floats(num_queries) if is_latent else 2 * BLOCK  # The latter is a block's scales.
+    spare = latent_attention.spare_floats(num_queries) if is_latent else fixed_point_attention.SPARE_FLOATS
     return _BLOCK_FLOATS + num_queries * query_floats + spare
 
 
@@ -141,14 +142,17 @@ def _over_blocks(
         spare = states + num_queries * softmax.STATE_FLOATS
         scale, sinks = float_from_bits(spec[word.SCALE]), floats_at(spec[word.SINKS])
         score_unit = LOG2_E if values_per_element(keys) == 2 else 1.0
+        input_stride, first_head = spec[word.NUM_INPUT_HEADS] * head_dim, kv_head * group
         for index in range(count):
-            heads = qkv + ((token + index) * spec[word.NUM_INPUT_HEADS] + kv_head * group) * head_dim
+            heads = qkv + ((token + index) * input_stride + first_head * head_dim)
+            prefetch_floats(heads + _TOKENS_AHEAD * input_stride, group * head_dim)
+            prefetch_floats(out + ((token + index) * num_heads + first_head) * value_dim, group * value_dim)
             for head in range(group):
                 query = index * group + head
                 state = states + query * softmax.STATE_FLOATS
                 softmax.reset(state)
                 if not is_null(sinks):
-                    softmax.add_sink(state, sinks[kv_head * group + head] * score_unit)
+                    softmax.add_sink(state, sinks[first_head + head] * score_unit)
                 load_query(keys, heads + head * head_dim, head_dim, scale, queries + query * padded_dim, state)
         for i in range(0, num_queries * padded_dim, LANES):
             store(outputs + i, splat(0.0))
@@ -175,7 +179,7 @@ def _over_blocks(
                 start = stop
 
         for index in range(count):
-            heads = out + ((token + index) * num_heads + kv_head * group) * value_dim
+            heads = out + ((token + index) * num_heads + first_head) * value_dim
             for head in range(group):
                 query = index * group + head
                 output, total = (

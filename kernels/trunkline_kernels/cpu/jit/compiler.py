@@ -17,6 +17,7 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
 from trunkline_kernels.cache import KernelCache
+from trunkline_kernels.cpu.jit.inlining import InlinedOnly
 from trunkline_kernels.cpu.jit.types import PointerType
 from trunkline_kernels.source_hash import hash_sources
 
@@ -26,7 +27,7 @@ _numba: Any = numba
 
 def helper(function: _Function) -> _Function:
     """Mark a function that kernels call. It is compiled for each set of argument types, and inlined."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": InlinedOnly}
     return cast(_Function, _numba.njit(error_model="numpy", forceinline=True, **options)(function))
 
 

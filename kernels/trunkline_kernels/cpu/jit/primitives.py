@@ -84,9 +84,8 @@ def float_from_bits(_: Any, bits: Any) -> Lowering:
 
 def _prefetch(locality: int) -> Callable[..., Any]:
     def emit(b: Any, p: Any) -> None:
-        call_function(
-            b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(p, I8.as_pointer()), I32(0), I32(locality), I32(1)
-        )
+        address = b.bitcast(p, I8.as_pointer())
+        call_function(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
 
     return primitive(lambda _, pointer: lower(types.void, (pointer,), emit))
 

@@ -119,17 +119,15 @@ def scale_tile(_: Any, tile: Any, factor: Any) -> Lowering:
 
 
 @primitive
-def add_outers(_: Any, tile: Any, columns: Any, stride: Any, rows: Any, step: Any, count: Any) -> Lowering:
+def add_outers(_: Any, tile: Any, columns: Any, stride: Any, rows: Any, first: Any, step: Any, count: Any) -> Lowering:
     """`add_outer` for `count` adjacent columns, unrolled so that computing addresses takes few of a core's slots.
 
-    `rows` has a pointer for each vector of the tile's width, and each column moves them on by `step`.
+    `rows` has a pointer for each vector of row 0. Rows are `step` apart, and the columns meet those from `first` on.
     """
 
-    def emit(b: Any, sums: Any, p: Any, pitch: Any, pointers: Any, distance: Any, _: Any) -> Any:
-        starts, sources = (
-            [b.gep(p, [b.mul(pitch, I64(i))]) for i in range(tile.rows)],
-            cgutils.unpack_tuple(b, pointers),
-        )
+    def emit(b: Any, sums: Any, p: Any, pitch: Any, pointers: Any, index: Any, distance: Any, _: Any) -> Any:
+        starts = [b.gep(p, [b.mul(pitch, I64(i))]) for i in range(tile.rows)]
+        sources = [b.gep(each, [b.mul(index, distance)]) for each in cgutils.unpack_tuple(b, pointers)]
         for k in range(count.literal_value):
             vectors = [load_floats(b, each, b.mul(distance, I64(k)), rows.dtype.element) for each in sources]
             for i, start in enumerate(starts):
@@ -138,7 +136,20 @@ def add_outers(_: Any, tile: Any, columns: Any, stride: Any, rows: Any, step: An
                     sums[j] = accumulate(b, rows.dtype, sums[j], factor, vector)
         return sums
 
-    return lower(tile, (tile, columns, types.int64, rows, types.int64, count), emit)
+    return lower(tile, (tile, columns, types.int64, rows, types.int64, types.int64, count), emit)
+
+
+@primitive
+def locate_row(_: Any, like: Any, pointer: Any, offsets: Any) -> Lowering:
+    """Return a pointer for each vector of a row of the tile `like`. Without `offsets`, the vectors are adjacent."""
+
+    def emit(b: Any, _: Any, p: Any, table: Any) -> Any:
+        def place(i: int) -> Any:
+            return I64(i * LANES) if offsets == types.none else b.load(b.gep(table, [I64(i)]))
+
+        return cgutils.pack_array(b, [b.gep(p, [place(i)]) for i in range(like.vectors)])
+
+    return lower(types.UniTuple(pointer, like.vectors), (like, pointer, offsets), emit)
 
 
 @primitive

@@ -14,6 +14,7 @@ from trunkline_kernels.cpu.jit.primitives import (
     load_masked,
     low_bits_as_exponent,
     max_lanes,
+    prefetch_to_l2,
     splat,
     store,
     store_masked,
@@ -23,6 +24,7 @@ from trunkline_kernels.cpu.jit.primitives import (
 from trunkline_kernels.cpu.jit.tiles import tile_height, zeros_of_each_height
 from trunkline_kernels.cpu.jit.types import Floats, Vector
 
+_LINE_FLOATS = 16
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375  # It has so few bits that its product with a small integer is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -46,6 +48,12 @@ def store_up_to(target: Floats, count: int, vector: Vector) -> None:
         store(target, vector)
     else:
         store_masked(target, count, vector)
+
+
+@helper
+def prefetch_floats(first: Floats, count: int) -> None:
+    for i in range(0, count, _LINE_FLOATS):
+        prefetch_to_l2(first + i)
 
 
 @helper

@@ -47,7 +47,7 @@ def _add_group(
     step: int,
 ) -> None:
     """Add one group's products to the totals. `gap` leads from the first panel to the second."""
-    inputs = x + row * depth
+    inputs, first_row = x + row * depth, (weights, weights + LANES, weights + gap, weights + (gap + LANES))
     for k in range(0, num_pairs, _UNROLL):
         if tile_height(sums) == height:
             for line in range(0, _UNROLL * PANEL, LANES):
@@ -57,10 +57,7 @@ def _add_group(
             for line in range(k * step, (k + _UNROLL) * step, LANES):
                 prefetch_to_l2(ahead + line)
                 prefetch_to_l2(ahead + (line + gap))
-        first = weights + k * PANEL
-        sums = add_outers(
-            sums, inputs + k, depth, (first, first + LANES, first + gap, first + (gap + LANES)), PANEL, _UNROLL
-        )
+        sums = add_outers(sums, inputs + k, depth, first_row, k, PANEL, _UNROLL)
     for side, half in enumerate(split_columns(sums)):
         own, scales = totals + (side * height + row) * PANEL, weights + (num_pairs * PANEL + side * gap)
         store_tile(add_scaled_sums(load_tile(half, own, PANEL), half, inputs + num_pairs, depth, scales), own, PANEL)
