@@ -83,7 +83,10 @@ def multiply_add_shorts(b: Any, dot: Dot | None, sums: Any, x: Any, y: Any) -> A
 
 
 def accumulate(b: Any, source: PointerType | None, sums: Any, x: Any, y: Any) -> Any:
-    """Return sums + x * y for values of the type at `source`. For int16 pairs, the sums hold the bits of an int32."""
+    """Return sums + x * y for values of the type at `source`. For integers, the sums hold the bits of an int32."""
+    if source and source.dot and source.element == "int8-quads":
+        sums, x, y = (b.bitcast(each, INTS) for each in (sums, x, y))
+        return b.bitcast(optimization_barrier(b, multiply_add_bytes(b, source.dot, sums, y, x)), FLOATS)
     if source and source.element == "int16-pairs":
         return b.bitcast(multiply_add_shorts(b, source.dot, b.bitcast(sums, INTS), x, y), FLOATS)
     return multiply_add(b, source.dot if source else None, sums, x, y)
@@ -145,7 +148,7 @@ def add_scaled_sums(_: Any, tile: Any, sums: Any, column: Any, stride: Any, row:
 
     def emit(b: Any, totals: Any, integers: Any, p: Any, step: Any, q: Any) -> Any:
         factors = [broadcast(b, b.load(b.gep(p, [b.mul(step, I64(i))]))) for i in range(tile.rows)]
-        vectors = [row != types.none and load_floats(b, q, I64(j * LANES), "float32") for j in range(tile.vectors)]
+        vectors = [row != types.none and load_floats(b, q, I64(j * LANES), row.element) for j in range(tile.vectors)]
         scales = (b.fmul(factor, vector) if vector else factor for factor in factors for vector in vectors)
         return [
             multiply_add(b, None, total, b.sitofp(b.bitcast(each, INTS), FLOATS), scale)

@@ -49,6 +49,17 @@ def tile_height(_: Any, tile: Any) -> Lowering:
 
 
 @primitive
+def broadcast_column(_: Any, like: Any, column: Any, stride: Any) -> Lowering:
+    """Return a tile whose row i is filled with column[i * stride]."""
+
+    def emit(b: Any, _: Any, p: Any, step: Any) -> Any:
+        rows = [broadcast(b, b.load(b.gep(p, [b.mul(step, I64(i))]))) for i in range(like.rows)]
+        return [row for row in rows for _ in range(like.vectors)]
+
+    return lower(like, (like, column, types.int64), emit)
+
+
+@primitive
 def load_tile(_: Any, like: Any, pointer: Any, stride: Any) -> Lowering:
     def emit(b: Any, _: Any, p: Any, step: Any) -> Any:
         return [load_floats(b, p, offset, pointer.element) for offset in _tile_offsets(b, like, step)]

@@ -18,6 +18,7 @@ class PointerType(types.Type):  # type: ignore[misc]
 
     With `dot`, it points at weights or KV cache that are laid out for a dot-product instruction. Their element may be
     "pairs" or "int16-pairs": two bfloat16 or int16 values, which kernels move around as the bits of one float32.
+    An element of "int8-quads" has four bytes.
     """
 
     def __init__(self, element: str, dot: Dot | None = None) -> None:

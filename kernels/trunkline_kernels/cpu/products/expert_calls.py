@@ -101,7 +101,9 @@ class ExpertCalls:
     def _encode_product(self, matrices: Sequence[Matrix]) -> _EncodedProduct:
         plans = [self._matrices.plan(matrix, must_copy=True) for matrix in matrices]
         conversions = [encode_call(each.conversion, (None, None, *each.conversion_arguments)) for each in plans]
-        products = [encode_call(each.product, (None, None, 0, 0, *each.product_arguments)) for each in plans]
+        products = [
+            encode_call(self._address(*each.product), (None, None, 0, 0, *each.product_arguments)) for each in plans
+        ]
         return _EncodedProduct(
             conversions=torch.tensor(conversions),
             products=torch.tensor(products),

@@ -34,7 +34,7 @@ class ProductPlan:
 
     conversion: int  # 0 if the product reads float32 inputs as they are.
     conversion_arguments: tuple[Argument, ...]
-    product: int
+    product: tuple[Callable[..., None], PointerType]  # Not yet compiled, since another kernel may take its place.
     product_arguments: tuple[Argument, ...]
     row_floats: int  # The room that one converted row needs.
     row_bytes: int  # About what it takes in the cache.
@@ -155,24 +155,24 @@ class Matrices:
         arguments = words, checked(out, *shape), *shape, product.scratch_floats // PANEL
         return [*conversion, replace(product, address=self._address(finish), arguments=arguments, inner=product)]
 
-    def plan(self, matrix: Matrix, must_copy: bool = False, is_wide: bool = False) -> ProductPlan:
+    def plan(self, matrix: Matrix, must_copy: bool = False) -> ProductPlan:
         """With `must_copy`, there is a conversion even if it changes nothing."""
         if matrix.coding is not None:
             return self._quantized_plan(matrix, matrix.coding)
         depth, stored = matrix.data.shape[1], pointer_type(matrix.data, self._dots)
         if matrix.data.dtype is torch.int16:
-            round_inputs, multiply = fixed_point.round_inputs, wide.multiply_wide if is_wide else fixed_point.multiply
+            round_inputs, multiply = fixed_point.round_inputs, fixed_point.multiply
         else:
             round_inputs, multiply = linear.round_inputs, linear.multiply
         copy = self._address(linear.copy_inputs) if must_copy and not stored.dot else 0
         return ProductPlan(
             conversion=self._address(round_inputs, stored) if stored.dot else copy,
             conversion_arguments=(matrix.data, matrix.num_inputs) if stored.dot else (matrix.num_inputs,),
-            product=self._address(multiply, stored),
-            product_arguments=(matrix.data, matrix.bias, depth, matrix.num_outputs, *[wide.NO_ACTIVATION] * is_wide),
+            product=(multiply, stored),
+            product_arguments=(matrix.data, matrix.bias, depth, matrix.num_outputs),
             row_floats=depth,
             row_bytes=4 * depth,
-            tile_rows=wide.TILE_ROWS if is_wide else linear.TILE_ROWS,
+            tile_rows=linear.TILE_ROWS,
         )
 
     def _pack_in_int16(self, weight: Tensor) -> Tensor:
@@ -197,7 +197,7 @@ class Matrices:
         return ProductPlan(
             conversion=self._address(quantized_linear.prepare, stored),
             conversion_arguments=(coding.order, matrix.num_inputs, unit, matrix.data, num_runs),
-            product=self._address(quantized_linear.linear, stored),
+            product=(quantized_linear.linear, stored),
             product_arguments=(*weights, num_runs, coding.scales.shape[1], group_step, matrix.num_outputs),
             row_floats=num_runs * (min(run, GROUP) + 2),
             row_bytes=(2 if stored.dot else 4) * matrix.num_inputs,
@@ -206,8 +206,19 @@ class Matrices:
 
     def _is_wide(self, matrix: Matrix) -> bool:
         """It does not depend on the rows, so that warm-up compiles every kernel that a step can need."""
-        is_suited = matrix.data.dtype is torch.int16 and INSTRUCTION_SET == "AVX-512"
-        return is_suited and wide.is_faster(matrix.num_outputs, matrix.num_inputs, self._num_threads)
+        is_suited = matrix.coding.is_rotated if matrix.coding else matrix.data.dtype is torch.int16
+        is_faster = wide.is_faster(matrix.num_outputs, matrix.num_inputs, self._num_threads)
+        return is_suited and is_faster and INSTRUCTION_SET == "AVX-512"
+
+    def _wide_plan(self, matrix: Matrix) -> ProductPlan:
+        if matrix.coding is None:
+            product = wide.linear_in_int16, pointer_type(matrix.data, self._dots)
+            scales, sizes = None, (matrix.data.shape[1],) * 2
+        else:
+            product = wide.linear_in_int8, PointerType("int8-quads", self._dots.int8)
+            scales, sizes = matrix.coding.scales, wide.int8_sizes(matrix.num_inputs)
+        arguments = matrix.data, scales, matrix.bias, *sizes, matrix.num_outputs, wide.NO_ACTIVATION
+        return replace(self.plan(matrix), product=product, product_arguments=arguments, tile_rows=wide.TILE_ROWS)
 
     def _wide_product(self, x: Tensor, matrix: Matrix, out: Tensor, activation: int) -> list[KernelCall]:
         conversion, call = self._product(x, matrix, out, is_wide=True)
@@ -219,7 +230,7 @@ class Matrices:
 
     def _product(self, x: Tensor, matrix: Matrix, out: Tensor | None, is_wide: bool = False) -> list[KernelCall]:
         """The call that converts the inputs, if one is needed, and then the product's, with a task for each panel."""
-        plan, num_rows, calls = self.plan(matrix, is_wide=is_wide), len(x), []
+        plan, num_rows, calls = self._wide_plan(matrix) if is_wide else self.plan(matrix), len(x), []
         checked(x, num_rows, matrix.num_inputs)
         if plan.conversion:
             converted = self.converted.at_least((num_rows + plan.tile_rows) * plan.row_floats)
@@ -232,7 +243,7 @@ class Matrices:
             x, calls = converted, [conversion]
         block_rows = linear.rows_per_block(num_rows, plan.row_bytes, plan.tile_rows)
         product = KernelCall(
-            address=plan.product,
+            address=self._address(*plan.product),
             num_tasks=-(-num_rows // block_rows) * len(matrix.data),
             arguments=(x, out, num_rows, block_rows, *plan.product_arguments),
             scratch_floats=block_rows * PANEL,
