@@ -65,7 +65,8 @@ def test_a_port_in_use_is_an_error(role):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = trunkline(*role, "--port", 0, "--grpc-port", taken.getsockname()[1])
     assert result.returncode == 1
-    assert result.stderr.startswith("trunkline: error: cannot listen on 127.0.0.1:")
+    [line] = result.stderr.splitlines()
+    assert line.startswith("trunkline: error: cannot listen on 127.0.0.1:")
 
 
 def test_an_unsupported_model_stops_serve_with_its_name(tmp_path):

@@ -16,6 +16,7 @@ from trunkline_kernels.cpu.jit.types import Floats, PointerType, Stored
 
 _NUM_SUMS = 16 if NUM_REGISTERS == 32 else 12  # Enough to hide the instruction's latency.
 _TIMED_TASKS, _TIMED_STEPS = 16, 20_000  # For each thread, which takes about a millisecond.
+_SHARED_TRIAL_FACTOR = 10  # Waking other threads would take 5% of such a short trial.
 
 
 class Probe:
@@ -36,13 +37,14 @@ class Probe:
     def rate(self, weights: PointerType, seconds: float) -> float:
         """The most multiplications and additions a second that all threads together reach in a trial."""
         num_tasks = _TIMED_TASKS * self._num_threads
-        program, times = self._program(weights, num_tasks, _TIMED_STEPS)[0], list[float]()
+        num_steps = _TIMED_STEPS * (_SHARED_TRIAL_FACTOR if self._num_threads > 1 else 1)
+        program, times = self._program(weights, num_tasks, num_steps)[0], list[float]()
         while sum(times) < seconds:
             started = time.perf_counter()
             self._thread_pool.run(program)
             times.append(time.perf_counter() - started)
         per_lane = {"float32": 1, "pairs": 2, "int16-pairs": 2}.get(weights.element, 4)
-        return 2 * per_lane * LANES * _NUM_SUMS * _TIMED_STEPS * num_tasks / min(times)
+        return 2 * per_lane * LANES * _NUM_SUMS * num_steps * num_tasks / min(times)
 
     def _program(self, weights: PointerType, num_tasks: int, num_steps: int) -> tuple[Program, Tensor]:
         sums = torch.zeros(num_tasks, _NUM_SUMS, LANES)

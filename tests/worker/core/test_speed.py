@@ -42,6 +42,20 @@ def test_calibration_predicts_steps_that_it_never_ran(meter):
     assert errors(meter) == pytest.approx([1] * 3, abs=0.2)
 
 
+def test_calibration_times_a_short_prompt_twice_and_ends_with_one_long_one():
+    class SlowRunner(FakeRunner):
+        now, prompts = 0.0, ()
+
+        def launch(self, plan):
+            self.now += work_of(plan).tokens / 1000
+            self.prompts += tuple(each.num_prompt_tokens for each in plan.new_sequences)
+            super().launch(plan)
+
+    runner = SlowRunner(16)
+    calibrate(fake_engine(runner, budget=512), 2048, lambda: runner.now)
+    assert runner.prompts == (1, 1, 16, 16, 64, 64, 256)
+
+
 def test_speeds_follow_a_machine_that_slows_down_through_noise_and_a_suspension(meter):
     rng = random.Random(0)
     for step in range(4000):

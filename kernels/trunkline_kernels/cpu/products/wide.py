@@ -113,8 +113,9 @@ def _begin_row(totals: Floats, up_totals: Floats, bias: Floats, out: Floats, wid
     for i in range(0, PANEL, LANES):
         store(totals + i, splat(0.0) if is_null(bias) else load(bias + i))
         store(up_totals + i, splat(0.0) if is_null(bias) else load(bias + (width + i)))
-        prefetch_to_l2(out + i)
-        prefetch_to_l2(out + (i + width if activation == NO_ACTIVATION else i))
+        if not is_null(out):
+            prefetch_to_l2(out + i)
+            prefetch_to_l2(out + (i + width if activation == NO_ACTIVATION else i))
 
 
 @helper
