@@ -69,6 +69,20 @@ def test_a_port_in_use_is_an_error(role):
     assert line.startswith("trunkline: error: cannot listen on 127.0.0.1:")
 
 
+def test_a_worker_that_dies_before_the_router_listens_is_an_error_of_one_line(tiny):
+    command = [sys.executable, "-m", "trunkline", "serve", tiny, *map(str, ANY_PORTS)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            while not (children := psutil.Process(server.pid).children()):
+                assert server.poll() is None
+            children[0].kill()
+            log = server.communicate(timeout=60)[1]
+        finally:
+            server.kill()
+    assert log.splitlines()[-1] == "trunkline: error: worker was killed by signal 9 while loading its models"
+    assert "Traceback" not in log
+
+
 def test_an_unsupported_model_stops_serve_with_its_name(tmp_path):
     edit_config(make_checkpoint(tmp_path), model_type="mamba")
     result = trunkline("serve", tmp_path, *ANY_PORTS)

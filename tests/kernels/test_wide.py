@@ -29,12 +29,19 @@ def cpu(kernel_cache):
 def assert_same_bits(cpu, monkeypatch):
     """Run `operation(out)` on each tile, with a row after `out` that must stay untouched."""
     torch.manual_seed(0)
+    kernels, address = set(), cpu._matrices._address
+    monkeypatch.setattr(
+        cpu._matrices, "_address", lambda kernel, *types: kernels.add(kernel) or address(kernel, *types)
+    )
 
     def check(operation, rows, width):
-        results = torch.full((2, rows + 1, width), 7.0)
+        results, were_wide = torch.full((2, rows + 1, width), 7.0), []
         for out, instruction_set in zip(results, ("AVX-512", "other"), strict=True):
             monkeypatch.setattr(matrices, "INSTRUCTION_SET", instruction_set)
+            kernels.clear()
             operation(out[:rows])
+            were_wide.append(bool(kernels & {wide.linear_in_int16, wide.linear_in_int8}))
+        assert were_wide == [True, False]
         torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
         assert (results[0, rows] == 7).all()
         return results[0, :rows]
@@ -87,5 +94,5 @@ def test_a_gated_product_that_adds_adapters(cpu, assert_same_bits, kind):
     ("panels", "inputs", "threads", "expected"),
     [(18, 576, 2, True), (18, 576, 18, False), (128, 4096, 32, True), (17, 576, 1, False), (18, 584, 1, False)],
 )
-def test_it_is_chosen_only_if_the_shape_fits_and_no_more_threads_idle(panels, inputs, threads, expected):
+def test_it_is_chosen_only_if_the_shape_fits_and_its_fewer_tasks_end_sooner(panels, inputs, threads, expected):
     assert wide.is_faster(panels * PANEL, inputs, threads) == expected

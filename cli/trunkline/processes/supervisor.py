@@ -122,7 +122,8 @@ async def _supervise_worker(
             assert process.stdin is not None
             assert process.stdout is not None
             router = await asyncio.shield(listening)  # If it cannot listen, the worker must not begin to load.
-            process.stdin.write(pickle.dumps(spec))
+            if not process.stdin.is_closing():  # The worker may have died meanwhile.
+                process.stdin.write(pickle.dumps(spec))
             if address := (await process.stdout.readline()).decode().strip():
                 has_served, delay = True, 0.0
                 connection = router.add_worker(address)

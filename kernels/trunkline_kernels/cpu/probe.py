@@ -15,8 +15,8 @@ from trunkline_kernels.cpu.jit.tiles import load_tile, store_tile, zeros
 from trunkline_kernels.cpu.jit.types import Floats, PointerType, Stored
 
 _NUM_SUMS = 16 if NUM_REGISTERS == 32 else 12  # Enough to hide the instruction's latency.
-_TIMED_TASKS, _TIMED_STEPS = 16, 20_000  # For each thread, which takes about a millisecond.
-_SHARED_TRIAL_FACTOR = 10  # Waking other threads would take 5% of such a short trial.
+_TIMED_TASKS, _TIMED_STEPS = 16, 20_000  # For each thread. They take about a millisecond.
+_SHARED_TRIAL_FACTOR = 10  # With several threads a trial is longer, since waking them takes 5% of a millisecond.
 
 
 class Probe:

@@ -42,18 +42,25 @@ def test_calibration_predicts_steps_that_it_never_ran(meter):
     assert errors(meter) == pytest.approx([1] * 3, abs=0.2)
 
 
-def test_calibration_times_a_short_prompt_twice_and_ends_with_one_long_one():
+@pytest.mark.parametrize(
+    ("stalled", "prompts"),
+    [(None, (1, 1, 16, 16, 64, 64, 256)), (16, (1, 1, 16, 16)), (256, (1, 1, 16, 16, 64, 64, 256, 256))],
+)
+def test_calibration_repeats_a_long_prompt_only_after_a_stall(stalled, prompts):
     class SlowRunner(FakeRunner):
         now, prompts = 0.0, ()
 
         def launch(self, plan):
             self.now += work_of(plan).tokens / 1000
-            self.prompts += tuple(each.num_prompt_tokens for each in plan.new_sequences)
+            for each in plan.new_sequences:
+                self.now += 0.3 * (each.num_prompt_tokens == stalled and stalled not in self.prompts)
+                self.prompts += (each.num_prompt_tokens,)
             super().launch(plan)
 
     runner = SlowRunner(16)
-    calibrate(fake_engine(runner, budget=512), 2048, lambda: runner.now)
-    assert runner.prompts == (1, 1, 16, 16, 64, 64, 256)
+    meter = calibrate(fake_engine(runner, budget=512), 2048, lambda: runner.now)
+    assert runner.prompts == prompts
+    assert meter.speeds.token_seconds == pytest.approx(0.001, rel=0.1)
 
 
 def test_speeds_follow_a_machine_that_slows_down_through_noise_and_a_suspension(meter):

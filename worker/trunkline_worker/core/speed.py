@@ -12,6 +12,7 @@ _STEPS_PER_FIT = 16
 _DECAY = 0.98  # Each fit multiplies the weight of all earlier steps by this.
 _OUTLIER_FACTOR = 4  # Caps a step at this multiple of its prediction, in case the process was suspended.
 _PROBE_SECONDS = 0.15  # Calibration tries larger prompts until one takes this long.
+_MAX_GROWTH = 5  # From one prompt's time to that of the next, which has four times the tokens.
 _TERMS = range(len(Speeds._fields))
 
 
@@ -65,10 +66,12 @@ def calibrate(engine: Engine, max_model_len: int, clock: Callable[[], float]) ->
     """
     probe = Engine(Scheduler(engine.scheduler.config, engine.scheduler.cache.emptied()), engine.runner)
     fastest: dict[Work, float] = {}
+    previous = 0.0
     for length in (1, 16, 64, 256, 1024, 4096):
         length = min(length, max(1, max_model_len - 2))
         began = clock()
         for attempt in range(2):  # The first attempt also pays for warm-up, such as page faults.
+            attempt_began = clock()
             namespace = f"{length} {attempt}".encode()  # Keeps the prompt from hitting the prefix cache.
             probe.scheduler.add(
                 Sequence(
@@ -85,11 +88,12 @@ def calibrate(engine: Engine, max_model_len: int, clock: Callable[[], float]) ->
                 if work := probe.step().work:
                     seconds = clock() - started
                     fastest[work] = min(seconds, fastest.get(work, seconds))
-            # Warm-up is a small part of a long attempt, so repeating that would only delay the start.
-            if is_long := length > 1 and clock() - began > _PROBE_SECONDS:
+            # A long attempt that is in line with the previous prompt's had no stall, so it needs no repeat.
+            if _PROBE_SECONDS < clock() - began <= _MAX_GROWTH * previous:
                 break
-        if is_long:
+        if clock() - began > _PROBE_SECONDS and length > 1:
             break
+        previous = clock() - attempt_began
     meter = SpeedMeter()
     meter.start(fastest)
     return meter

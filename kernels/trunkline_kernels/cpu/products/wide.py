@@ -1,6 +1,6 @@
 """The int16 product and the rotated int8 product for AVX-512, two panels at a time.
 
-Intel's cores cannot load operands fast enough for a tile that is one panel wide. A task here takes the same panel of
+An Ice Lake core cannot load operands fast enough for a tile that is one panel wide. A task here takes the same panel of
 each half of the matrix, which in a gated MLP are `gate` and `up`. Each output has the same sums in the same order as in
 fixed_point.py or quantized_linear.py, which describe the layouts. Weights are counted in 32-bit elements.
 """
@@ -32,9 +32,10 @@ NO_ACTIVATION = -1
 _UNROLL = 8
 _RUN_QUADS = ROTATED_GROUP // 4
 _RECORD_FLOATS = _RUN_QUADS + 2  # The inputs, their sum for the zero point, and their scale.
-_STRETCH_QUADS = 8 * _RUN_QUADS
+_STRETCH_QUADS = 8 * _RUN_QUADS  # A stretch is the depth that a tile adds in one call. In int16 it is one group.
 _MAX_MEMORY_BOUND_ROWS = 64
-_NEAR, _FAR = 32 * PANEL, 160 * PANEL  # Prefetch distances for a single tile, and for a few. _FAR is over one stretch.
+_NEAR = 32 * PANEL  # The prefetch distance for a single tile.
+_FAR = 160 * PANEL  # The same for a few tiles, which must reach past the stretch that they are reading.
 _SCALES_AHEAD = 16 * PANEL
 _RELATIVE_TIME = 0.85  # For a panel here, against a tile of one panel.
 
@@ -44,7 +45,7 @@ Fetch = tuple[Stored, int]  # Where a tile prefetches, and how far it moves on f
 
 
 def is_faster(num_outputs: int, num_inputs: int, num_threads: int) -> bool:
-    """Whether the shape fits, and half as many tasks still keep the threads busy enough."""
+    """Whether the shape fits, and the threads would end sooner with half as many tasks."""
     if num_outputs % (2 * PANEL) or num_inputs % (2 * _UNROLL):
         return False
     num_panels = num_outputs // PANEL

@@ -10,9 +10,9 @@ _GONE = (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError)
 
 
 class Meter:
-    """Memory is counted from the moment that the meter is made, which should be soon after the process has started.
+    """Memory is counted from the lowest size seen at a reset. Make the meter soon after the process has started.
 
-    An allocator keeps freed memory, and later growth can hide in it. Counting from the start includes what was kept, so
+    An allocator keeps freed memory, and later growth can hide in it. Counting from that size includes what was kept, so
     it can overstate a request's memory, by at most `kept_bytes`, but cannot understate it.
     """
 
