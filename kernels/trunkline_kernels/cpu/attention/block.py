@@ -9,7 +9,7 @@ from typing import Any
 from trunkline_kernels.cpu.attention import softmax
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import drop_seconds, round_to_pairs, values_per_element
-from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
+from trunkline_kernels.cpu.jit.isa import LANES, LINE_BYTES, NUM_REGISTERS
 from trunkline_kernels.cpu.jit.primitives import is_null, load, prefetch, splat, store
 from trunkline_kernels.cpu.jit.tiles import add_outer, load_row, load_scattered_row, load_tile, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
@@ -22,7 +22,6 @@ TILE_ROWS = 6
 TILE_VECTORS = NUM_REGISTERS // 8
 TILE_WIDTH = TILE_VECTORS * LANES
 LOG2_E = math.log2(math.e)
-_LINE_VALUES = 32  # 16-bit values in a cache line.
 
 Tokens = tuple[Ints, Ints]  # Each token's position, and its lookahead, which may be null.
 Work = tuple[Floats, Floats, Floats, Floats, Longs, Floats]  # Queries, outputs, states, and three kinds of scratch.
@@ -78,7 +77,7 @@ def value_sums(
         page, next_keys = values + pages[index] * page_stride, keys + next_pages[index] * page_stride
         for slot in range(max(first // per_element - start, 0), min(stop - start, slots)):
             if query == 0:
-                for line in range(0, TILE_WIDTH, _LINE_VALUES // per_element):
+                for line in range(0, TILE_WIDTH, LINE_BYTES // (2 * per_element)):
                     prefetch(next_keys + (slot * TILE_WIDTH + line))
             value_row = load_row(sums, page + slot * stride)
             sums = add_outer(sums, weights + (query * BLOCK + start + slot), BLOCK, value_row)

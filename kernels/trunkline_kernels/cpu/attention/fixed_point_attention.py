@@ -25,7 +25,7 @@ from trunkline_kernels.cpu.attention.block import (
 from trunkline_kernels.cpu.attention.softmax import STATE_FLOATS
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums, round_to_pairs
-from trunkline_kernels.cpu.jit.isa import LANES
+from trunkline_kernels.cpu.jit.isa import LANES, LINE_FLOATS
 from trunkline_kernels.cpu.jit.primitives import load, prefetch, splat, store, sum_lanes, where_less
 from trunkline_kernels.cpu.jit.tiles import add_outers, load_tile, locate_row, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
@@ -36,7 +36,6 @@ from trunkline_kernels.operations import PAGE_SIZE
 _QUERY_SCALE, _WEIGHT_SCALE, _WEIGHT_INVERSE = 1, 2, 3  # Spare places in a query's state.
 _UNROLL = 2  # It divides the pairs in a padded key, and those in a page of values.
 _PAGE_PAIRS = PAGE_SIZE // 2
-_LINE = 16  # Pairs in a cache line.
 SPARE_FLOATS = 2 * BLOCK + TILE_ROWS * LANES  # A block's scales, and a vector for each row of a tile.
 
 Turn = tuple[int, int]  # The part of the next block's keys that a tile fetches, as a range within 0..BLOCK.
@@ -127,7 +126,7 @@ def _add_values(
         index, slot = pair // _PAGE_PAIRS, pair % _PAGE_PAIRS
         if turn[0] <= 2 * pair < turn[1]:
             ahead = keys + (next_pages[index] * page_stride + d * _PAGE_PAIRS + slot * TILE_WIDTH)
-            for line in range(0, _UNROLL * TILE_WIDTH, _LINE):
+            for line in range(0, _UNROLL * TILE_WIDTH, LINE_FLOATS):
                 prefetch(ahead + line)
         value_row = locate_row(zeros, values + (pages[index] * page_stride + d), None)
         sums = add_outers(sums, weights + ((query - top) * BLOCK + pair), BLOCK, value_row, slot, stride, _UNROLL)

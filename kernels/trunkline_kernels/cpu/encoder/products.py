@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from trunkline_kernels.cpu.encoder.gelu import gelu
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums, round_to_pairs
-from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
+from trunkline_kernels.cpu.jit.isa import LANES, LINE_FLOATS, NUM_REGISTERS
 from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.cpu.jit.primitives import load, prefetch, store
 from trunkline_kernels.cpu.jit.tiles import add_outer, load_panel_row, load_tile, store_tile, zeros
@@ -30,7 +30,6 @@ TILE_ROWS = 12 if NUM_REGISTERS == 32 else 6
 _THIRD, _TWO_THIRDS = TILE_ROWS // 3, 2 * TILE_ROWS // 3  # The heights of a last tile that is not full.
 _CHUNK_INPUTS = 2 * LANES
 _CHUNK_WEIGHTS = LANES * PANEL  # In pairs, as is the next.
-_CACHE_LINE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +71,7 @@ def round_rows(
 @helper
 def _sum_tile(sums: Tile, inputs: Floats, panel: Stored, num_chunks: int, ahead: Stored, step: int) -> Tile:
     for chunk in range(num_chunks):
-        for line in range(0, step, _CACHE_LINE):
+        for line in range(0, step, LINE_FLOATS):
             prefetch(ahead + (chunk * step + line))
         for k in range(LANES):
             weights = load_panel_row(panel + (chunk * _CHUNK_WEIGHTS + k * PANEL))
@@ -106,7 +105,7 @@ def multiply(
     end, panel = min(num_rows, first + block_rows), panels + column * num_chunks * LANES
     # Each tile prefetches its part of the next panel, so that memory reads overlap the arithmetic.
     num_tiles, ahead = (end - first + TILE_ROWS - 1) // TILE_ROWS, panel + num_chunks * _CHUNK_WEIGHTS
-    step = (_CHUNK_WEIGHTS // _CACHE_LINE + num_tiles - 1) // num_tiles * _CACHE_LINE
+    step = (_CHUNK_WEIGHTS // LINE_FLOATS + num_tiles - 1) // num_tiles * LINE_FLOATS
     for top in range(first, end, TILE_ROWS):
         factors = pairs + top * num_chunks * LANES, panel, num_chunks, ahead, step
         finish = row_scales + top, column_scales + column, bias + column, scratch

@@ -19,6 +19,8 @@ def _detect() -> tuple[str | None, int, int]:
 
 
 INSTRUCTION_SET, LANES, NUM_REGISTERS = _detect()
+LINE_BYTES = 64  # The size of a cache line.
+LINE_FLOATS = LINE_BYTES // 4
 # The feature that each dot-product instruction needs: vdpbf16ps, vpmaddwd, vpdpbusd (VNNI) and vpmaddubsw.
 _DOT_FEATURES = {
     "AVX-512": {"bf16": "+avx512bf16", "int16": "+avx512bw", "int8": "+avx512vnni", "int4": "+avx512bw"},

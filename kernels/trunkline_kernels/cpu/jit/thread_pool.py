@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_kernels.cpu.jit.compiler import Compiler, helper
+from trunkline_kernels.cpu.jit.isa import LINE_BYTES
 from trunkline_kernels.cpu.jit.primitives import (
     NUM_KERNEL_ARGUMENTS,
     atomic_add,
@@ -29,7 +30,6 @@ from trunkline_kernels.cpu.jit.types import Floats, Longs
 
 _CALL_WORDS = 2 + NUM_KERNEL_ARGUMENTS  # The number of tasks, the kernel's address, its arguments.
 _SPINS_BEFORE_YIELD = 256
-_CACHE_LINE = 64
 
 Argument = Tensor | int | float | None
 
@@ -118,9 +118,9 @@ class _ThreadContext:
         self._scratch_address = 0
 
     def run(self, program: Program, counters: NDArray[np.int64]) -> None:
-        if self._scratch.size < program.scratch_floats + _CACHE_LINE:
-            self._scratch = np.zeros(program.scratch_floats + _CACHE_LINE, np.float32)
-            self._scratch_address = -(-self._scratch.ctypes.data // _CACHE_LINE) * _CACHE_LINE
+        if self._scratch.size < program.scratch_floats + LINE_BYTES:
+            self._scratch = np.zeros(program.scratch_floats + LINE_BYTES, np.float32)
+            self._scratch_address = -(-self._scratch.ctypes.data // LINE_BYTES) * LINE_BYTES
         self._entry(
             program.address, len(program.calls), counters.ctypes.data, *self._thread_and_count, self._scratch_address
         )

@@ -7,7 +7,7 @@ from typing import Any
 from numba import literal_unroll
 
 from trunkline_kernels.cpu.jit.compiler import helper
-from trunkline_kernels.cpu.jit.isa import LANES
+from trunkline_kernels.cpu.jit.isa import LANES, LINE_FLOATS
 from trunkline_kernels.cpu.jit.primitives import (
     fma,
     load,
@@ -24,7 +24,6 @@ from trunkline_kernels.cpu.jit.primitives import (
 from trunkline_kernels.cpu.jit.tiles import tile_height, zeros_of_each_height
 from trunkline_kernels.cpu.jit.types import Floats, Vector
 
-_LINE_FLOATS = 16
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375  # It has so few bits that its product with a small integer is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -52,7 +51,7 @@ def store_up_to(target: Floats, count: int, vector: Vector) -> None:
 
 @helper
 def prefetch_floats(first: Floats, count: int) -> None:
-    for i in range(0, count, _LINE_FLOATS):
+    for i in range(0, count, LINE_FLOATS):
         prefetch_to_l2(first + i)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cpu.jit.compiler import helper
-from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
+from trunkline_kernels.cpu.jit.isa import LANES, LINE_BYTES, NUM_REGISTERS
 from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.cpu.jit.primitives import float_from_bits, is_null, load, prefetch
 from trunkline_kernels.cpu.jit.quantized_primitives import (
@@ -37,7 +37,6 @@ TILE_ROWS = 6 if NUM_REGISTERS == 32 else 4
 _PREFETCH_BYTES = 4096
 _STEP_BITS = 32
 _PREFETCH_GROUPS = 16
-_CACHE_LINE = 64
 
 
 def pack(weight: Quantized, arena: Arena, in_quads: bool) -> tuple[Tensor, Coding]:
@@ -146,7 +145,7 @@ def _multiply(
     ahead = codes + (_PREFETCH_BYTES if num_tiles == 1 else num_runs * (size + row // TILE_ROWS * step))
     for run in range(num_runs):
         group = run * group_step >> _STEP_BITS
-        for line in range(0, step, _CACHE_LINE):
+        for line in range(0, step, LINE_BYTES):
             prefetch(ahead + (run * step + line))
         prefetch(scales + (group + _PREFETCH_GROUPS) * PANEL * scale_bytes(codes))
         prefetch(zeros + (group + _PREFETCH_GROUPS) * PANEL)
