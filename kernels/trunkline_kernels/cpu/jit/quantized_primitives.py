@@ -67,14 +67,14 @@ def _has_total(codes: Any) -> bool:
     return has_zeros(codes) or codes.dot is not None
 
 
-def _record_floats(codes: Any) -> int:
+def floats_in_record(codes: Any) -> int:
     return _input_floats(codes) + _has_total(codes) + 1
 
 
 @primitive
 def record_floats(_: Any, codes: Any) -> Lowering:
     """Return the size of one record, in float32 elements."""
-    return lower(types.int64, (codes,), lambda b, _: I64(_record_floats(codes)))
+    return lower(types.int64, (codes,), lambda b, _: I64(floats_in_record(codes)))
 
 
 @primitive
@@ -163,7 +163,7 @@ def store_total(_: Any, codes: Any, record: Any) -> Lowering:
 @primitive
 def add_run(_: Any, tile: Any, records: Any, codes: Any, zeros: Any, scales: Any, global_scales: Any) -> Lowering:
     """Return tile[i, j] + dot(record i's inputs, column j's weights) * record i's scale * scales[j], for one run."""
-    stride = _record_floats(codes)
+    stride = floats_in_record(codes)
 
     def zero_point_terms(b: Any, inputs: Any, offsets: Any) -> list[Any]:
         rows = [broadcast(b, read(b, inputs, (i + 1) * stride - 2, I32)) for i in range(tile.rows)]

@@ -28,6 +28,13 @@ def _tile_offsets(builder: Any, tile: TileType, stride: Any) -> list[Any]:
     return [builder.add(row, I64(column * LANES)) for row in rows for column in range(tile.vectors)]
 
 
+def _row_offsets(builder: Any, tile: TileType, table: Any = None) -> list[Any]:
+    """Where each vector of one row starts: as `table` lists, or else side by side."""
+    if table is None:
+        return [I64(i * LANES) for i in range(tile.vectors)]
+    return [builder.load(builder.gep(table, [I64(i)])) for i in range(tile.vectors)]
+
+
 @primitive
 def zeros(_: Any, rows: Any, vectors: Any) -> Lowering:
     """Return a tile of zeros. Its shape must be known at compile time."""
@@ -81,7 +88,7 @@ def load_row(_: Any, like: Any, pointer: Any) -> Lowering:
     """Load one row as wide as the tile `like` from contiguous memory."""
 
     def emit(b: Any, _: Any, p: Any) -> Any:
-        return [load_floats(b, p, I64(column * LANES), pointer.element) for column in range(like.vectors)]
+        return [load_floats(b, p, offset, pointer.element) for offset in _row_offsets(b, like)]
 
     return lower(TileType(1, like.vectors, pointer), (like, pointer), emit)
 
@@ -91,7 +98,7 @@ def load_scattered_row(_: Any, like: Any, pointer: Any, offsets: Any) -> Lowerin
     """Gather one row as wide as the tile `like`. Its vector i is read from pointer + offsets[i]."""
 
     def emit(b: Any, _: Any, p: Any, table: Any) -> Any:
-        return [load_floats(b, p, b.load(b.gep(table, [I64(i)])), pointer.element) for i in range(like.vectors)]
+        return [load_floats(b, p, offset, pointer.element) for offset in _row_offsets(b, like, table)]
 
     return lower(TileType(1, like.vectors, pointer), (like, pointer, offsets), emit)
 
@@ -155,10 +162,8 @@ def locate_row(_: Any, like: Any, pointer: Any, offsets: Any) -> Lowering:
     """Return a pointer for each vector of a row of the tile `like`. Without `offsets`, the vectors are adjacent."""
 
     def emit(b: Any, _: Any, p: Any, table: Any) -> Any:
-        def place(i: int) -> Any:
-            return I64(i * LANES) if offsets == types.none else b.load(b.gep(table, [I64(i)]))
-
-        return cgutils.pack_array(b, [b.gep(p, [place(i)]) for i in range(like.vectors)])
+        places = _row_offsets(b, like, None if offsets == types.none else table)
+        return cgutils.pack_array(b, [b.gep(p, [place]) for place in places])
 
     return lower(types.UniTuple(pointer, like.vectors), (like, pointer, offsets), emit)
 

@@ -15,6 +15,7 @@ from trunkline_kernels.cpu.jit.memory import SharedBuffer
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, encode_call
 from trunkline_kernels.cpu.products import experts as kernels
 from trunkline_kernels.cpu.products import linear
+from trunkline_kernels.cpu.products.gated import NO_ACTIVATION
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.cpu.products.matrices import CONVERSION_SCRATCH, Matrices
 from trunkline_kernels.expert_shapes import check_experts
@@ -87,10 +88,10 @@ class ExpertCalls:
         if width == 2 * inner and inner % PANEL == 0:
             multiply(up, x, row_tokens, activation, activated)
         else:
-            multiply(up, x, row_tokens, kernels.NO_ACTIVATION, product := checked(buffers.product, num_rows, width))
+            multiply(up, x, row_tokens, NO_ACTIVATION, product := checked(buffers.product, num_rows, width))
             gated = None if width == inner else product[:, inner:]
             add(rowwise.activate, num_rows, product, gated, activation, activated, width, inner)
-        multiply(down, activated, None, kernels.NO_ACTIVATION, outputs)
+        multiply(down, activated, None, NO_ACTIVATION, outputs)
         add(kernels.combine, num_tokens, outputs, choice_rows, weights, routing.top_k, checked(out, *x.shape), hidden)
         return calls
 

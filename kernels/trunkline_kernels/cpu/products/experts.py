@@ -23,13 +23,12 @@ from trunkline_kernels.cpu.jit.primitives import (
 )
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs
 from trunkline_kernels.cpu.jit.vectors import exp, largest_magnitude, load_up_to, store_up_to
-from trunkline_kernels.cpu.products.gated import gate_panel
+from trunkline_kernels.cpu.products.gated import NO_ACTIVATION, gate_pair, multiply_pair
 from trunkline_kernels.cpu.products.linear import PANEL, TILE_ROWS
 from trunkline_kernels.cpu.rowwise import sigmoid_times
 
 CALL_WORDS = 1 + NUM_KERNEL_ARGUMENTS
 CALL_FLOATS = 64  # The start of scratch holds a call's words. This many keep the rest aligned.
-NO_ACTIVATION = -1
 BLOCK_INTS = 3
 BLOCK_PADDING = TILE_ROWS  # Spare rows after each block's converted inputs, which may be laid out in whole tiles.
 _EXPERT, _FIRST_ROW, _NUM_ROWS = range(BLOCK_INTS)
@@ -203,8 +202,8 @@ def multiply(
         call[_OUT] = rows
         call_kernel(call, panel, scratch + CALL_FLOATS)
     else:
-        corner = floats_at(rows) + panel * PANEL
-        gate_panel(call, panel, scratch + CALL_FLOATS, activation, corner, block[_NUM_ROWS], width)
+        multiply_pair(call, panel, scratch + CALL_FLOATS, block[_NUM_ROWS], num_panels)
+        gate_pair(scratch + CALL_FLOATS, activation, floats_at(rows) + panel * PANEL, block[_NUM_ROWS], width)
 
 
 def combine(

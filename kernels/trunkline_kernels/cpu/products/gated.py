@@ -1,4 +1,8 @@
-"""A gated MLP's first product and its activation in one kernel, so that the product never leaves a core's cache."""
+"""A gated MLP's first product and its activation in one kernel, so that the product never leaves a core's cache.
+
+A paired product is a call whose task takes one block of rows and the same panel of `gate` and of `up`. It leaves both
+results in scratch [2, the block's rows, PANEL].
+"""
 
 from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.isa import LANES
@@ -7,29 +11,43 @@ from trunkline_kernels.cpu.jit.types import Floats, Longs
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.cpu.rowwise import gated_value
 
+NO_ACTIVATION = -1
+
 
 @helper
-def gate_panel(
-    product: Longs, task: int, scratch: Floats, activation: int, corner: Floats, height: int, width: int
-) -> None:
-    """Run a product's task for a panel of the gate, and the one for the same panel of `up`, and combine them.
+def multiply_pair(product: Longs, task: int, scratch: Floats, height: int, num_panels: int) -> None:
+    """Run a product's task for a panel of `gate`, and then the one for the same panel of `up`.
 
-    `product` is an encoded call of either linear kernel with no `out`. scratch: [2, height, PANEL].
+    `product` is an encoded call with a task for each panel and no `out`. Each half has `num_panels`.
     """
-    gate, up = scratch, scratch + height * PANEL
-    call_kernel(product, task, gate)
-    call_kernel(product, task + width // PANEL, up)
+    call_kernel(product, task, scratch)
+    call_kernel(product, task + num_panels, scratch + height * PANEL)
+
+
+@helper
+def gate_pair(pair: Floats, activation: int, corner: Floats, height: int, width: int) -> None:
+    """Write f(gate) * up of `pair` [2, height, PANEL] to one panel of a matrix that has `width` columns."""
+    up = pair + height * PANEL
     for row in range(height):
         for i in range(0, PANEL, LANES):
-            value = gated_value(load(gate + (row * PANEL + i)), load(up + (row * PANEL + i)), activation)
+            value = gated_value(load(pair + (row * PANEL + i)), load(up + (row * PANEL + i)), activation)
             store(corner + (row * width + i), value)
 
 
-def multiply_and_gate(
-    task: int, scratch: Floats, product: Longs, activation: int, out: Floats, num_rows: int, width: int, block_rows: int
+def multiply_in_pairs(
+    task: int, scratch: Floats, product: Longs, num_rows: int, block_rows: int, num_panels: int
 ) -> None:
-    """out [rows, width] = f(gate) * up. Each task is one block of rows, and the same panel of both halves."""
-    num_panels = width // PANEL
-    block, panel = task // num_panels, task % num_panels
+    """The paired product that is made of a product with a task for each panel."""
+    block, panel = divmod(task, num_panels)
+    height = min(block_rows, num_rows - block * block_rows)
+    multiply_pair(product, 2 * block * num_panels + panel, scratch, height, num_panels)
+
+
+def multiply_and_gate(
+    task: int, scratch: Floats, paired: Longs, activation: int, out: Floats, num_rows: int, width: int, block_rows: int
+) -> None:
+    """out [rows, width] = f(gate) * up, from the encoded call of a paired product."""
+    block, panel = divmod(task, width // PANEL)
     corner, height = out + (block * block_rows * width + panel * PANEL), min(block_rows, num_rows - block * block_rows)
-    gate_panel(product, 2 * block * num_panels + panel, scratch, activation, corner, height, width)
+    call_kernel(paired, task, scratch)
+    gate_pair(scratch, activation, corner, height, width)

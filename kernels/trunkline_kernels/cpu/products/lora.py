@@ -180,7 +180,7 @@ def expand(
 def multiply_and_expand(
     task: int,
     scratch: Floats,
-    product: Longs,
+    paired: Longs,
     num_rows: int,
     block_rows: int,
     num_panels: int,
@@ -193,20 +193,22 @@ def multiply_and_expand(
     shrunk: Floats,
     max_rank: int,
 ) -> None:
-    """Run a task of a [gate, up] product that leaves its panel in scratch, and `expand` there while it is in cache.
+    """Run a task of a paired product (gated.py), and `expand` in its results while they are in cache.
 
     Each half is one part, of `num_panels` whole panels. Adjacent tokens of one slot are taken together.
     """
-    call_kernel(product, task, scratch)
-    first, index, panel = task // (2 * num_panels) * block_rows, task // num_panels % 2, task % num_panels
+    call_kernel(paired, task, scratch)
+    first, panel = task // num_panels * block_rows, task % num_panels
     start, last = first, min(first + block_rows, num_rows)
     while start < last:
         row, end = slots[start] - 1, start + 1
         while end < last and slots[end] == slots[start]:
             end += 1
-        entry = headers + (row * header_stride + index * ENTRY_INTS)
-        if row >= 0 and entry[0] > 0:
-            own = factors + (row * slot_size + entry[3] * ALIGNMENT + panel * PANEL * entry[0])
-            inputs, target = shrunk + (2 * places[start] + index) * max_rank, scratch + (start - first) * PANEL
-            _expand_rows(0, end - start, (inputs, 2 * max_rank, own, entry[0], target, PANEL, PANEL))
+        for index in range(2 if row >= 0 else 0):
+            entry = headers + (row * header_stride + index * ENTRY_INTS)
+            if entry[0] > 0:
+                own = factors + (row * slot_size + entry[3] * ALIGNMENT + panel * PANEL * entry[0])
+                inputs = shrunk + (2 * places[start] + index) * max_rank
+                target = scratch + (index * (last - first) + start - first) * PANEL
+                _expand_rows(0, end - start, (inputs, 2 * max_rank, own, entry[0], target, PANEL, PANEL))
         start = end

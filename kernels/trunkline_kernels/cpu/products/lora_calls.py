@@ -55,13 +55,13 @@ class LoraCalls:
             scratch_floats=LORA_TILE * kernels.TASK_COLUMNS,
         )
 
-    def expand_in_product(self, lora: Lora, count: int, product: KernelCall) -> KernelCall:
-        """A call that stands in for `product`, and gives the bits that `expand` would give after it."""
-        words = torch.tensor(encode_call(product.address, product.arguments))
-        shape = count, product.scratch_floats // PANEL, lora.parts[0].num_outputs // PANEL
+    def expand_in_product(self, lora: Lora, count: int, paired: KernelCall) -> KernelCall:
+        """A call that stands in for a paired product, and gives the bits that `expand` would give after it."""
+        words = torch.tensor(encode_call(paired.address, paired.arguments))
+        shape = count, paired.scratch_floats // (2 * PANEL), lora.parts[0].num_outputs // PANEL
         arguments = words, *shape, lora.groups.slots, lora.groups.places, *_store(lora)
         address = self._address(kernels.multiply_and_expand, pointer_type(lora.store))
-        return replace(product, address=address, arguments=arguments, inner=product)
+        return replace(paired, address=address, arguments=arguments, inner=paired)
 
 
 def _tiles(lora: Lora) -> tuple[Argument, ...]:

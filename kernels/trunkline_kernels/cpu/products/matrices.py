@@ -39,6 +39,7 @@ class ProductPlan:
     row_floats: int  # The room that one converted row needs.
     row_bytes: int  # About what it takes in the cache.
     tile_rows: int
+    task_panels: int = 1  # The panels that one task of the product multiplies by.
 
 
 class Matrices:
@@ -102,8 +103,8 @@ class Matrices:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> list[KernelCall]:
         checked(out, len(x), matrix.num_outputs)
         if self._is_wide(matrix) and not self.is_single_row(x, matrix):
-            return self._wide_product(x, matrix, out, wide.NO_ACTIVATION)
-        *conversion, product = self._product(x, matrix, out)
+            return self._product(x, matrix, out, self._wide_plan(matrix, gated.NO_ACTIVATION))
+        *conversion, product = self._product(x, matrix, out, self.plan(matrix))
         if self.is_single_row(x, matrix):
             converted, _, _, _, *weights = product.arguments
             product = KernelCall(
@@ -129,28 +130,22 @@ class Matrices:
     ) -> list[KernelCall]:
         """out = f(gate) * up, where the matrix gives [gate, up]. Each half must be a whole number of panels.
 
-        `wrap` replaces the product's call with one that also changes each panel before it is gated.
+        `wrap` replaces the paired product's call with one that also changes the results before they are gated.
         """
-        width, is_wide = matrix.num_outputs // 2, self._is_wide(matrix)
-        if is_wide and wrap is None:
-            return self._wide_product(x, matrix, checked(out, len(x), width), int(activation))
-        *conversion, product = self._product(x, matrix, None, is_wide)
-        product = wrap(product) if wrap else product
-        block_rows = product.scratch_floats // PANEL
-        words = torch.tensor(encode_call(product.address, product.arguments))
-        fused = replace(
-            product,
-            address=self._address(gated.multiply_and_gate),
-            num_tasks=product.num_tasks // 2,
-            arguments=(words, int(activation), checked(out, len(x), width), len(x), width, block_rows),
-            scratch_floats=2 * product.scratch_floats,
-            inner=product,
-        )
+        width = matrix.num_outputs // 2
+        checked(out, len(x), width)
+        if self._is_wide(matrix) and wrap is None:
+            return self._product(x, matrix, out, self._wide_plan(matrix, int(activation)))
+        *conversion, paired = self._paired_product(x, matrix)
+        paired = wrap(paired) if wrap else paired
+        words = torch.tensor(encode_call(paired.address, paired.arguments))
+        arguments = words, int(activation), out, len(x), width, paired.scratch_floats // (2 * PANEL)
+        fused = replace(paired, address=self._address(gated.multiply_and_gate), arguments=arguments, inner=paired)
         return [*conversion, fused]
 
     def finished_linear(self, x: Tensor, matrix: Matrix, finish: Callable[..., None], out: Tensor) -> list[KernelCall]:
         """A product whose tasks the kernel `finish` runs, so that it can change each panel on its way to `out`."""
-        *conversion, product = self._product(x, matrix, None)
+        *conversion, product = self._product(x, matrix, None, self.plan(matrix))
         words, shape = torch.tensor(encode_call(product.address, product.arguments)), (len(x), matrix.num_outputs)
         arguments = words, checked(out, *shape), *shape, product.scratch_floats // PANEL
         return [*conversion, replace(product, address=self._address(finish), arguments=arguments, inner=product)]
@@ -210,27 +205,39 @@ class Matrices:
         is_faster = wide.is_faster(matrix.num_outputs, matrix.num_inputs, self._num_threads)
         return is_suited and is_faster and INSTRUCTION_SET == "AVX-512"
 
-    def _wide_plan(self, matrix: Matrix) -> ProductPlan:
+    def _wide_plan(self, matrix: Matrix, activation: int) -> ProductPlan:
         if matrix.coding is None:
             product = wide.linear_in_int16, pointer_type(matrix.data, self._dots)
             scales, sizes = None, (matrix.data.shape[1],) * 2
         else:
             product = wide.linear_in_int8, PointerType("int8-quads", self._dots.int8)
             scales, sizes = matrix.coding.scales, wide.int8_sizes(matrix.num_inputs)
-        arguments = matrix.data, scales, matrix.bias, *sizes, matrix.num_outputs, wide.NO_ACTIVATION
-        return replace(self.plan(matrix), product=product, product_arguments=arguments, tile_rows=wide.TILE_ROWS)
+        return replace(
+            self.plan(matrix),
+            product=product,
+            product_arguments=(matrix.data, scales, matrix.bias, *sizes, matrix.num_outputs, activation),
+            tile_rows=wide.TILE_ROWS,
+            task_panels=2,
+        )
 
-    def _wide_product(self, x: Tensor, matrix: Matrix, out: Tensor, activation: int) -> list[KernelCall]:
-        conversion, call = self._product(x, matrix, out, is_wide=True)
-        arguments = *call.arguments[:-1], activation
-        return [
-            conversion,
-            replace(call, num_tasks=call.num_tasks // 2, arguments=arguments, scratch_floats=2 * call.scratch_floats),
-        ]
+    def _paired_product(self, x: Tensor, matrix: Matrix) -> list[KernelCall]:
+        """As `_product`, but the last call is a paired product, which gated.py defines."""
+        if self._is_wide(matrix):
+            return self._product(x, matrix, None, self._wide_plan(matrix, gated.NO_ACTIVATION))
+        *conversion, product = self._product(x, matrix, None, self.plan(matrix))
+        words = torch.tensor(encode_call(product.address, product.arguments))
+        paired = KernelCall(
+            address=self._address(gated.multiply_in_pairs),
+            num_tasks=product.num_tasks // 2,
+            arguments=(words, len(x), product.scratch_floats // PANEL, len(matrix.data) // 2),
+            scratch_floats=2 * product.scratch_floats,
+            inner=product,
+        )
+        return [*conversion, paired]
 
-    def _product(self, x: Tensor, matrix: Matrix, out: Tensor | None, is_wide: bool = False) -> list[KernelCall]:
-        """The call that converts the inputs, if one is needed, and then the product's, with a task for each panel."""
-        plan, num_rows, calls = self._wide_plan(matrix) if is_wide else self.plan(matrix), len(x), []
+    def _product(self, x: Tensor, matrix: Matrix, out: Tensor | None, plan: ProductPlan) -> list[KernelCall]:
+        """The call that converts the inputs, if one is needed, and then the product's."""
+        num_rows, calls = len(x), []
         checked(x, num_rows, matrix.num_inputs)
         if plan.conversion:
             converted = self.converted.at_least((num_rows + plan.tile_rows) * plan.row_floats)
@@ -244,9 +251,9 @@ class Matrices:
         block_rows = linear.rows_per_block(num_rows, plan.row_bytes, plan.tile_rows)
         product = KernelCall(
             address=self._address(*plan.product),
-            num_tasks=-(-num_rows // block_rows) * len(matrix.data),
+            num_tasks=-(-num_rows // block_rows) * len(matrix.data) // plan.task_panels,
             arguments=(x, out, num_rows, block_rows, *plan.product_arguments),
-            scratch_floats=block_rows * PANEL,
+            scratch_floats=plan.task_panels * block_rows * PANEL,
         )
         return [*calls, product]
 

@@ -11,6 +11,7 @@ from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums
 from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import is_null, load, prefetch, prefetch_to_l2, splat, store
+from trunkline_kernels.cpu.jit.quantized_primitives import floats_in_record
 from trunkline_kernels.cpu.jit.tiles import (
     add_outers,
     broadcast_column,
@@ -19,19 +20,19 @@ from trunkline_kernels.cpu.jit.tiles import (
     store_tile,
     tile_height,
 )
-from trunkline_kernels.cpu.jit.types import Floats, Halves, Stored, Tile
+from trunkline_kernels.cpu.jit.types import Dot, Floats, Halves, PointerType, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import over_rows
 from trunkline_kernels.cpu.products import quantized_linear
 from trunkline_kernels.cpu.products.fixed_point import GROUP_PAIRS
+from trunkline_kernels.cpu.products.gated import NO_ACTIVATION
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.cpu.rowwise import gated_value
 from trunkline_kernels.quantized import ROTATED_GROUP
 
 TILE_ROWS = quantized_linear.TILE_ROWS  # Records are laid out in such tiles.
-NO_ACTIVATION = -1
 _UNROLL = 8
 _RUN_QUADS = ROTATED_GROUP // 4
-_RECORD_FLOATS = _RUN_QUADS + 2  # The inputs, their sum for the zero point, and their scale.
+_RECORD_FLOATS = floats_in_record(PointerType("rotated", Dot.NATIVE))  # The inputs, their sum and their scale.
 _STRETCH_QUADS = 8 * _RUN_QUADS  # A stretch is the depth that a tile adds in one call. In int16 it is one group.
 _MAX_MEMORY_BOUND_ROWS = 64
 _NEAR = 32 * PANEL  # The prefetch distance for a single tile.
@@ -59,7 +60,7 @@ def int8_sizes(num_inputs: int) -> tuple[int, int]:
 
 @helper
 def _add_products(sums: Tile, inputs: Floats, stride: int, k: int, operands: Operands, fetch: Fetch) -> Tile:
-    """Add the products of _UNROLL elements of depth, from k on."""
+    """Add inputs @ weights to `sums`, for the _UNROLL rows of both panels that start at row k."""
     _, panel, gap, _, _, height = operands
     ahead, step = fetch
     if tile_height(sums) == height:
@@ -130,7 +131,10 @@ def _end_row(totals: Floats, up_totals: Floats, out: Floats, width: int, activat
 
 
 def _over_tiles(add_stretch: Callable[..., None], stretch: int, evenly: bool) -> Callable[..., None]:
-    """Build what multiplies a block by two panels, from what adds `stretch` elements of depth to one tile's totals."""
+    """Build `multiply`, which multiplies a block of rows by two panels, one tile of rows at a time.
+
+    `add_stretch` adds one tile's products with `stretch` rows of the panels to that tile's totals.
+    """
     add_stretch_to_rows = over_rows(add_stretch, TILE_ROWS, 4, evenly=False)
 
     @helper
@@ -179,14 +183,11 @@ def _over_panels(multiply: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         """out = x @ weight.T + bias, or f(gate) * up with an activation. scratch: [2, block_rows, PANEL].
 
-        If `out` is null, this stands in for the product of gated.gate_panel, which has a task for every panel. The
-        task of a gate's panel leaves both results in scratch, so the task of `up` has nothing to do.
+        If `out` is null, the results stay in scratch, which makes this a paired product (gated.py).
         """
         width = num_outputs // 2
-        block, panel = divmod(task, (num_outputs if is_null(out) else width) // PANEL)
+        block, panel = divmod(task, width // PANEL)
         first_row, column = block * block_rows, panel * PANEL
-        if column >= width:
-            return
         height, stride = min(block_rows, num_rows - first_row), num_outputs if activation == NO_ACTIVATION else width
         operands = x + first_row * row_floats, panels + column * depth, width * depth, depth, scratch, height
         corner = out if is_null(out) else out + (first_row * stride + column)
