@@ -1,6 +1,7 @@
 """Fits a linear model of step time to the worker's own steps. Routers use it to predict latency."""
 
 from collections.abc import Callable
+from functools import partial
 
 from trunkline_protos.load import Speeds, Work
 from trunkline_worker.core.engine import Engine
@@ -69,31 +70,39 @@ def calibrate(engine: Engine, max_model_len: int, clock: Callable[[], float]) ->
     previous = 0.0
     for length in (1, 16, 64, 256, 1024, 4096):
         length = min(length, max(1, max_model_len - 2))
-        began = clock()
-        for attempt in range(2):  # The first attempt also pays for warm-up, such as page faults.
-            attempt_began = clock()
-            namespace = f"{length} {attempt}".encode()  # Keeps the prompt from hitting the prefix cache.
-            probe.scheduler.add(
-                Sequence(
-                    id=0,
-                    token_ids=[0] * length,
-                    num_prompt_tokens=length,
-                    max_tokens=min(2, max_model_len - length),
-                    sampling=Sampling(),
-                    root_hash=namespace,
-                )
-            )
-            while probe.has_work:
-                started = clock()
-                if work := probe.step().work:
-                    seconds = clock() - started
-                    fastest[work] = min(seconds, fastest.get(work, seconds))
-            # A long attempt that is in line with the previous prompt's had no stall, so it needs no repeat.
-            if _PROBE_SECONDS < clock() - began <= _MAX_GROWTH * previous:
-                break
-        if clock() - began > _PROBE_SECONDS and length > 1:
+        run = partial(_time_prompt, probe, length, min(2, max_model_len - length), fastest, clock)
+        total = latest = run(attempt=0)
+        # The first attempt may pay for warm-up, such as page faults. A long one that is in line with the previous
+        # prompt's did not, so it needs no repeat.
+        if not _PROBE_SECONDS < latest <= _MAX_GROWTH * previous:
+            latest = run(attempt=1)
+            total += latest
+        if total > _PROBE_SECONDS and length > 1:
             break
-        previous = clock() - attempt_began
+        previous = latest
     meter = SpeedMeter()
     meter.start(fastest)
     return meter
+
+
+def _time_prompt(
+    probe: Engine, length: int, max_tokens: int, fastest: dict[Work, float], clock: Callable[[], float], attempt: int
+) -> float:
+    """Run one request and return its seconds. `fastest` keeps the shortest time that each kind of step has taken."""
+    began = clock()
+    probe.scheduler.add(
+        Sequence(
+            id=0,
+            token_ids=[0] * length,
+            num_prompt_tokens=length,
+            max_tokens=max_tokens,
+            sampling=Sampling(),
+            root_hash=f"{length} {attempt}".encode(),  # Keeps the prompt from hitting the prefix cache.
+        )
+    )
+    while probe.has_work:
+        started = clock()
+        if work := probe.step().work:
+            seconds = clock() - started
+            fastest[work] = min(seconds, fastest.get(work, seconds))
+    return clock() - began
