@@ -17,10 +17,10 @@ from trunkline_kernels.cpu.jit.types import Dot, PointerType
 from trunkline_kernels.cpu.products import fixed_point, gated, head_linear, linear, quantized_linear, single_row, wide
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.operations import Activation, Matrix
-from trunkline_kernels.quantized import GROUP, NVFP4_GROUP, ROTATED_GROUP, Code, Coding, Quantized
+from trunkline_kernels.quantized import GROUP, NVFP4_GROUP, Code, Coding, Quantized
 
 _CODE_ELEMENTS = {Code.INT8: "int8", Code.UINT8: "uint8", Code.UINT4: "uint4", Code.FP8: "float8"}
-CONVERSION_SCRATCH = ROTATED_GROUP
+CONVERSION_SCRATCH = quantized_linear.PREPARE_SCRATCH
 _PACKED_AT_ONCE = 1 << 20  # Weights. They are widened to float32 first.
 
 

@@ -33,6 +33,8 @@ from trunkline_kernels.cpu.jit.vectors import largest_magnitude, over_rows
 from trunkline_kernels.cpu.products.linear import PANEL, copy_partial_panel
 from trunkline_kernels.quantized import GROUP, ROTATED_GROUP, Code, Coding, Quantized, align
 
+_RUNS_AT_ONCE = 16
+PREPARE_SCRATCH = _RUNS_AT_ONCE * (ROTATED_GROUP + 1)  # The runs, and the inverse of each one's scale.
 TILE_ROWS = 6 if NUM_REGISTERS == 32 else 4
 _PREFETCH_BYTES = 4096
 _STEP_BITS = 32
@@ -99,26 +101,32 @@ def prepare(
 ) -> None:
     """Scale the activations run by run, and pack them into `records`. Each task is one row.
 
-    x: [rows, inputs]. scratch: one run. `codes` is not read: its type selects the format of the records.
+    x: [rows, inputs]. scratch: [PREPARE_SCRATCH]. `codes` is not read: its type selects the format of the records.
     """
     row, size, length = x + task * num_inputs, record_floats(codes), run_inputs(codes)
-    for run in range(num_runs):
-        source = row + run * length
+    pitch, inverses = TILE_ROWS * size, scratch + _RUNS_AT_ONCE * ROTATED_GROUP
+    # Each stage runs over several runs, so that one run's latencies overlap with the next run's work.
+    for first in range(0, num_runs, _RUNS_AT_ONCE):
+        count, source = min(_RUNS_AT_ONCE, num_runs - first), row + first * length
+        own = records + ((task // TILE_ROWS * num_runs + first) * pitch + task % TILE_ROWS * size)
         if length == ROTATED_GROUP:
-            rotate(source, scratch)
+            for start in range(0, count * length, length):
+                rotate(source + start, scratch + start)
             source = scratch
         elif not is_null(order):
-            source = scratch
-            for i in range(length):
-                index = order[run * length + i]
+            for i in range(count * length):
+                index = order[first * length + i]
                 scratch[i] = row[index] if index < num_inputs else 0.0
-        scale = largest_magnitude(source, length) / largest_input(codes)
-        inverse = 1 / scale if scale > 1e-30 else 0.0
-        record = records + ((task // TILE_ROWS * num_runs + run) * TILE_ROWS + task % TILE_ROWS) * size
-        for i in range(0, length, LANES):
-            store_inputs(codes, record, i, load(source + i) * inverse)
-        store_total(codes, record)
-        record[size - 1] = scale * float_from_bits(unit_bits)
+            source = scratch
+        for run in range(count):
+            scale = largest_magnitude(source + run * length, length) / largest_input(codes)
+            inverses[run] = 1 / scale if scale > 1e-30 else 0.0
+            own[run * pitch + size - 1] = scale * float_from_bits(unit_bits)
+        for run in range(count):
+            for i in range(0, length, LANES):
+                store_inputs(codes, own + run * pitch, i, load(source + (run * length + i)) * inverses[run])
+        for run in range(count):
+            store_total(codes, own + run * pitch)
 
 
 @helper
