@@ -162,9 +162,11 @@ def test_a_4_bit_product_is_that_of_the_activations_in_8_bits(cpu, case):
     assert relative_error(case.run(Setup(cpu, torch.float32)), expected) < 2e-4  # 8 bits alone cost 5e-3.
 
 
-def test_a_rotated_product_is_that_of_the_rotated_activations_in_8_bits(cpu):
-    x, weight = torch.randn(19, 320), quantize(torch.randn(70, 320), Code.INT8, CPU, may_rotate=True)
-    rounded = rotate(to_8_bits(rotate(x), torch.arange(320).split(ROTATED_GROUP)))
+@pytest.mark.parametrize("inputs", [320, 2368])  # The second is rounded in three parts, of which the last is short.
+def test_a_rotated_product_is_that_of_the_rotated_activations_in_8_bits(cpu, inputs):
+    torch.manual_seed(0)
+    x, weight = torch.randn(19, inputs), quantize(torch.randn(70, inputs), Code.INT8, CPU, may_rotate=True)
+    rounded = rotate(to_8_bits(rotate(x), torch.arange(inputs).split(ROTATED_GROUP)))
     assert relative_error(product(cpu, x, cpu.matrix(weight)), rounded @ weight.dequantize().T) < 2e-4
 
 

@@ -9,7 +9,7 @@ import math
 
 from trunkline_kernels.cpu import recurrent_inputs as word
 from trunkline_kernels.cpu.jit.compiler import helper
-from trunkline_kernels.cpu.jit.isa import LANES
+from trunkline_kernels.cpu.jit.isa import LANES, LINE_FLOATS
 from trunkline_kernels.cpu.jit.primitives import (
     float_from_bits,
     floats_at,
@@ -24,7 +24,6 @@ from trunkline_kernels.cpu.jit.primitives import (
 from trunkline_kernels.cpu.jit.tiles import add_outer, load_tile, scale_tile, store_tile, zeros
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Tile
 from trunkline_kernels.cpu.recurrent_inputs import (
-    LINE,
     Inputs,
     clear,
     continues,
@@ -35,7 +34,7 @@ from trunkline_kernels.cpu.recurrent_inputs import (
 )
 from trunkline_kernels.recurrent import L2_EPS, RecurrentShape
 
-STRIP = 2 * LINE
+STRIP = 2 * LINE_FLOATS
 _VECTORS = STRIP // LANES
 _DECAY, _MINUS_DECAY, _GAIN, _GATE_FLOATS = range(4)
 
@@ -98,7 +97,7 @@ def _recall(strip: Floats, key: Floats, key_dim: int, ahead: Floats) -> Tile:
     """Return key @ strip, and prefetch half a strip."""
     recalled = zeros(1, _VECTORS)
     for i in range(key_dim):
-        prefetch(ahead + i * LINE)
+        prefetch(ahead + i * LINE_FLOATS)
         recalled = add_outer(recalled, key + i, 0, load_tile(recalled, strip + i * STRIP, 0))
     return recalled
 
@@ -122,7 +121,7 @@ def _step(
     result, recalled = zeros(1, _VECTORS), zeros(1, _VECTORS)
     for i in range(key_dim):
         for line in range(lines):
-            prefetch(ahead + (i * lines + line) * LINE)
+            prefetch(ahead + (i * lines + line) * LINE_FLOATS)
         row = add_outer(scale_tile(load_tile(update, source + i * STRIP, 0), decay), key + i, 0, update)
         store_tile(row, target + i * STRIP, 0)
         result = add_outer(result, query + i, 0, row)
@@ -155,14 +154,14 @@ def _scan_strip(
         target = strip if token < num_committed else scratch
         output = out + max(0, token - num_replayed) * spec[word.VALUE_HEADS] * value_dim
         prefetch(output)
-        prefetch(output + LINE)
+        prefetch(output + LINE_FLOATS)
         operands = (source, target), (query, query + key_floats, query + 3 * key_floats), key_dim, own[_DECAY], update
         if token + 1 < count and delta_rule:
             result, recalled = _step(*operands, True, ahead, 0)
         elif token + 1 < count:
             result, _ = _step(*operands, False, ahead, 0)
         elif delta_rule:
-            result, _ = _step(*operands, False, ahead + key_dim * LINE, 1)
+            result, _ = _step(*operands, False, ahead + key_dim * LINE_FLOATS, 1)
         else:
             result, _ = _step(*operands, False, ahead, 2)
         source = target

@@ -17,7 +17,6 @@ from trunkline_kernels.cpu.rowwise import sigmoid_times
 KEY_HEADS, VALUE_HEADS, KEY_DIM, VALUE_DIM, CONV_SIZE, DELTA_RULE, CHANNELS, INPUT_SIZE, MATRIX_SIZE = range(9)
 CONV_WEIGHT, CONV_BIAS, RATES, STEP_BIAS, SKIP, MIN_STEP, MAX_STEP = range(9, 16)
 
-LINE = 16  # The floats in a cache line.
 _TOKENS_AHEAD = 4
 
 Inputs = tuple[Any, ...]  # One sequence's (own inputs, pending, history, capacity, stored, start).

@@ -29,7 +29,7 @@ from trunkline_kernels.operations import Matrix
 TILE_ROWS = 12 if NUM_REGISTERS == 32 else 6
 _THIRD, _TWO_THIRDS = TILE_ROWS // 3, 2 * TILE_ROWS // 3  # The heights of a last tile that is not full.
 _CHUNK_INPUTS = 2 * LANES
-_CHUNK_WEIGHTS = LANES * PANEL  # In pairs, as is the next.
+_CHUNK_WEIGHTS = LANES * PANEL  # In pairs.
 
 
 @dataclass(frozen=True, kw_only=True)

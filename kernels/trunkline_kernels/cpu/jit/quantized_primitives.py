@@ -51,7 +51,7 @@ from trunkline_kernels.cpu.jit.lowering import (
     round_to_integer,
     vector_at,
 )
-from trunkline_kernels.cpu.jit.types import VECTOR
+from trunkline_kernels.cpu.jit.types import VECTOR, PointerType
 from trunkline_kernels.quantized import GROUP, ROTATED_GROUP
 
 
@@ -67,14 +67,15 @@ def _has_total(codes: Any) -> bool:
     return has_zeros(codes) or codes.dot is not None
 
 
-def floats_in_record(codes: Any) -> int:
+def record_size(codes: PointerType) -> int:
+    """The floats in one record, for Python code. Kernels call `record_floats`."""
     return _input_floats(codes) + _has_total(codes) + 1
 
 
 @primitive
 def record_floats(_: Any, codes: Any) -> Lowering:
     """Return the size of one record, in float32 elements."""
-    return lower(types.int64, (codes,), lambda b, _: I64(floats_in_record(codes)))
+    return lower(types.int64, (codes,), lambda b, _: I64(record_size(codes)))
 
 
 @primitive
@@ -163,7 +164,7 @@ def store_total(_: Any, codes: Any, record: Any) -> Lowering:
 @primitive
 def add_run(_: Any, tile: Any, records: Any, codes: Any, zeros: Any, scales: Any, global_scales: Any) -> Lowering:
     """Return tile[i, j] + dot(record i's inputs, column j's weights) * record i's scale * scales[j], for one run."""
-    stride = floats_in_record(codes)
+    stride = record_size(codes)
 
     def zero_point_terms(b: Any, inputs: Any, offsets: Any) -> list[Any]:
         rows = [broadcast(b, read(b, inputs, (i + 1) * stride - 2, I32)) for i in range(tile.rows)]

@@ -1,7 +1,8 @@
 """A gated MLP's first product and its activation in one kernel, so that the product never leaves a core's cache.
 
 A paired product is a call whose task takes one block of rows and the same panel of `gate` and of `up`. It leaves both
-results in scratch [2, the block's rows, PANEL].
+results in scratch as [2, height, PANEL], where the last block's height may be less than `block_rows`. The call asks
+for exactly 2 * block_rows * PANEL floats of scratch, from which its callers work out `block_rows`.
 """
 
 from trunkline_kernels.cpu.jit.compiler import helper

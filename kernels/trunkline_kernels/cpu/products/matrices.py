@@ -20,7 +20,7 @@ from trunkline_kernels.operations import Activation, Matrix
 from trunkline_kernels.quantized import GROUP, NVFP4_GROUP, Code, Coding, Quantized
 
 _CODE_ELEMENTS = {Code.INT8: "int8", Code.UINT8: "uint8", Code.UINT4: "uint4", Code.FP8: "float8"}
-CONVERSION_SCRATCH = quantized_linear.PREPARE_SCRATCH
+CONVERSION_SCRATCH = quantized_linear.PREPARE_SCRATCH  # No other conversion needs more.
 _PACKED_AT_ONCE = 1 << 20  # Weights. They are widened to float32 first.
 
 
