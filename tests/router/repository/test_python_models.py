@@ -37,8 +37,10 @@ class TritonPythonModel:
 
 
 def is_gone(pid):
+    """A process is a zombie once its main thread ends, but its sockets stay open until its other threads do."""
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
 
