@@ -67,15 +67,15 @@ def _has_total(codes: Any) -> bool:
     return has_zeros(codes) or codes.dot is not None
 
 
-def record_size(codes: PointerType) -> int:
-    """The floats in one record, for Python code. Kernels call `record_floats`."""
+def count_record_floats(codes: PointerType) -> int:
+    """What `record_floats` returns in a kernel."""
     return _input_floats(codes) + _has_total(codes) + 1
 
 
 @primitive
 def record_floats(_: Any, codes: Any) -> Lowering:
     """Return the size of one record, in float32 elements."""
-    return lower(types.int64, (codes,), lambda b, _: I64(record_size(codes)))
+    return lower(types.int64, (codes,), lambda b, _: I64(count_record_floats(codes)))
 
 
 @primitive
@@ -164,7 +164,7 @@ def store_total(_: Any, codes: Any, record: Any) -> Lowering:
 @primitive
 def add_run(_: Any, tile: Any, records: Any, codes: Any, zeros: Any, scales: Any, global_scales: Any) -> Lowering:
     """Return tile[i, j] + dot(record i's inputs, column j's weights) * record i's scale * scales[j], for one run."""
-    stride = record_size(codes)
+    stride = count_record_floats(codes)
 
     def zero_point_terms(b: Any, inputs: Any, offsets: Any) -> list[Any]:
         rows = [broadcast(b, read(b, inputs, (i + 1) * stride - 2, I32)) for i in range(tile.rows)]

@@ -9,10 +9,12 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
+from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -43,6 +45,11 @@ class KernelCall:
     arguments: tuple[Argument, ...]
     scratch_floats: int = 0
     inner: "KernelCall | None" = None  # A call that this kernel makes. It is here to keep its tensors alive.
+
+    def wrapped_in(self, address: int, *arguments: Argument) -> Self:
+        """The same tasks for another kernel, which gets this call as its first argument and makes it itself."""
+        words = torch.tensor(encode_call(self.address, self.arguments))
+        return replace(self, address=address, arguments=(words, *arguments), inner=self)
 
 
 class Program:

@@ -1,8 +1,7 @@
 """A gated MLP's first product and its activation in one kernel, so that the product never leaves a core's cache.
 
 A paired product is a call whose task takes one block of rows and the same panel of `gate` and of `up`. It leaves both
-results in scratch as [2, height, PANEL], where the last block's height may be less than `block_rows`. The call asks
-for exactly 2 * block_rows * PANEL floats of scratch, from which its callers work out `block_rows`.
+results in scratch as [2, height, PANEL], where the last block's height may be less than `block_rows`.
 """
 
 from trunkline_kernels.cpu.jit.compiler import helper
@@ -38,7 +37,7 @@ def gate_pair(pair: Floats, activation: int, corner: Floats, height: int, width:
 def multiply_in_pairs(
     task: int, scratch: Floats, product: Longs, num_rows: int, block_rows: int, num_panels: int
 ) -> None:
-    """The paired product that is made of a product with a task for each panel."""
+    """Make a paired product from an ordinary one, by running two of its tasks in each task here."""
     block, panel = divmod(task, num_panels)
     height = min(block_rows, num_rows - block * block_rows)
     multiply_pair(product, 2 * block * num_panels + panel, scratch, height, num_panels)

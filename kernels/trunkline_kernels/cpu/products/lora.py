@@ -193,9 +193,10 @@ def multiply_and_expand(
     shrunk: Floats,
     max_rank: int,
 ) -> None:
-    """Run a task of a paired product (gated.py), and `expand` in its results while they are in cache.
+    """Run a task of a paired product (gated.py), and add the adapters' terms to its results while they are in cache.
 
-    Each half is one part, of `num_panels` whole panels. Adjacent tokens of one slot are taken together.
+    `gate` and `up` are each one LoRA part of `num_panels` whole panels. Adjacent tokens that use the same adapter are
+    multiplied together.
     """
     call_kernel(paired, task, scratch)
     first, panel = task // num_panels * block_rows, task % num_panels

@@ -1,7 +1,5 @@
 """Packs LoRA's factors for the CPU kernels, and plans their calls."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -9,9 +7,10 @@ from torch.nn import functional
 from trunkline_kernels.cpu.arguments import checked, ints, pointer_type
 from trunkline_kernels.cpu.jit.compiler import Compiler
 from trunkline_kernels.cpu.jit.isa import LANES
-from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, encode_call
+from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall
 from trunkline_kernels.cpu.products import lora as kernels
 from trunkline_kernels.cpu.products.linear import PANEL, TILE_ROWS, fill_panels
+from trunkline_kernels.cpu.products.matrices import ProductCall
 from trunkline_kernels.lora import ENTRY_INTS, LORA_TILE, Lora, SlotGroups
 
 
@@ -55,13 +54,11 @@ class LoraCalls:
             scratch_floats=LORA_TILE * kernels.TASK_COLUMNS,
         )
 
-    def expand_in_product(self, lora: Lora, count: int, paired: KernelCall) -> KernelCall:
+    def expand_in_product(self, lora: Lora, count: int, paired: ProductCall) -> ProductCall:
         """A call that stands in for a paired product, and gives the bits that `expand` would give after it."""
-        words = torch.tensor(encode_call(paired.address, paired.arguments))
-        shape = count, paired.scratch_floats // (2 * PANEL), lora.parts[0].num_outputs // PANEL
-        arguments = words, *shape, lora.groups.slots, lora.groups.places, *_store(lora)
+        shape = count, paired.block_rows, lora.parts[0].num_outputs // PANEL
         address = self._address(kernels.multiply_and_expand, pointer_type(lora.store))
-        return replace(paired, address=address, arguments=arguments, inner=paired)
+        return paired.wrapped_in(address, *shape, lora.groups.slots, lora.groups.places, *_store(lora))
 
 
 def _tiles(lora: Lora) -> tuple[Argument, ...]:

@@ -12,7 +12,7 @@ from trunkline_kernels.cpu.jit.codes import run_length
 from trunkline_kernels.cpu.jit.compiler import Compiler
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET
 from trunkline_kernels.cpu.jit.memory import Arena, SharedBuffer
-from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, encode_call
+from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall
 from trunkline_kernels.cpu.jit.types import Dot, PointerType
 from trunkline_kernels.cpu.products import fixed_point, gated, head_linear, linear, quantized_linear, single_row, wide
 from trunkline_kernels.cpu.products.linear import PANEL
@@ -40,6 +40,11 @@ class ProductPlan:
     row_bytes: int  # About what it takes in the cache.
     tile_rows: int
     task_panels: int = 1  # The panels that one task of the product multiplies by.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductCall(KernelCall):
+    block_rows: int  # The rows that one task multiplies. The last block may have fewer.
 
 
 class Matrices:
@@ -102,18 +107,18 @@ class Matrices:
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> list[KernelCall]:
         checked(out, len(x), matrix.num_outputs)
-        if self._is_wide(matrix) and not self.is_single_row(x, matrix):
-            return self._product(x, matrix, out, self._wide_plan(matrix, gated.NO_ACTIVATION))
-        *conversion, product = self._product(x, matrix, out, self.plan(matrix))
-        if self.is_single_row(x, matrix):
-            converted, _, _, _, *weights = product.arguments
-            product = KernelCall(
-                address=self._address(single_row.multiply, pointer_type(matrix.data, self._dots)),
-                num_tasks=-(-product.num_tasks // single_row.NUM_STREAMS),
-                arguments=(converted, out, *weights),
-                scratch_floats=single_row.NUM_STREAMS * PANEL,
-            )
-        return [*conversion, product]
+        plan = self._wide_plan(matrix, gated.NO_ACTIVATION) if self._is_wide(matrix) else self.plan(matrix)
+        conversion, product = self._product(x, matrix, out, plan)
+        if not self.is_single_row(x, matrix):
+            return [*conversion, product]
+        converted, _, _, _, *weights = product.arguments
+        streams = KernelCall(
+            address=self._address(single_row.multiply, pointer_type(matrix.data, self._dots)),
+            num_tasks=-(-product.num_tasks // single_row.NUM_STREAMS),
+            arguments=(converted, out, *weights),
+            scratch_floats=single_row.NUM_STREAMS * PANEL,
+        )
+        return [*conversion, streams]
 
     def is_single_row(self, x: Tensor, matrix: Matrix) -> bool:
         """Whether `linear` takes single_row.py's kernel. That is known to be faster only with AVX2."""
@@ -126,7 +131,7 @@ class Matrices:
         matrix: Matrix,
         activation: Activation,
         out: Tensor,
-        wrap: Callable[[KernelCall], KernelCall] | None = None,
+        wrap: Callable[[ProductCall], ProductCall] | None = None,
     ) -> list[KernelCall]:
         """out = f(gate) * up, where the matrix gives [gate, up]. Each half must be a whole number of panels.
 
@@ -135,20 +140,19 @@ class Matrices:
         width = matrix.num_outputs // 2
         checked(out, len(x), width)
         if self._is_wide(matrix) and wrap is None:
-            return self._product(x, matrix, out, self._wide_plan(matrix, int(activation)))
-        *conversion, paired = self._paired_product(x, matrix)
+            conversion, product = self._product(x, matrix, out, self._wide_plan(matrix, int(activation)))
+            return [*conversion, product]
+        conversion, paired = self._paired_product(x, matrix)
         paired = wrap(paired) if wrap else paired
-        words = torch.tensor(encode_call(paired.address, paired.arguments))
-        arguments = words, int(activation), out, len(x), width, paired.scratch_floats // (2 * PANEL)
-        fused = replace(paired, address=self._address(gated.multiply_and_gate), arguments=arguments, inner=paired)
-        return [*conversion, fused]
+        gate = self._address(gated.multiply_and_gate)
+        return [*conversion, paired.wrapped_in(gate, int(activation), out, len(x), width, paired.block_rows)]
 
     def finished_linear(self, x: Tensor, matrix: Matrix, finish: Callable[..., None], out: Tensor) -> list[KernelCall]:
         """A product whose tasks the kernel `finish` runs, so that it can change each panel on its way to `out`."""
-        *conversion, product = self._product(x, matrix, None, self.plan(matrix))
-        words, shape = torch.tensor(encode_call(product.address, product.arguments)), (len(x), matrix.num_outputs)
-        arguments = words, checked(out, *shape), *shape, product.scratch_floats // PANEL
-        return [*conversion, replace(product, address=self._address(finish), arguments=arguments, inner=product)]
+        conversion, product = self._product(x, matrix, None, self.plan(matrix))
+        shape = len(x), matrix.num_outputs
+        arguments = checked(out, *shape), *shape, product.block_rows
+        return [*conversion, product.wrapped_in(self._address(finish), *arguments)]
 
     def plan(self, matrix: Matrix, must_copy: bool = False) -> ProductPlan:
         """With `must_copy`, there is a conversion even if it changes nothing."""
@@ -220,23 +224,19 @@ class Matrices:
             task_panels=2,
         )
 
-    def _paired_product(self, x: Tensor, matrix: Matrix) -> list[KernelCall]:
-        """As `_product`, but the last call is a paired product, which gated.py defines."""
+    def _paired_product(self, x: Tensor, matrix: Matrix) -> tuple[list[KernelCall], ProductCall]:
+        """As `_product`, but for a paired product, which gated.py defines."""
         if self._is_wide(matrix):
             return self._product(x, matrix, None, self._wide_plan(matrix, gated.NO_ACTIVATION))
-        *conversion, product = self._product(x, matrix, None, self.plan(matrix))
-        words = torch.tensor(encode_call(product.address, product.arguments))
-        paired = KernelCall(
-            address=self._address(gated.multiply_in_pairs),
-            num_tasks=product.num_tasks // 2,
-            arguments=(words, len(x), product.scratch_floats // PANEL, len(matrix.data) // 2),
-            scratch_floats=2 * product.scratch_floats,
-            inner=product,
-        )
-        return [*conversion, paired]
+        conversion, product = self._product(x, matrix, None, self.plan(matrix))
+        address = self._address(gated.multiply_in_pairs)
+        paired = product.wrapped_in(address, len(x), product.block_rows, len(matrix.data) // 2)
+        return conversion, replace(paired, num_tasks=product.num_tasks // 2, scratch_floats=2 * product.scratch_floats)
 
-    def _product(self, x: Tensor, matrix: Matrix, out: Tensor | None, plan: ProductPlan) -> list[KernelCall]:
-        """The call that converts the inputs, if one is needed, and then the product's."""
+    def _product(
+        self, x: Tensor, matrix: Matrix, out: Tensor | None, plan: ProductPlan
+    ) -> tuple[list[KernelCall], ProductCall]:
+        """The call that converts the inputs, if one is needed, and the product's."""
         num_rows, calls = len(x), []
         checked(x, num_rows, matrix.num_inputs)
         if plan.conversion:
@@ -249,13 +249,13 @@ class Matrices:
             )
             x, calls = converted, [conversion]
         block_rows = linear.rows_per_block(num_rows, plan.row_bytes, plan.tile_rows)
-        product = KernelCall(
+        return calls, ProductCall(
             address=self._address(*plan.product),
             num_tasks=-(-num_rows // block_rows) * len(matrix.data) // plan.task_panels,
             arguments=(x, out, num_rows, block_rows, *plan.product_arguments),
             scratch_floats=plan.task_panels * block_rows * PANEL,
+            block_rows=block_rows,
         )
-        return [*calls, product]
 
     def _code_type(self, coding: Coding) -> PointerType:
         if coding.code is Code.FP4:

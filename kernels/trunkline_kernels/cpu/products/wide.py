@@ -11,7 +11,7 @@ from trunkline_kernels.cpu.jit.compiler import helper
 from trunkline_kernels.cpu.jit.dots import add_scaled_sums
 from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import is_null, load, prefetch, prefetch_to_l2, splat, store
-from trunkline_kernels.cpu.jit.quantized_primitives import record_size
+from trunkline_kernels.cpu.jit.quantized_primitives import count_record_floats
 from trunkline_kernels.cpu.jit.tiles import (
     add_outers,
     broadcast_column,
@@ -32,7 +32,7 @@ from trunkline_kernels.quantized import ROTATED_GROUP
 TILE_ROWS = quantized_linear.TILE_ROWS  # Records are laid out in such tiles.
 _UNROLL = 8
 _RUN_QUADS = ROTATED_GROUP // 4
-_RECORD_FLOATS = record_size(PointerType("rotated", Dot.NATIVE))  # The inputs, their sum and their scale.
+_RECORD_FLOATS = count_record_floats(PointerType("rotated", Dot.NATIVE))  # The inputs, their sum and their scale.
 _STRETCH_QUADS = 8 * _RUN_QUADS  # A stretch is the depth that a tile adds in one call. In int16 it is one group.
 _MAX_MEMORY_BOUND_ROWS = 64
 _NEAR = 32 * PANEL  # The prefetch distance for a single tile.
