@@ -1,6 +1,6 @@
 """What the kernels of both back ends require of a mixture of experts. They take raw pointers, and check nothing."""
 
-from trunkline_kernels.operations import Experts, Routing
+from trunkline_kernels.operands import Experts, Routing
 
 
 def check_experts(experts: Experts) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline_kernels.operations import ForwardBatch, Scores
+from trunkline_kernels.operands import ForwardBatch, Scores
 
 # The header of packed rules. ALLOWED is the mask's offset, or 0 if every token is allowed.
 NUM_PROMPT_TOKENS, NUM_BIASES, NUM_BANS, ALLOWED, HAS_PENALTIES, REPETITION, FREQUENCY, PRESENCE = range(8)

@@ -21,7 +21,7 @@ from trunkline_kernels.cuda.attention.library import GraphProblem, PrefillProble
 from trunkline_kernels.cuda.attention.varlen import Kinds
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.choices import Result
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.startup.device import contests, self_check
 
 CASE = ContextCase(heads=2, kv_heads=1, head_dim=64, contexts=((40, 1, 0), (21, 260, 0), (3, 20, 0), (0, 513, 0)))

@@ -19,7 +19,7 @@ from trunkline_kernels.cuda.attention.planner import UNLIMITED, Planner
 from trunkline_kernels.cuda.attention.variants import attention_variants
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.launcher import Launcher
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 LLAMA_8B = ContextCase(heads=32, kv_heads=8, head_dim=128)
 SMALL = ContextCase(heads=4, kv_heads=1, head_dim=64)

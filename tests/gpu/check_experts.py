@@ -21,9 +21,9 @@ from trunkline_kernels.cuda import checks
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare, expert_cases
 from trunkline_kernels.cuda.jit.compiler import Compiler
-from trunkline_kernels.operations import Activation, ExpertBuffers
+from trunkline_kernels.operands import Activation, ExpertBuffers
 from trunkline_kernels.quantized import Code, quantize
-from trunkline_kernels.reference import TorchKernels, route
+from trunkline_kernels.reference.backend import TorchKernels, route
 from trunkline_worker.startup.device import self_check
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)

@@ -28,7 +28,7 @@ from trunkline_kernels.cases.common import (
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import ReplayCase, cases_for, compare
 from trunkline_kernels.cuda.jit.compiler import HALVES
-from trunkline_kernels.operations import Activation, AttentionSpec, Norm
+from trunkline_kernels.operands import Activation, AttentionSpec, Norm
 from trunkline_kernels.quantized import KV_LIMITS, Code
 
 H100 = replace(SMALL_CARD, num_multiprocessors=132)

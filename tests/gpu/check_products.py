@@ -23,7 +23,7 @@ from trunkline_kernels.cuda.jit.compiler import Compiler
 from trunkline_kernels.cuda.matmul import kernels as product_kernels
 from trunkline_kernels.cuda.matmul.tiles import Size
 from trunkline_kernels.cuda.matmul.variants import format_name, tile_of, tile_variant
-from trunkline_kernels.operations import ExpertBuffers
+from trunkline_kernels.operands import ExpertBuffers
 from trunkline_kernels.quantized import FLOAT8, Code, quantize_rows
 
 pytestmark = pytest.mark.xdist_group("products")  # They share their compilations.

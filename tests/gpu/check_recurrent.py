@@ -22,8 +22,8 @@ from trunkline_kernels.cases.recurrent import (
 )
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare
-from trunkline_kernels.operations import Spans
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import Spans
+from trunkline_kernels.reference.backend import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
 

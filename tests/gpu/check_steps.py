@@ -18,8 +18,8 @@ from tests.support.stand_in.serving import load_on
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import compare
 from trunkline_kernels.cuda.step.checks import StepCase
-from trunkline_kernels.operations import ForwardBatch
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import ForwardBatch
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_loadtest.bench.overhead.gpu_step import measure_gpu_step
 from trunkline_worker.config import StartupError
 from trunkline_worker.core.bad_words import BadWords

@@ -11,7 +11,7 @@ from trunkline_kernels.cases.attention import ATTENTION_CASES, ROTARY_CASES, Pag
 from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
-from trunkline_kernels.operations import AttentionSpec
+from trunkline_kernels.operands import AttentionSpec
 
 # The KV cache's type, the one that the reference is given, and the relative error allowed.
 KINDS = {"bf16": (torch.bfloat16, torch.bfloat16, 0.005), "int16": (torch.int16, torch.float64, 0.001)}

@@ -12,9 +12,9 @@ from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.cpu.jit.isa import NATIVE_DOTS
 from trunkline_kernels.cpu.jit.types import Dot
 from trunkline_kernels.cpu.products.linear import PANEL
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_kernels.quantized import GROUP, MXFP4_GROUP, NVFP4_GROUP, ROTATED_GROUP, Code, align, quantize, rotate
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 CPU = torch.device("cpu")
 EXACT = TorchKernels(CPU, torch.float64)

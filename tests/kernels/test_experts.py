@@ -14,9 +14,9 @@ from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cases.experts import EXPERT_CASES, ExpertsCase
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
-from trunkline_kernels.operations import Activation, ExpertBuffers, Routing
+from trunkline_kernels.operands import Activation, ExpertBuffers, Routing
 from trunkline_kernels.quantized import Code
-from trunkline_kernels.reference import TorchKernels, route
+from trunkline_kernels.reference.backend import TorchKernels, route
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
 # The dot product, the type of the weights, and their code.

@@ -9,7 +9,7 @@ import torch
 from trunkline_kernels.cases.attention import PagedCase
 from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 EXACT = TorchKernels(torch.device("cpu"), torch.float64)
 # The second image spans three blocks of positions, and is longer than the window.

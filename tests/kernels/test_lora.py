@@ -9,8 +9,8 @@ from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cases.lora import LORA_CASES, LoraCase
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.lora import LoraPart
-from trunkline_kernels.operations import Activation
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import Activation
+from trunkline_kernels.reference.backend import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
 

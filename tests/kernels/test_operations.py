@@ -7,8 +7,8 @@ from trunkline_kernels.cases import common as cases
 from trunkline_kernels.cases.attention import ATTENTION_CASES, ROTARY_CASES, PagedCase
 from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
-from trunkline_kernels.operations import Activation, AttentionSpec
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import Activation, AttentionSpec
+from trunkline_kernels.reference.backend import TorchKernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)

@@ -8,7 +8,7 @@ from trunkline_kernels.cases.attention import ATTENTION_CASES
 from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.quantized import FLOAT8, KV_LIMITS, Code, Quantized, quantize, stack
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 CPU = torch.device("cpu")
 REFERENCE = TorchKernels(CPU, torch.float32)

@@ -11,7 +11,7 @@ from tests.support.recurrent import assert_a_snapshot_resumes_in_another_row, as
 from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cases.recurrent import DELTA_NET, MAMBA, RECURRENT_CASES, RecurrentCase
 from trunkline_kernels.cpu.backend import CpuKernels
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
 ODD_SHAPES = (

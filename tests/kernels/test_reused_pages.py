@@ -11,7 +11,7 @@ from trunkline_kernels.cases.common import Setup
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.quantized import FLOAT8
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 CASES = [
     PagedCase(heads=4, kv_heads=2, head_dim=7, lengths=(1, 16, 17, 131), num_cached=9),  # It has padded dimensions.

@@ -12,7 +12,7 @@ from trunkline_kernels.cpu.jit.types import Dot
 from trunkline_kernels.cpu.products import matrices, wide
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.lora import LoraPart
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_kernels.quantized import Code, quantize
 
 OUTPUTS = 12 * PANEL

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trunkline_kernels.cases.experts import ExpertsCase
-from trunkline_kernels.reference import route
+from trunkline_kernels.reference.backend import route
 
 
 @dataclass(frozen=True, kw_only=True)

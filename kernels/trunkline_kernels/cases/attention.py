@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cases.common import Setup, Step, make_batch
-from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm
+from trunkline_kernels.operands import OWN_ANGLES, PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm
 
 
 class Leftovers(Enum):

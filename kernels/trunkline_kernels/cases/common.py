@@ -9,7 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import NO_NORMALIZING, Activation, ForwardBatch, Kernels, Norm, SamplingBatch, Spans
+from trunkline_kernels.operands import NO_NORMALIZING, Activation, ForwardBatch, Norm, SamplingBatch, Spans
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import FLOAT8, MXFP4_GROUP, NVFP4_GROUP, Code, Quantized
 
 Step = Sequence[tuple[int, int, int]]  # Each sequence's (row, start, end).

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline_kernels.cases.common import MismatchError, Setup, Step, make_batch
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm
+from trunkline_kernels.operands import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm
 from trunkline_kernels.quantized import quantize_rows
 
 # A sequence's cached tokens, its tokens in the batch, and how many first tokens it shares with the sequence before.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cases.common import QuantizedCase, Setup
-from trunkline_kernels.operations import Activation, ExpertBuffers, Experts, Matrix, Routing
+from trunkline_kernels.operands import Activation, ExpertBuffers, Experts, Matrix, Routing
 from trunkline_kernels.quantized import Code
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trunkline_kernels.cases.attention import Leftovers, three_steps
 from trunkline_kernels.cases.common import Setup, Step, make_batch
-from trunkline_kernels.operations import NO_NORMALIZING, PAGE_SIZE, AttentionSpec, Norm
+from trunkline_kernels.operands import NO_NORMALIZING, PAGE_SIZE, AttentionSpec, Norm
 
 _NOPE_DIM = 8  # The columns before the rotated ones in each head of the queries.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cases.common import MismatchError, Setup, make_batch
-from trunkline_kernels.operations import ForwardBatch
+from trunkline_kernels.operands import ForwardBatch
 from trunkline_kernels.recurrent import Recurrence, RecurrentShape, StateLayer
 
 Pass = Sequence[tuple[int, int, int, int, int]]  # Each sequence's (row, stored, start, end, commit).

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cpu.jit.thread_pool import to_word
-from trunkline_kernels.operations import AttentionSpec, Norm
+from trunkline_kernels.operands import AttentionSpec, Norm
 
 # The index of each word. Floats are stored as their bits, tensors as their addresses, and None as 0.
 NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, WINDOW, ROPE_TABLE, ROTARY_DIM = range(8)

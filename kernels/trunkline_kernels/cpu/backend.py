@@ -22,7 +22,7 @@ from trunkline_kernels.cpu.products.expert_calls import ExpertCalls
 from trunkline_kernels.cpu.products.matrices import Matrices
 from trunkline_kernels.cpu.recurrent_calls import RecurrentCalls
 from trunkline_kernels.lora import Lora, SlotGroups
-from trunkline_kernels.operations import (
+from trunkline_kernels.operands import (
     Activation,
     AttentionSpec,
     ExpertBuffers,

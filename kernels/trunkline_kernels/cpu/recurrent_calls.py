@@ -9,7 +9,7 @@ from trunkline_kernels.cpu import recurrent, recurrent_inputs
 from trunkline_kernels.cpu.arguments import checked, ints, optional
 from trunkline_kernels.cpu.jit.compiler import Compiler
 from trunkline_kernels.cpu.jit.thread_pool import KernelCall, to_word
-from trunkline_kernels.operations import ForwardBatch
+from trunkline_kernels.operands import ForwardBatch
 from trunkline_kernels.recurrent import Recurrence, RecurrentShape, StateLayer
 
 _TASKS_PER_THREAD = 4

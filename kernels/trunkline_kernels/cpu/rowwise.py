@@ -19,7 +19,7 @@ from trunkline_kernels.cpu.jit.primitives import (
 )
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Vector
 from trunkline_kernels.cpu.jit.vectors import euclidean_norm, exp, largest_magnitude, load_two, load_up_to, store_up_to
-from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from trunkline_kernels.operands import OWN_ANGLES, PAGE_SIZE, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 CAP_CHUNK = 8192  # The values in one task of `soft_cap`.
 _SILU, _SIGMOID, _CLAMPED = int(Activation.SILU), int(Activation.SIGMOID), int(Activation.CLAMPED_SWIGLU)

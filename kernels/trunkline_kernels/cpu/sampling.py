@@ -12,7 +12,7 @@ from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import float_from_bits, load, max_lanes, splat, store, sum_lanes, where_less
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs
 from trunkline_kernels.cpu.jit.vectors import exp, load_up_to, maximum
-from trunkline_kernels.operations import INVALID_TOKEN, NOISE_MULTIPLIERS, NOISE_STRIDE
+from trunkline_kernels.operands import INVALID_TOKEN, NOISE_MULTIPLIERS, NOISE_STRIDE
 
 _STRIDE = np.uint64(NOISE_STRIDE)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(np.uint64, NOISE_MULTIPLIERS)

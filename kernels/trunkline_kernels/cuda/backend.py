@@ -19,7 +19,7 @@ from trunkline_kernels.cuda.step.calls import CudaStepKernels
 from trunkline_kernels.driver import Gpu
 from trunkline_kernels.fallback import Fallback
 from trunkline_kernels.lora import Lora, SlotGroups
-from trunkline_kernels.operations import (
+from trunkline_kernels.operands import (
     Activation,
     AttentionSpec,
     ExpertBuffers,
@@ -33,7 +33,7 @@ from trunkline_kernels.operations import (
 )
 from trunkline_kernels.quantized import Quantized
 from trunkline_kernels.recurrent import Recurrence, StateLayer
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_kernels.step import StepKernels
 
 # The reference operations that never wait for the GPU, and whose shapes depend only on the batch size.

@@ -18,10 +18,11 @@ from trunkline_kernels.cuda.products.calls import FEW_ROWS
 from trunkline_kernels.cuda.recurrent.calls import recurrent_refusal
 from trunkline_kernels.cuda.step.checks import StepCase
 from trunkline_kernels.cuda.support import attention_refusal, store_kv_refusal, width_refusal
-from trunkline_kernels.operations import Activation, AttentionSpec, Kernels, Norm
+from trunkline_kernels.operands import Activation, AttentionSpec, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import Code
 from trunkline_kernels.recurrent import RecurrentShape
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 _ROUNDINGS = 4  # The error allowed, in units of the type's epsilon times a row's largest value.
 

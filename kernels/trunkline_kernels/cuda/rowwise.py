@@ -6,7 +6,7 @@ from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.primitives import VECTOR, Floats, Halves, Registers, advance, f32
 from trunkline_kernels.cuda.jit.reductions import block_sum
-from trunkline_kernels.operations import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from trunkline_kernels.operands import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 _SILU, _GELU_TANH, _SIGMOID = int(Activation.SILU), int(Activation.GELU_TANH), int(Activation.SIGMOID)
 _CLAMPED_SWIGLU, _SQUARED_RELU = int(Activation.CLAMPED_SWIGLU), int(Activation.SQUARED_RELU)

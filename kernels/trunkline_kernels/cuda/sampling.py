@@ -11,7 +11,7 @@ from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.primitives import Floats, Ints, Longs, Registers, advance, f32, i32
 from trunkline_kernels.cuda.jit.reductions import block_max, block_sum
-from trunkline_kernels.operations import INVALID_TOKEN, NOISE_MULTIPLIERS, NOISE_STRIDE
+from trunkline_kernels.operands import INVALID_TOKEN, NOISE_MULTIPLIERS, NOISE_STRIDE
 
 MAX_VOCAB_SIZE = 1 << 24  # Token ids and counts are reduced as float32.
 LOADS = 8  # The loads that each thread keeps in flight.

@@ -6,7 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from trunkline_kernels.operations import Kernels, Matrix
+from trunkline_kernels.operands import Matrix
+from trunkline_kernels.operations import Kernels
 
 UNLIMITED_REACH = 1 << 30
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline_kernels.encoder.operations import BidirectionalSpec, TextBounds
-from trunkline_kernels.operations import Matrix
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import Matrix
+from trunkline_kernels.reference.backend import TorchKernels
 
 
 class TorchEncoderKernels(TorchKernels):

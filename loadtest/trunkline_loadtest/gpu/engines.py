@@ -10,7 +10,7 @@ import torch
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.choosing.timing import Timer
 from trunkline_kernels.driver import Gpu
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE, Server
 from trunkline_loadtest.gpu.plan import Finding, Plan, Sizes, measure_bandwidth, measured
 from trunkline_worker.core.scheduling.scheduler import SchedulerConfig

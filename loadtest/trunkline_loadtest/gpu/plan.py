@@ -9,7 +9,8 @@ from typing import Any, Literal
 import torch
 
 from trunkline_kernels.driver import Driver, DriverError, Gpu
-from trunkline_kernels.operations import AttentionSpec, Kernels
+from trunkline_kernels.operands import AttentionSpec
+from trunkline_kernels.operations import Kernels
 
 
 @dataclass(frozen=True, kw_only=True)

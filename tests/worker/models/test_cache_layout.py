@@ -10,7 +10,7 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.engines import load, sequence
 from tests.support.fakes import FakeRunner, fake_engine, instant
 from tests.support.families import VARIANTS
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.config import ProcessSlot, StartupError
 from trunkline_worker.models.cache_layout import plan_layout
 from trunkline_worker.models.families.registry import parse_config

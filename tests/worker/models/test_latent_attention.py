@@ -16,7 +16,7 @@ from tests.support.latent_families import DEEPSEEK_V3, LATENT
 from tests.worker.models.test_published import add_tensors, copies, edit_text_config, matches
 from trunkline_kernels.cases.common import Setup, make_batch
 from trunkline_kernels.quantized import FLOAT8
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.families.registry import parse_config

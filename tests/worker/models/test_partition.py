@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support import SMOLLM, packers
 from tests.support.checkpoints import make_checkpoint, reference_model
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.costs import model_costs
 from trunkline_worker.models.decoder import load_decoder

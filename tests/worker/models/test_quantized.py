@@ -8,7 +8,7 @@ import torch
 from tests.support import packers
 from tests.support.checkpoints import edit_config, edit_weights, make_checkpoint, reference_logprobs, reference_model
 from tests.support.engines import load, random_tokens, run, sequence
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.shard import Part
 from trunkline_worker.models.weights.checkpoint import Checkpoint

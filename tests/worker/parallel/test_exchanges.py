@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from trunkline_kernels.operations import Kernels
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.parallel.group import _Reader
 from trunkline_worker.parallel.local_sockets import LocalPeer
 from trunkline_worker.parallel.sharded_kernels import ShardedKernels

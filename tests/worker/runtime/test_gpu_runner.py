@@ -15,7 +15,7 @@ from tests.support.stand_in.device import DEVICE, PretendDevice
 from tests.support.stand_in.gpu import SMALL_CARD, StandInGpu
 from tests.support.stand_in.serving import load_on, logprobs_of, requests
 from trunkline_kernels.driver import Memory
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.config import ProcessSlot, StartupError
 from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.sequence import FinishReason

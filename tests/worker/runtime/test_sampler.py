@@ -7,8 +7,8 @@ import torch
 from transformers.generation import logits_process
 
 from trunkline_kernels.cpu.backend import CpuKernels
-from trunkline_kernels.operations import INVALID_TOKEN
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import INVALID_TOKEN
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.core.step import NewSequence, Sampling
 from trunkline_worker.runtime.sampler import Sampler
 

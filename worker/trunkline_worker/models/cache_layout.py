@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trunkline_kernels.operations import PAGE_SIZE, Kernels
+from trunkline_kernels.operands import PAGE_SIZE
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.recurrent import RecurrentShape
 from trunkline_protos.cache_shape import CacheShape
 from trunkline_worker.models.blocks.base import PagedCacheSpec

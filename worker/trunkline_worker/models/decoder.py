@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import ForwardBatch, Kernels, Matrix, Norm
+from trunkline_kernels.operands import ForwardBatch, Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.blocks.base import EMBEDDED, Block, Cache, Scratch
 from trunkline_worker.models.config import ModelConfig, SublayerSpec
 from trunkline_worker.models.costs import ModelCosts, model_costs

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_worker.config import StartupError
 
 _T = TypeVar("_T", int, float, bool, str, list[Any], dict[str, Any])

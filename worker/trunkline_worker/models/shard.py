@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 
 
 class Part(NamedTuple):

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.lora import Lora, SlotGroups
-from trunkline_kernels.operations import (
+from trunkline_kernels.operands import (
     Activation,
     AttentionSpec,
     ExpertBuffers,
     Experts,
     ForwardBatch,
-    Kernels,
     KVLayer,
     Matrix,
     Norm,
     SamplingBatch,
     Scores,
 )
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import Quantized
 from trunkline_kernels.recurrent import Recurrence, StateLayer
 from trunkline_worker.models.shard import GatheredMatrix, RowParallelMatrix, Shard, VocabParallelMatrix

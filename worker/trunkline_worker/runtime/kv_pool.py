@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import Kernels, KVLayer
+from trunkline_kernels.operands import KVLayer
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.recurrent import StateLayer
 from trunkline_worker.models.blocks.base import Cache, PagedCacheSpec
 from trunkline_worker.models.cache_layout import CacheLayout, Place, state_floats

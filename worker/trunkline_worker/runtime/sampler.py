@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline_kernels.operations import Kernels, SamplingBatch, Scores
+from trunkline_kernels.operands import SamplingBatch, Scores
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.core.bad_words import BadWords
 from trunkline_worker.core.step import Logprob, Masks, NewSequence, Sampling
 

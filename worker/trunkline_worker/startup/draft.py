@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.config.lora_flags import LoraFlags
 from trunkline_worker.config.model_flags import HubOptions, ModelFlags

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from trunkline_kernels.driver import DRIVER, Driver
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.scheduling.pacing import PrefillLimiter

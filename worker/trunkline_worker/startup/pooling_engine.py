@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trunkline_kernels.driver import DRIVER, Driver
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.scheduling.scheduler import Scheduler
 from trunkline_worker.models.families.registry import FAMILIES

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from trunkline_kernels.operations import PAGE_SIZE
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import PAGE_SIZE
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_loadtest.errors import BenchError
 from trunkline_loadtest.reporting.tables import align
 from trunkline_worker.config import StartupError

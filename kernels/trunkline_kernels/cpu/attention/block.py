@@ -14,7 +14,7 @@ from trunkline_kernels.cpu.jit.primitives import is_null, load, prefetch, splat,
 from trunkline_kernels.cpu.jit.tiles import add_outer, load_row, load_scattered_row, load_tile, store_tile
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import load_two, load_up_to, over_rows
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 
 BLOCK = 128
 BLOCK_PAGES = BLOCK // PAGE_SIZE

@@ -12,7 +12,7 @@ from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall
 from trunkline_kernels.cpu.products import fixed_point
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer
+from trunkline_kernels.operands import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer
 from trunkline_kernels.quantized import KV_LIMITS
 
 _KV_LIMITS = {**KV_LIMITS, torch.int16: fixed_point.NORM}  # The types of pages that have scales.

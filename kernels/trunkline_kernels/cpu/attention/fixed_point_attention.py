@@ -31,7 +31,7 @@ from trunkline_kernels.cpu.jit.tiles import add_outers, load_tile, locate_row, s
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import coarse_exp2, load_up_to, over_rows
 from trunkline_kernels.cpu.products.fixed_point import NORM, round_group
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 
 _QUERY_SCALE, _WEIGHT_SCALE, _WEIGHT_INVERSE = 1, 2, 3  # Spare places in a query's state.
 _UNROLL = 2  # It divides the pairs in a padded key, and those in a page of values.

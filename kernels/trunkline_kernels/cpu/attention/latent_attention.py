@@ -28,7 +28,7 @@ from trunkline_kernels.cpu.jit.transposes import as_transposed, transpose_square
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import largest_magnitude, over_rows
 from trunkline_kernels.cpu.rowwise import divide, normalize, rotate, store_key
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 
 _MIN_TASK_HEADS = 4  # Every task transposes the pages again, so it needs a few heads to be worth it.
 _PREFETCH_DISTANCE = 32 * PAGE_SIZE  # There are no values to fetch during the scores, so later keys are fetched.

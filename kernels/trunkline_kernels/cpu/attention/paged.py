@@ -26,7 +26,7 @@ from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.primitives import as_longs, float_from_bits, floats_at, is_null, load, splat, store
 from trunkline_kernels.cpu.jit.types import Floats, Ints, Longs, Stored
 from trunkline_kernels.cpu.jit.vectors import prefetch_floats, store_up_to
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 
 _QUERIES_PER_TASK = 96
 _TOKENS_AHEAD = 3  # How early a query is fetched.

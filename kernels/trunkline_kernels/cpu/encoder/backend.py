@@ -9,7 +9,7 @@ from trunkline_kernels.cpu.jit.isa import LANES
 from trunkline_kernels.cpu.jit.thread_pool import KernelCall
 from trunkline_kernels.cpu.products.linear import PANEL, rows_per_block
 from trunkline_kernels.encoder.operations import BidirectionalSpec, TextBounds
-from trunkline_kernels.operations import Activation, Matrix
+from trunkline_kernels.operands import Activation, Matrix
 from trunkline_kernels.quantized import Quantized
 
 

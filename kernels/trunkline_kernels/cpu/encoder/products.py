@@ -24,7 +24,7 @@ from trunkline_kernels.cpu.jit.types import Floats, Stored, Tile
 from trunkline_kernels.cpu.jit.vectors import euclidean_norm, load_two, store_up_to
 from trunkline_kernels.cpu.products.fixed_point import NORM
 from trunkline_kernels.cpu.products.linear import PANEL
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 
 TILE_ROWS = 12 if NUM_REGISTERS == 32 else 6
 _THIRD, _TWO_THIRDS = TILE_ROWS // 3, 2 * TILE_ROWS // 3  # The heights of a last tile that is not full.

@@ -19,7 +19,7 @@ from trunkline_kernels.cpu.products.gated import NO_ACTIVATION
 from trunkline_kernels.cpu.products.linear import PANEL
 from trunkline_kernels.cpu.products.matrices import CONVERSION_SCRATCH, Matrices
 from trunkline_kernels.expert_shapes import check_experts
-from trunkline_kernels.operations import ExpertBuffers, Experts, Matrix
+from trunkline_kernels.operands import ExpertBuffers, Experts, Matrix
 
 
 @dataclass(frozen=True, kw_only=True)

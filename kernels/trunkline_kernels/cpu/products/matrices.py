@@ -16,7 +16,7 @@ from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall
 from trunkline_kernels.cpu.jit.types import Dot, PointerType
 from trunkline_kernels.cpu.products import fixed_point, gated, head_linear, linear, quantized_linear, single_row, wide
 from trunkline_kernels.cpu.products.linear import PANEL
-from trunkline_kernels.operations import Activation, Matrix
+from trunkline_kernels.operands import Activation, Matrix
 from trunkline_kernels.quantized import GROUP, NVFP4_GROUP, Code, Coding, Quantized
 
 _CODE_ELEMENTS = {Code.INT8: "int8", Code.UINT8: "uint8", Code.UINT4: "uint4", Code.FP8: "float8"}

@@ -17,7 +17,7 @@ from trunkline_kernels.cuda.jit.primitives import (
 )
 from trunkline_kernels.cuda.jit.reductions import lanes_max, lanes_sum
 from trunkline_kernels.cuda.rowwise import normalize, sum_of_squares
-from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE
+from trunkline_kernels.operands import OWN_ANGLES, PAGE_SIZE
 from trunkline_kernels.quantized import KV_LIMITS
 
 _INT8_LIMIT, _FP8_LIMIT = KV_LIMITS.values()

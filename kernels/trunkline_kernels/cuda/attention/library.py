@@ -22,7 +22,7 @@ from trunkline_kernels.cuda.attention.trials import attention_trial
 from trunkline_kernels.cuda.attention.varlen import MAX_COPIED_BYTES, MIN_CHUNK, Kinds
 from trunkline_kernels.cuda.choices import Candidate, Trial
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Spans
+from trunkline_kernels.operands import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Spans
 
 _MAX_HEAD_DIM = 256
 _DECODE_CONTEXT = 1024  # Decode is timed at about this length. A model whose limit is lower keeps our kernels.

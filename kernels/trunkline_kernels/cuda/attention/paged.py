@@ -12,7 +12,7 @@ from trunkline_kernels.cuda.attention.varlen import Kinds
 from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.driver import Argument
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer
+from trunkline_kernels.operands import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer
 from trunkline_kernels.quantized import FLOAT8
 
 _MERGE_BLOCKS = 16  # For each multiprocessor. Beyond this, a token's blocks are fewer and each does more.

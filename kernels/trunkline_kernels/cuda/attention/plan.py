@@ -16,7 +16,7 @@ from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.primitives import Ints, advance, divide, f32, i32
 from trunkline_kernels.cuda.jit.reductions import block_prefix_sum, block_sum
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 
 # A task's fields. Row 0 is the first head of FIRST_TOKEN, which is at POSITION. An unused task has NUM_ROWS 0.
 NUM_ROWS, FIRST_ROW, FIRST_TOKEN, POSITION, TABLE_ROW, BEGIN, END, SPLIT = range(8)

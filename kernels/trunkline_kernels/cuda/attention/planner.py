@@ -10,7 +10,7 @@ from trunkline_kernels.cuda.attention.variants import PLAN_ATTENTION, AttentionV
 from trunkline_kernels.cuda.attention.varlen import Gathering, Kinds
 from trunkline_kernels.cuda.jit.compiler import Variant
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
-from trunkline_kernels.operations import AttentionSpec, ForwardBatch, Spans
+from trunkline_kernels.operands import AttentionSpec, ForwardBatch, Spans
 
 UNLIMITED = 1 << 30
 _RESERVED_SHARED_BYTES = 1024  # The driver's own, in every block.

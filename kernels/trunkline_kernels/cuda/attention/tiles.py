@@ -12,7 +12,7 @@ from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.compiler import helper
 from trunkline_kernels.cuda.jit.kv_words import widen_codes
 from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP, Floats, Halves, Ints, divide, i32
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 
 PADDING = 16  # Bytes after each row, which put the eight rows of a matrix load in different banks.
 

@@ -2,14 +2,14 @@
 
 import torch
 
-from trunkline_kernels import reference_attention
 from trunkline_kernels.cases.common import MismatchError, Setup, make_batch
 from trunkline_kernels.cases.contexts import pad_batch
 from trunkline_kernels.cuda.choices import Candidate, Trial
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.matmul.trials import Draws
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import PAGE_SIZE, AttentionSpec
+from trunkline_kernels.reference.attention import attend
+from trunkline_kernels.reference.backend import TorchKernels
 
 _ROUNDINGS = 4  # The error allowed, in units of the type's epsilon times a row's largest value.
 
@@ -36,7 +36,7 @@ def attention_trial(
     out = qkv.new_full((len(qkv), spec.output_size), torch.nan)
 
     def check(_: Candidate) -> None:
-        reference_attention.attend(qkv.float(), spec, batch, cache, expected := torch.empty_like(out).float())
+        attend(qkv.float(), spec, batch, cache, expected := torch.empty_like(out).float())
         allowed = _ROUNDINGS * torch.finfo(dtype).eps * expected.abs().amax(dim=1, keepdim=True)
         if not (error := float(((out - expected).abs() / allowed).max())) <= 1:
             raise MismatchError(f"the error is {error:.3g} times what is allowed")

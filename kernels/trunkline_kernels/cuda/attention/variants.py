@@ -10,7 +10,7 @@ from trunkline_kernels.cuda.attention import flash, kernels, kv_store, plan, res
 from trunkline_kernels.cuda.jit import reductions
 from trunkline_kernels.cuda.jit.compiler import HALVES, Variant
 from trunkline_kernels.cuda.jit.primitives import WARP
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 
 HEAD_DIMS = range(32, 512 + 1, 16)
 LATENT_ROPE_DIMS = range(16, 64 + 1, 16)  # A latent itself may have any of HEAD_DIMS.

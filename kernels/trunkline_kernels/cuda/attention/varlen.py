@@ -16,7 +16,7 @@ from trunkline_kernels.cuda.jit.compiler import Variant
 from trunkline_kernels.cuda.jit.floats import store_floats
 from trunkline_kernels.cuda.jit.primitives import Floats, Ints, advance, i32
 from trunkline_kernels.cuda.launcher import Launcher
-from trunkline_kernels.operations import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer
+from trunkline_kernels.operands import PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer
 
 MIN_CHUNK = 256  # For fewer tokens, copying the context costs too much of what a faster kernel could save.
 MAX_COPIED_BYTES = 128 << 20

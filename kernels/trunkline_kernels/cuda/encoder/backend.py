@@ -14,7 +14,7 @@ from trunkline_kernels.cuda.jit.primitives import VECTOR
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.driver import Argument, Gpu
 from trunkline_kernels.encoder.operations import BidirectionalSpec, TextBounds
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 
 HEAD_DIMS = range(16, attention.MAX_HEAD_DIM + 1, 16)
 

@@ -11,7 +11,7 @@ from trunkline_kernels.cuda.matmul.tiles import Size
 from trunkline_kernels.cuda.matmul.variants import add_splits_variant, size_for, tile_of, tile_variant
 from trunkline_kernels.cuda.matmul.widen import output_factor
 from trunkline_kernels.driver import Argument
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 
 _SPLIT_WARPS = 8  # The columns are split until each multiprocessor has about this many warps.
 _MIN_SPLIT_STEPS = 4

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cuda.matmul.tiles import CHUNK, INTEGERS, TILES
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 from trunkline_kernels.quantized import GROUP, Code, Coding
 
 _SPARE_OUTPUTS = max(tile.weights.rows for tile in TILES)  # The last block reads on past the last output.

@@ -7,7 +7,7 @@ from trunkline_kernels.cuda.jit.primitives import VECTOR
 from trunkline_kernels.cuda.launcher import Launcher
 from trunkline_kernels.cuda.matmul.layout import coding_of
 from trunkline_kernels.cuda.matmul.variants import quantize_variant
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 from trunkline_kernels.packing import unpack_codes
 from trunkline_kernels.quantized import FLOAT8, scale_values
 

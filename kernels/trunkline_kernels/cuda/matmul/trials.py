@@ -9,7 +9,7 @@ from trunkline_kernels.cases.common import MismatchError
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.matmul.layout import count_columns, lay_out
 from trunkline_kernels.cuda.matmul.variants import format_name
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 from trunkline_kernels.quantized import FLOAT8, NVFP4_GROUP, Code, Coding
 
 SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 2048)  # The tokens in a step.

@@ -17,9 +17,9 @@ from trunkline_kernels.cuda.products.expert_candidates import ExpertsProblem
 from trunkline_kernels.cuda.products.variants import quantized_variants
 from trunkline_kernels.cuda.support import width_refusal
 from trunkline_kernels.fallback import Fallback
-from trunkline_kernels.operations import ExpertBuffers, Experts, Matrix
+from trunkline_kernels.operands import ExpertBuffers, Experts, Matrix
 from trunkline_kernels.quantized import GROUP, Code, Quantized
-from trunkline_kernels.reference import TorchKernels, in_column_order
+from trunkline_kernels.reference.backend import TorchKernels, in_column_order
 
 FEW_ROWS = 64  # Where nothing was timed, our kernels multiply quantized weights up to here, and torch's beyond.
 _DEQUANTIZED_WEIGHTS = 1 << 27  # The most weights of a matrix that are dequantized at a time.

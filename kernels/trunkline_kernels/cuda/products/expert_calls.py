@@ -20,7 +20,7 @@ from trunkline_kernels.cuda.matmul.variants import size_for, tile_of, tile_varia
 from trunkline_kernels.cuda.products.variants import ORDER_INPUTS, SORT_CHOICES, expert_linear_variant, routing_variants
 from trunkline_kernels.cuda.support import width_refusal
 from trunkline_kernels.expert_shapes import check_experts
-from trunkline_kernels.operations import Activation, ExpertBuffers, Experts, Matrix
+from trunkline_kernels.operands import Activation, ExpertBuffers, Experts, Matrix
 from trunkline_kernels.quantized import Code
 
 Activate = Callable[[Tensor, Activation, Tensor], None]

@@ -11,9 +11,9 @@ from trunkline_kernels.cuda.launcher import Launcher
 from trunkline_kernels.cuda.matmul import trials
 from trunkline_kernels.cuda.matmul.trials import Draws, MatrixShape
 from trunkline_kernels.cuda.products.expert_calls import ExpertCalls, stack_experts
-from trunkline_kernels.operations import Activation, ExpertBuffers, Experts, Routing
+from trunkline_kernels.operands import Activation, ExpertBuffers, Experts, Routing
 from trunkline_kernels.quantized import Code
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 
 _FEW_TOKENS = 64  # Where nothing was timed, the narrow product runs up to here.
 _ROUNDINGS = 8  # Two products follow each other.

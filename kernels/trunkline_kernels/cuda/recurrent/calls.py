@@ -11,7 +11,7 @@ from trunkline_kernels.cuda.jit.primitives import VECTOR, WARP
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.recurrent import inputs as recurrent_inputs
 from trunkline_kernels.cuda.recurrent import scan as recurrent
-from trunkline_kernels.operations import ForwardBatch
+from trunkline_kernels.operands import ForwardBatch
 from trunkline_kernels.recurrent import Recurrence, RecurrentShape, StateLayer
 
 _KEY_DIMS = (32, 64, 128, 256)

@@ -11,7 +11,7 @@ from trunkline_kernels.cuda.jit.compiler import Variant
 from trunkline_kernels.cuda.launcher import Launcher, ceil_div
 from trunkline_kernels.cuda.step import drafts, edits, snapshots
 from trunkline_kernels.driver import Argument
-from trunkline_kernels.operations import ForwardBatch, Scores
+from trunkline_kernels.operands import ForwardBatch, Scores
 from trunkline_kernels.step import LogitRows, RowTables
 
 _COUNT = Variant(kernel=edits.count_tokens, threads=256)

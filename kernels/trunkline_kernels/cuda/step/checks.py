@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.cases.common import MismatchError, Setup
-from trunkline_kernels.operations import INVALID_TOKEN, ForwardBatch, Scores
+from trunkline_kernels.operands import INVALID_TOKEN, ForwardBatch, Scores
 from trunkline_kernels.step import Ban, LogitRows, RowTables, Rules, StepKernels, pack_masks
 
 _VOCAB_SIZE = 8

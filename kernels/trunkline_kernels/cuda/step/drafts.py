@@ -6,7 +6,7 @@
 from trunkline_kernels.cuda.jit import primitives as ptx
 from trunkline_kernels.cuda.jit.primitives import Ints, advance, f32, i32
 from trunkline_kernels.cuda.jit.reductions import block_max
-from trunkline_kernels.operations import INVALID_TOKEN
+from trunkline_kernels.operands import INVALID_TOKEN
 
 MAX_NGRAM = 12
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 from trunkline_kernels.quantized import Quantized
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.models.config import ModelConfig
 from trunkline_worker.models.decoder import load_decoder
 from trunkline_worker.models.lora.files import CONFIG_NAME, WEIGHT_NAMES

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.driver import Gpu
-from trunkline_kernels.operations import PAGE_SIZE, Kernels
+from trunkline_kernels.operands import PAGE_SIZE
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.step import StepKernels
 from trunkline_worker.core.engine import Engine
 from trunkline_worker.core.scheduling.scheduler import Scheduler, SchedulerConfig

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from trunkline_kernels.cases.common import Setup, make_batch
 from trunkline_kernels.cuda.backend import CudaKernels
-from trunkline_kernels.operations import PAGE_SIZE, ForwardBatch, KVLayer
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import PAGE_SIZE, ForwardBatch, KVLayer
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_loadtest.gpu.plan import (
     Check,
     Finding,

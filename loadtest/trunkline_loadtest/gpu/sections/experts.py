@@ -7,8 +7,8 @@ import torch
 
 from trunkline_kernels.cuda.backend import CudaKernels
 from trunkline_kernels.cuda.checks import expert_cases
-from trunkline_kernels.operations import Activation, ExpertBuffers, Experts, Matrix, Routing
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import Activation, ExpertBuffers, Experts, Matrix, Routing
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE, load_random
 from trunkline_loadtest.gpu.engines import Chooser, time_model
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, measured, seconds_each

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from trunkline_kernels.cuda.backend import CudaKernels
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE, RandomWeights, Server, load_random
 from trunkline_loadtest.gpu.engines import GREEDY, busy_share, decode_speed, start
 from trunkline_loadtest.gpu.plan import (

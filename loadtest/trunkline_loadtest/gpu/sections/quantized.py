@@ -8,7 +8,7 @@ import torch
 from trunkline_kernels.cases.attention import PagedCase
 from trunkline_kernels.cases.common import QUANTIZED_CASES
 from trunkline_kernels.cuda.backend import CudaKernels
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 from trunkline_kernels.quantized import KV_LIMITS, Code, quantize
 from trunkline_loadtest.gpu.engines import Chooser
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, graph_seconds, measured

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE, RandomWeights, load_random
 from trunkline_loadtest.gpu.plan import Check, Finding, Plan, Sizes, verdict
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from trunkline_kernels.cuda.backend import CudaKernels
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_loadtest.bench.overhead.gpu_step import COSTLY_SAMPLING
 from trunkline_loadtest.bench.synthetic.random_models import DTYPE, Server, load_random
 from trunkline_loadtest.gpu.engines import REPETITIVE, decode_speed, speeds, start, step_times

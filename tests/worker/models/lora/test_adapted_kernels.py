@@ -2,7 +2,8 @@
 
 import inspect
 
-from trunkline_kernels.operations import Kernels, Matrix
+from trunkline_kernels.operands import Matrix
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.lora.store import AdaptedKernels
 
 

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import Activation, AttentionSpec, ForwardBatch, Kernels, KVLayer, Matrix, Norm
+from trunkline_kernels.operands import Activation, AttentionSpec, ForwardBatch, KVLayer, Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.blocks.base import BlockCosts, Cache, KVCacheSpec, Scratch
 from trunkline_worker.models.blocks.rope import QueryScaling, Rope
 from trunkline_worker.models.shard import Part, Shard

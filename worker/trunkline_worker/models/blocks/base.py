@@ -7,7 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import ForwardBatch, Kernels, KVLayer, Matrix
+from trunkline_kernels.operands import ForwardBatch, KVLayer, Matrix
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.recurrent import RecurrentShape, StateLayer
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.models.weights.loader import Loader

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trunkline_kernels.operations import ForwardBatch, Kernels, Matrix, Norm
+from trunkline_kernels.operands import ForwardBatch, Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.blocks.base import Block, BlockCosts, BlockSpec, Cache, Scratch, widest
 from trunkline_worker.models.shard import Shard
 from trunkline_worker.models.weights.loader import NO_NORM, Loader, NormSpec

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import ExpertBuffers, Experts, ForwardBatch, Kernels, Matrix, Norm, Routing
+from trunkline_kernels.operands import ExpertBuffers, Experts, ForwardBatch, Matrix, Norm, Routing
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.blocks.base import BlockCosts, Cache, Scratch
 from trunkline_worker.models.blocks.mlp import Mlp, MlpSpec
 from trunkline_worker.models.shard import Part, Shard

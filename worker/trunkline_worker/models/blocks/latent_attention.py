@@ -11,7 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import AttentionSpec, ForwardBatch, Kernels, KVLayer, Matrix, Norm
+from trunkline_kernels.operands import AttentionSpec, ForwardBatch, KVLayer, Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.blocks.base import BlockCosts, Cache, Scratch
 from trunkline_worker.models.blocks.rope import Rope

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trunkline_kernels.operations import Activation, ForwardBatch, Kernels, Matrix, Norm
+from trunkline_kernels.operands import Activation, ForwardBatch, Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.blocks.base import EMBEDDED, BlockCosts, Cache, Scratch
 from trunkline_worker.models.shard import Part, Shard
 from trunkline_worker.models.weights.loader import Loader, NormSpec, multiplier

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import Activation, ForwardBatch, Kernels, Matrix
+from trunkline_kernels.operands import Activation, ForwardBatch, Matrix
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import GROUP
 from trunkline_worker.models.blocks.base import BlockCosts, Cache, Scratch
 from trunkline_worker.models.shard import Part, Shard

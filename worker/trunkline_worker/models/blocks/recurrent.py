@@ -9,7 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import NO_NORMALIZING, Activation, ForwardBatch, Kernels, Matrix, Norm
+from trunkline_kernels.operands import NO_NORMALIZING, Activation, ForwardBatch, Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.recurrent import Recurrence, RecurrentShape, StateLayer
 from trunkline_worker.models.blocks.base import BlockCosts, Cache, Scratch
 from trunkline_worker.models.shard import WHOLE, Part, Shard

@@ -7,7 +7,7 @@ from enum import Enum
 from torch import Tensor
 
 from trunkline_kernels.encoder.operations import UNLIMITED_REACH
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 
 
 class UnsupportedEncoderError(Exception):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline_kernels.encoder.operations import UNLIMITED_REACH
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_worker.models.encoder.config import EncoderConfig, HeadConfig, LayerConfig, UnsupportedEncoderError
 
 _ACTIVATIONS = {

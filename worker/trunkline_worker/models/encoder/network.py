@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.encoder.operations import BidirectionalSpec, EncoderKernels, TextBounds
-from trunkline_kernels.operations import Kernels, Matrix, Norm
+from trunkline_kernels.operands import Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.encoder.config import EncoderConfig, HeadConfig, LayerConfig, Task
 from trunkline_worker.models.encoder.positions import bias_by_offset, rope_table
 from trunkline_worker.models.encoder.weights import EncoderWeights

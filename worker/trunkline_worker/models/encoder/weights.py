@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import Kernels, Matrix, Norm
+from trunkline_kernels.operands import Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import Code, quantize
 from trunkline_worker.models.encoder.config import EncoderConfig
 from trunkline_worker.models.weights.checkpoint import Checkpoint

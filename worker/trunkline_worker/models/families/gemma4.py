@@ -7,7 +7,7 @@ of experts beside each MLP.
 from dataclasses import replace
 from functools import partial
 
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_worker.models.blocks.attention import SelfAttentionSpec
 from trunkline_worker.models.blocks.branches import BranchesSpec, BranchSpec
 from trunkline_worker.models.blocks.layer_embedding import LayerEmbeddingSpec

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trunkline_kernels.operations import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from trunkline_kernels.operands import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from trunkline_worker.models.blocks.rope import parse_rope
 from trunkline_worker.models.config import LayerSpec, ModelConfig
 from trunkline_worker.models.families.parsing import common

@@ -5,7 +5,7 @@ MLPs and experts have a squared ReLU and no gate. In the larger models, the expe
 
 from dataclasses import replace
 
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_kernels.recurrent import RecurrentShape
 from trunkline_worker.models.blocks.base import BlockSpec
 from trunkline_worker.models.blocks.branches import BranchesSpec, BranchSpec

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_kernels.lora import RANK_UNIT, Lora, SlotGroups, padded, slot_size
-from trunkline_kernels.operations import Activation, Kernels, Matrix
+from trunkline_kernels.operands import Activation, Matrix
+from trunkline_kernels.operations import Kernels
 from trunkline_worker.models.lora.layout import LoraLimits
 from trunkline_worker.models.weights.loader import HEAD
 from trunkline_worker.models.weights.targets import Targets, Use

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from trunkline_kernels.encoder.operations import BidirectionalSpec, EncoderKernels, TextBounds
-from trunkline_kernels.operations import Activation, Matrix, Norm
+from trunkline_kernels.operands import Activation, Matrix, Norm
 
 _SLICE_FLOPS_PER_THREAD = 1.5e9
 

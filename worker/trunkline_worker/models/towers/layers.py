@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import Matrix, Norm
+from trunkline_kernels.operands import Matrix, Norm
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.towers.network import Shape, Tile
 from trunkline_worker.models.towers.operations import Operations

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline_kernels.operations import Matrix, Norm
+from trunkline_kernels.operands import Matrix, Norm
 
 
 class Operations(Protocol):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import Norm
+from trunkline_kernels.operands import Norm
 from trunkline_protos.images import layout
 from trunkline_protos.images.layout import ImageLayout
 from trunkline_worker.config import StartupError

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trunkline_kernels.operations import Matrix, Norm
+from trunkline_kernels.operands import Matrix, Norm
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.towers.operations import Operations
 

@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import NO_NORMALIZING, Kernels, Matrix, Norm
+from trunkline_kernels.operands import NO_NORMALIZING, Matrix, Norm
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import GROUP, Code, Quantized, quantize, stack
 from trunkline_worker.config import StartupError
 from trunkline_worker.models.shard import WHOLE, GatheredMatrix, Part, RowParallelMatrix, Shard, VocabParallelMatrix

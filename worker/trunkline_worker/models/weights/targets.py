@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from trunkline_kernels.lora import LoraPart
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 from trunkline_worker.models.shard import Part
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trunkline_kernels.cpu.backend import CpuKernels
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET
-from trunkline_kernels.operations import Matrix
+from trunkline_kernels.operands import Matrix
 from trunkline_worker.config import StartupError
 
 _MAX_THREADS = 4

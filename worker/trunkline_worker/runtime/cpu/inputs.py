@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import PAGE_SIZE, ForwardBatch
+from trunkline_kernels.operands import PAGE_SIZE, ForwardBatch
 from trunkline_worker.core.step import Chunk, StepPlan
 from trunkline_worker.models.cache_layout import CacheLayout
 from trunkline_worker.runtime.window_tables import WindowTables

@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import SamplingBatch
+from trunkline_kernels.operands import SamplingBatch
 from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.step import Chunk, Logprob, Masks, NewSequence, StepPlan, StepResult, verify_drafts
 from trunkline_worker.models.decoder import Decoder, Workspace

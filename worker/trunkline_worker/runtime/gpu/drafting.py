@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import ForwardBatch
+from trunkline_kernels.operands import ForwardBatch
 from trunkline_worker.core.step import Chunk, StepPlan
 from trunkline_worker.runtime.gpu.inputs import Columns
 from trunkline_worker.runtime.gpu.sampler import BatchedSampler

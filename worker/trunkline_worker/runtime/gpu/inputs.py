@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import PAGE_SIZE, ForwardBatch, Spans
+from trunkline_kernels.operands import PAGE_SIZE, ForwardBatch, Spans
 from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.speculative.speculation import MAX_DRAFTS
 from trunkline_worker.core.step import Chunk, StepPlan

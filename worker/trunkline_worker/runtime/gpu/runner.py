@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_kernels.driver import Gpu
-from trunkline_kernels.operations import ForwardBatch, Scores
+from trunkline_kernels.operands import ForwardBatch, Scores
 from trunkline_kernels.step import StepKernels
 from trunkline_worker.core.scheduling.scheduler import SchedulerConfig
 from trunkline_worker.core.step import (

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import ForwardBatch, Kernels, SamplingBatch
+from trunkline_kernels.operands import ForwardBatch, SamplingBatch
+from trunkline_kernels.operations import Kernels
 from trunkline_kernels.step import HEADER_WORDS, Ban, LogitRows, RowTables, Rules, StepKernels, pack_masks
 from trunkline_worker.core.step import Masks, NewSequence, Sampling, StepPlan
 from trunkline_worker.runtime.gpu.inputs import Columns

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline_kernels.operations import OWN_ANGLES, ForwardBatch
+from trunkline_kernels.operands import OWN_ANGLES, ForwardBatch
 from trunkline_worker.core.step import Chunk, ImageEmbeddings, ImageSpan, StepPlan
 from trunkline_worker.models.config import ImageInput
 from trunkline_worker.models.decoder import Decoder

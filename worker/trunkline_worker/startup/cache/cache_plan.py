@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_worker.config import EngineConfig
 from trunkline_worker.core.cache.hybrid import HybridCache
 from trunkline_worker.core.cache.kv_cache import KVCache

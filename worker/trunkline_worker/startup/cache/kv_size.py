@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trunkline_kernels.driver import Gpu, Memory
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_protos.cache_shape import PLAIN, CacheShape
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.core.scheduling.scheduler import SchedulerConfig

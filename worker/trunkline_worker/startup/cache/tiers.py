@@ -12,7 +12,7 @@ import torch
 
 import trunkline_kernels
 from trunkline_kernels.driver import Driver
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_protos.hashes import files_digest
 from trunkline_worker import models, runtime
 from trunkline_worker.config import EngineConfig, StartupError

@@ -7,7 +7,7 @@ import torch
 
 from trunkline_kernels.driver import Driver, DriverError, Gpu
 from trunkline_kernels.operations import Kernels
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.models.blocks.attention import SelfAttentionSpec
 from trunkline_worker.models.blocks.latent_attention import LatentAttentionSpec

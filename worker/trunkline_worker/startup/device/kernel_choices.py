@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING, cast
 
 from trunkline_kernels.driver import Driver
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_worker.config import EngineConfig, StartupError
 from trunkline_worker.models.weights.checkpoint import Gather
 from trunkline_worker.startup.device.placement import Placement

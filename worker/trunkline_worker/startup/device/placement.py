@@ -10,7 +10,7 @@ import torch
 from trunkline_kernels.driver import Driver, Gpu
 from trunkline_kernels.operations import Kernels
 from trunkline_kernels.quantized import FLOAT8
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_kernels.step import StepKernels
 from trunkline_worker import resources
 from trunkline_worker.config import EngineConfig, StartupError

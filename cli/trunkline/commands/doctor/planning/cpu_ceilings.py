@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from trunkline.commands.doctor.planning.step_times import Demand, StepCosts
-from trunkline_kernels.operations import PAGE_SIZE
+from trunkline_kernels.operands import PAGE_SIZE
 from trunkline_loadtest.bench.synthetic.random_models import RandomWeights
 from trunkline_loadtest.simulator.replica import Lengths
 from trunkline_worker.core.engine import work_of

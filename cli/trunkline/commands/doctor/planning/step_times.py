@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from trunkline_kernels.operations import PAGE_SIZE
-from trunkline_kernels.reference import TorchKernels
+from trunkline_kernels.operands import PAGE_SIZE
+from trunkline_kernels.reference.backend import TorchKernels
 from trunkline_loadtest.simulator.replica import Lengths
 from trunkline_worker.idle_experts import IdleExperts
 from trunkline_worker.models.config import ModelConfig

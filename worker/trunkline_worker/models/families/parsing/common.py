@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_worker.models.blocks.attention import SelfAttentionSpec
 from trunkline_worker.models.blocks.base import BlockSpec
 from trunkline_worker.models.blocks.experts import MoeSpec

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from trunkline_kernels.operations import Activation
+from trunkline_kernels.operands import Activation
 from trunkline_kernels.recurrent import RecurrentShape
 from trunkline_worker.models.blocks.recurrent import Field, RecurrentSpec, StoredLayer
 from trunkline_worker.models.settings import Settings

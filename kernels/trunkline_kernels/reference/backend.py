@@ -1,4 +1,4 @@
-"""The operations in plain torch, on any device: the definition that other implementations are tested against."""
+"""The torch reference's back end, with every operation that is short enough to define in place."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline_kernels import reference_attention, reference_lora, reference_recurrent
 from trunkline_kernels.lora import Lora, SlotGroups
-from trunkline_kernels.operations import (
+from trunkline_kernels.operands import (
     INVALID_TOKEN,
     NOISE_MULTIPLIERS,
     NOISE_STRIDE,
@@ -32,6 +31,8 @@ from trunkline_kernels.operations import (
 from trunkline_kernels.packing import pack_codes, unpack_codes
 from trunkline_kernels.quantized import GROUP, KV_LIMITS, Coding, Quantized, align, scale_values
 from trunkline_kernels.recurrent import Recurrence, StateLayer
+from trunkline_kernels.reference import attention, recurrent
+from trunkline_kernels.reference.lora import add_lora, pack_lora
 
 _DEQUANTIZED_WEIGHTS = 1 << 24  # The most weights of a matrix that are dequantized at a time.
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -88,7 +89,7 @@ class TorchKernels:
         return torch.zeros(num_slots, slot_size, dtype=dtype, device=self.device)
 
     def pack_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        return reference_lora.pack_lora(a, b)
+        return pack_lora(a, b)
 
     def kv_page_bytes(self, num_kv_heads: int, head_dim: int, dtype: torch.dtype, latent_rank: int = 0) -> int:
         width = head_dim if latent_rank else 2 * head_dim
@@ -134,11 +135,11 @@ class TorchKernels:
     def norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
         if delta is not None:
             residual += delta
-        out.copy_(reference_attention.normalize(residual, norm))
+        out.copy_(attention.normalize(residual, norm))
 
     def norm_columns(self, x: Tensor, start: int, norm: Norm) -> None:
         columns = x[:, start : start + len(norm.weight)]
-        columns.copy_(reference_attention.normalize(columns, norm))
+        columns.copy_(attention.normalize(columns, norm))
 
     def gate(self, x: Tensor, activation: Activation, up: Tensor, out: Tensor) -> None:
         if activation is Activation.CLAMPED_SWIGLU:
@@ -179,7 +180,7 @@ class TorchKernels:
         self.gather(table, keys, groups.slots[: len(keys)])
 
     def add_lora(self, x: Tensor, lora: Lora, out: Tensor) -> None:
-        reference_lora.add_lora(x, lora, out)
+        add_lora(x, lora, out)
 
     def activated_lora_linear(
         self, x: Tensor, matrix: Matrix, lora: Lora, activation: Activation, product: Tensor, out: Tensor
@@ -189,18 +190,18 @@ class TorchKernels:
         self.activate(product, activation, out)
 
     def store_kv(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer) -> None:
-        reference_attention.store_kv(qkv, spec, batch, cache)
+        attention.store_kv(qkv, spec, batch, cache)
 
     def store_latent(
         self, latents: Tensor, queries: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor
     ) -> None:
-        reference_attention.store_latent(latents, queries, spec, batch, cache, out)
+        attention.store_latent(latents, queries, spec, batch, cache, out)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, batch: ForwardBatch, cache: KVLayer, out: Tensor) -> None:
-        reference_attention.attend(qkv, spec, batch, cache, out)
+        attention.attend(qkv, spec, batch, cache, out)
 
     def recur(self, x: Tensor, spec: Recurrence, batch: ForwardBatch, cache: StateLayer, out: Tensor) -> None:
-        reference_recurrent.recur(x, spec, batch, cache, out)
+        recurrent.recur(x, spec, batch, cache, out)
 
     def sample(self, logits: Tensor, settings: SamplingBatch, out: Tensor) -> None:
         best, greedy = logits.max(dim=1, keepdim=True)

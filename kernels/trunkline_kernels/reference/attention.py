@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trunkline_kernels.operations import OWN_ANGLES, PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm, Spans
+from trunkline_kernels.operands import OWN_ANGLES, PAGE_SIZE, AttentionSpec, ForwardBatch, KVLayer, Norm, Spans
 from trunkline_kernels.quantized import quantize_rows
 
 _GATHERED_ELEMENTS = 1 << 27  # The most key elements that one attention call copies out of their pages.

@@ -1,12 +1,12 @@
-"""The torch reference's recurrence, one sequence and one token at a time. recurrent.py has the formulas."""
+"""The torch reference's recurrence, one sequence and one token at a time. ../recurrent.py has the formulas."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline_kernels.operations import ForwardBatch
+from trunkline_kernels.operands import ForwardBatch
 from trunkline_kernels.recurrent import L2_EPS, Recurrence, StateLayer
-from trunkline_kernels.reference_attention import find_spans
+from trunkline_kernels.reference.attention import find_spans
 
 
 def recur(x: Tensor, spec: Recurrence, batch: ForwardBatch, cache: StateLayer, out: Tensor) -> None:
