@@ -60,9 +60,11 @@ def test_speculated_and_preempted(model, alone, drafter):
     assert drafter == "ngram" or totals.accepted_draft_tokens == totals.draft_tokens > 40
 
 
-def test_a_draft_model_may_have_a_smaller_table_but_not_another_tokenizer(tmp_path):
+def test_a_draft_model_may_have_a_smaller_table_but_not_another_tokenizer(tmp_path, caplog):
+    caplog.set_level("INFO")
     target, draft = make_checkpoint(tmp_path / "target", vocab_size=400), make_checkpoint(tmp_path / "draft", "gpt2")
     engine = load(target, speculative=str(draft)).engine
+    assert [line.startswith("Loaded the draft") for line in caplog.messages if "KV capacity" in line] == [True, False]
     always_speculate(engine)
     found, expected = (
         run(each, sequence([399, 5], 60, temperature=5, logit_bias=((390, 1.0),)))

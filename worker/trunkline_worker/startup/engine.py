@@ -154,8 +154,9 @@ def _log_loaded(config: EngineConfig, plan: ModelPlan, model: LoadedModel) -> No
     elif plan.is_long_context:
         logger.info("Using LongRoPE's long factors, for short prompts too, because of --max-model-len")
     weights = f"{model.dtype} with {model.quantization} weights" if model.quantization else model.dtype
+    name = f"the draft model {model.name}" if config.is_draft else model.name
     logger.info(
-        f"Loaded {model.name}: device {model.device}, kernels {model.kernels}, threads {model.threads}, "
+        f"Loaded {name}: device {model.device}, kernels {model.kernels}, threads {model.threads}, "
         f"dtype {weights} ({gibibytes(model.weight_bytes)}), context limit {model.max_model_len}, KV capacity "
         f"{model.kv_cache_tokens} tokens ({model.kv_cache_dtype}, {gibibytes(model.kv_cache_bytes)})"
     )
