@@ -28,6 +28,7 @@ async def test_the_document_describes_every_route_and_its_key_and_errors(cluster
     document, address = await get_json(cluster, "/openapi.json"), cluster.router.endpoint.http_address
     listed = set(re.findall(r"(?m)^/\S+", (await http_get(address, "/"))[1]))
     refused = {"/v1/conversations", "/v1/conversations/{path}", "/v1/responses/{path}"}
+    refused |= {"/v2/models/{name}/generate", "/v2/models/{name}/generate_stream"}
     assert listed ^ set(document["paths"]) == {"/", *refused}
     for path, operations in document["paths"].items():
         ((method, operation),) = operations.items()

@@ -76,6 +76,13 @@ async def test_unknown_paths_and_wrong_methods_get_the_format_of_the_front_that_
                 )
 
 
+async def test_tritons_generate_extension_is_refused_by_name(cluster):
+    await cluster.start()
+    for path in ("fake/generate", "org/model/generate_stream", "fake/versions/1/generate"):
+        status, reply = await cluster.post(f"/v2/models/{path}", {"text_input": "a"})
+        assert (status, "generate extension is not supported; use /v1/completions" in reply["error"]) == (400, True)
+
+
 async def test_a_new_front_gets_its_own_error_format_before_and_during_a_stream():
     def render(error):
         return {"failure": error.message, "status": error.status}

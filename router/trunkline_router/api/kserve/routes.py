@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from aiohttp import web
+from grpc import StatusCode
 
+from trunkline_protos.errors import TrunklineError
 from trunkline_protos.kserve import kserve_pb2 as pb
 from trunkline_protos.repository import to_json
 from trunkline_router.api.http import INLINE_BYTES, HttpServer, PublicRoute, Route
@@ -51,6 +53,9 @@ class KServeRoutes:
                 Route("GET", f"{path}/stats", statistics),
             ]
         routes += [Route("GET", path, metadata) for path in model_paths]
+        for action in ("generate", "generate_stream"):
+            path = f"/v2/models/{{name:.+}}/{action}"
+            routes.append(Route("POST", path, _refuse_generate, runs_model=False, is_listed=False))
         http.add_routes(routes, render_error, prefix="/v2")
 
     async def _live(self, request: web.Request) -> web.Response:
@@ -115,6 +120,11 @@ class KServeRoutes:
         if size > INLINE_BYTES:
             return await self._http.send_large_json(request, body, size + call.request.ByteSize())
         return web.Response(body="".join(json_pieces(body)).encode(), content_type="application/json")
+
+
+async def _refuse_generate(request: web.Request, caller: Caller) -> NoReturn:
+    message = "Triton's generate extension is not supported; use /v1/completions or /v1/chat/completions"
+    raise TrunklineError(StatusCode.INVALID_ARGUMENT, message)
 
 
 def _control_parameters(body: JsonFields) -> dict[str, pb.ModelRepositoryParameter]:
