@@ -123,6 +123,9 @@ class WorkerRegistry(ModelDirectory):
                 except Exception as error:
                     logger.exception("The connection to worker %s failed", address)
                     self._record_problem(address, error)
+                # grpc.aio drops a cancellation that comes just as a stream fails to open, and raises the failure.
+                if (task := asyncio.current_task()) is not None and task.cancelling():
+                    raise asyncio.CancelledError
                 await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self.problems.pop(address, None)
