@@ -13,7 +13,7 @@ from trunkline_kernels.cpu import rowwise, sampling
 from trunkline_kernels.cpu.arguments import checked, ints, optional
 from trunkline_kernels.cpu.attention.calls import AttentionCalls, page_bytes
 from trunkline_kernels.cpu.dot_check import Dots
-from trunkline_kernels.cpu.jit.compiler import Compiler
+from trunkline_kernels.cpu.jit.compiler import shared_compiler
 from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET, LANES
 from trunkline_kernels.cpu.jit.memory import Arena
 from trunkline_kernels.cpu.jit.thread_pool import Argument, KernelCall, Program, ThreadPool
@@ -48,10 +48,8 @@ class UnsupportedCpuError(Exception):
 class CpuKernels:
     """Activations are float32. Products convert weights and KV to float32, unless `dots` has a better instruction."""
 
-    def __init__(
-        self, num_threads: int, cache_dir: Path, dots: Dots | None = None, compiler: Compiler | None = None
-    ) -> None:
-        """Kernels with the same `dots` can share their matrices. With one `compiler` they share machine code too."""
+    def __init__(self, num_threads: int, cache_dir: Path, dots: Dots | None = None) -> None:
+        """Kernels with the same `dots` can share their matrices."""
         if INSTRUCTION_SET is None:
             raise UnsupportedCpuError("the Numba kernels need AVX2 with FMA and F16C, AVX-512 or NEON")
         self.dots = dots or Dots()
@@ -59,7 +57,7 @@ class CpuKernels:
         self.name = f"numba ({', '.join([INSTRUCTION_SET, *used])})"
         self.device = torch.device("cpu")
         self.activation_dtype = torch.float32
-        self._compiler = compiler or Compiler(cache_dir)
+        self._compiler = shared_compiler(cache_dir)
         self._thread_pool = ThreadPool(self._compiler, num_threads)
         self._num_threads = num_threads
         self._arena = Arena()

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trunkline_kernels.cpu.jit.compiler import Compiler
+from trunkline_kernels.cpu.jit.compiler import shared_compiler
 from trunkline_kernels.cpu.jit.dots import multiply_each, round_to_pairs
 from trunkline_kernels.cpu.jit.isa import LANES, NUM_REGISTERS
 from trunkline_kernels.cpu.jit.primitives import load
@@ -23,7 +23,7 @@ class Probe:
     """A kind of weights names an instruction: the one that the kernels multiply such weights with."""
 
     def __init__(self, num_threads: int, cache_dir: Path) -> None:
-        self._compiler = Compiler(cache_dir)
+        self._compiler = shared_compiler(cache_dir)
         self._thread_pool = ThreadPool(self._compiler, num_threads)
         self._num_threads = num_threads
         self._operands = torch.randn(4 * LANES, generator=torch.Generator().manual_seed(0))

@@ -16,6 +16,7 @@ from tests.support.checkpoints import edit_config, edit_weights
 from tests.support.encoders import FAMILIES, SEQUENCE, STATES, TOKENS, outputs_of, random_texts, reference_outputs
 from trunkline_kernels.cpu.dot_check import Dots
 from trunkline_kernels.cpu.encoder.backend import CpuEncoderKernels
+from trunkline_kernels.cpu.jit import compiler
 from trunkline_kernels.cpu.jit.types import Dot
 from trunkline_kernels.encoder import cases
 from trunkline_worker.config import EngineConfig, OneShotConfig, StartupError
@@ -138,6 +139,13 @@ def test_quantization_is_refused_for_t5_beside_an_encoder_that_takes_it(tmp_path
     engine = EngineConfig("", CACHE_DIR, device="cpu", quantization="int8")
     with pytest.raises(StartupError, match=r"--quantization int8: .* its model_type is 't5'"):
         load_within_budget(models, engine, has_language_model=False)
+
+
+def test_an_encoder_that_loads_again_links_no_more_machine_code(tmp_path, monkeypatch):
+    encoders.save(tmp_path)
+    first = outputs_of(encoders.load(tmp_path), texts := random_texts(5))
+    monkeypatch.setattr(compiler, "_load", lambda _: pytest.fail("a kernel was linked again"))
+    np.testing.assert_array_equal(outputs_of(encoders.load(tmp_path), texts), first)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 9, 13, 200])

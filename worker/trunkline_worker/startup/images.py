@@ -27,7 +27,7 @@ from trunkline_worker.models.towers.weights import TowerFiles, TowerWeights, tow
 from trunkline_worker.models.weights.checkpoint import Gather
 from trunkline_worker.runtime.images.tower import SlicedTower
 from trunkline_worker.startup.cache.kv_size import CacheSize
-from trunkline_worker.startup.device.placement import Placement, shared_compiler
+from trunkline_worker.startup.device.placement import Placement
 from trunkline_worker.startup.loaded import ImageSupport, LoadedModel
 from trunkline_worker.startup.plan import ModelPlan
 from trunkline_worker.units import gibibytes
@@ -212,8 +212,7 @@ def _operations(config: EngineConfig, placement: Placement) -> Operations:
     from trunkline_kernels.cpu.encoder.backend import CpuEncoderKernels  # Numba is slow to import.
     from trunkline_worker.models.towers.cpu import CpuOperations
 
-    cache_dir = config.cache_dir / "kernels"
-    kernels = CpuEncoderKernels(placement.threads, cache_dir, placement.dots, shared_compiler(cache_dir))
+    kernels = CpuEncoderKernels(placement.threads, config.cache_dir / "kernels", placement.dots)
     return CpuOperations(kernels, placement.dtype, placement.threads)
 
 

@@ -5,7 +5,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -53,6 +53,12 @@ class Compiler:
             )
             self._addresses[kernel, stored] = _load(self.cache.get(f"{name}.bin", partial(_compile, kernel, stored)))
         return self._addresses[kernel, stored]
+
+
+@cache
+def shared_compiler(cache_dir: Path) -> Compiler:
+    """Machine code stays in the process until it exits, so a model that loads again must not link its kernels again."""
+    return Compiler(cache_dir)
 
 
 def _compile(kernel: Callable[..., None], stored: PointerType | None) -> bytes:

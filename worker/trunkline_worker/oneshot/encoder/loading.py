@@ -71,13 +71,12 @@ def _cpu_kernels(precision: Precision, cache_dir: Path) -> tuple[Callable[[int],
     """Return a maker of kernels for a number of threads, and the precision as those kernels can hold it."""
     from trunkline_kernels.cpu.dot_check import choose_dots  # Numba is slow to import.
     from trunkline_kernels.cpu.encoder.backend import CpuEncoderKernels
-    from trunkline_kernels.cpu.jit.compiler import Compiler
     from trunkline_kernels.cpu.jit.isa import INSTRUCTION_SET
 
     if INSTRUCTION_SET is None:
         raise UnsupportedEncoderError("they need AVX2 with FMA and F16C, AVX-512 or NEON")
     dots = choose_dots(cache_dir, () if precision.dtype is torch.float32 else precision.suitable_dots)
-    make_kernels = partial(CpuEncoderKernels, cache_dir=cache_dir, dots=dots, compiler=Compiler(cache_dir))
+    make_kernels = partial(CpuEncoderKernels, cache_dir=cache_dir, dots=dots)
     return make_kernels, replace(precision, may_rotate=dots.int8 is not None)
 
 

@@ -1,8 +1,6 @@
 """Chooses the kernels, the types and the batch limits for a device, wherever the flags leave them open."""
 
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -25,7 +23,6 @@ from trunkline_worker.startup.plan import ModelPlan
 if TYPE_CHECKING:
     from trunkline_kernels.cpu.backend import CpuKernels
     from trunkline_kernels.cpu.dot_check import Dots
-    from trunkline_kernels.cpu.jit.compiler import Compiler
     from trunkline_kernels.cuda.backend import CudaKernels
 
 DTYPES = {
@@ -140,14 +137,6 @@ def _limits(config: EngineConfig, defaults: SchedulerConfig) -> SchedulerConfig:
     )
 
 
-@cache
-def shared_compiler(cache_dir: Path) -> "Compiler":
-    """Machine code stays in the process until it exits, so a model that wakes must not link its kernels again."""
-    from trunkline_kernels.cpu.jit.compiler import Compiler
-
-    return Compiler(cache_dir)
-
-
 def _numba_kernels(config: EngineConfig, precision: Precision, threads: int) -> "CpuKernels":
     from trunkline_kernels.cpu.backend import CpuKernels, UnsupportedCpuError  # Numba is slow to import.
     from trunkline_kernels.cpu.dot_check import choose_dots
@@ -157,6 +146,6 @@ def _numba_kernels(config: EngineConfig, precision: Precision, threads: int) -> 
     cache_dir = config.cache_dir / "kernels"
     dots = choose_dots(cache_dir, precision.suitable_dots if may_round else ())
     try:
-        return CpuKernels(threads, cache_dir, dots, shared_compiler(cache_dir) if config.max_loaded_models else None)
+        return CpuKernels(threads, cache_dir, dots)
     except UnsupportedCpuError as error:
         raise StartupError(f"{error}; use --kernels torch") from error
