@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from trunkline_kernels.cpu.jit.compiler import Compiler
+from trunkline_kernels.cpu.jit.compiler import shared_compiler
 from trunkline_kernels.cpu.jit.isa import NATIVE_DOTS
 from trunkline_kernels.cpu.jit.types import Dot, PointerType
 from trunkline_kernels.cpu.probe import Probe
@@ -68,7 +68,7 @@ def choose_dots(cache_dir: Path, wanted: Collection[str]) -> Dots:
 
         if name not in wanted or name not in NATIVE_DOTS:
             return None
-        speedup = float(Compiler(cache_dir).cache.get(f"{name}-dot-speedup", measure))
+        speedup = float(shared_compiler(cache_dir).cache.get(f"{name}-dot-speedup", measure))
         if speedup >= _INSTRUCTIONS[name].min_speedup:
             return Dot.NATIVE
         if speedup == 0:

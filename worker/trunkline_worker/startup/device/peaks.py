@@ -23,7 +23,7 @@ def find_peaks(config: EngineConfig, placement: Placement, precision: Precision)
     if placement.dots is None:
         return prepare_trials(placement.kernels, placement.dtype, streamed_bytes)(_TRIAL_SECONDS)
 
-    from trunkline_kernels.cpu.jit.compiler import Compiler  # Numba is slow to import.
+    from trunkline_kernels.cpu.jit.compiler import shared_compiler  # Numba is slow to import.
     from trunkline_kernels.cpu.probe import Probe
 
     cache_dir, instruction = config.cache_dir / "kernels", placement.dots.instruction(precision.has_integer_layers)
@@ -35,4 +35,4 @@ def find_peaks(config: EngineConfig, placement: Placement, precision: Precision)
         return replace(peaks, flops_per_second=max(flops_per_second, peaks.flops_per_second or 0)), cores
 
     name = f"{dtype_name(placement.dtype)}-{instruction.label}-{streamed_bytes >> 20}"
-    return kept_peaks(Compiler(cache_dir).cache, name, placement.threads, measure, time.time())
+    return kept_peaks(shared_compiler(cache_dir).cache, name, placement.threads, measure, time.time())
